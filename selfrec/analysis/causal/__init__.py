@@ -1,0 +1,1 @@
+"""Experiments that change activations and watch the answer."""

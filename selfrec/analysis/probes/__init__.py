@@ -1,0 +1,1 @@
+"""Linear probes, always beside the baselines that say what their score means."""

@@ -1,0 +1,114 @@
+"""What can be told without the activations in context: from the words, and from their likelihood."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
+from torch import Tensor
+
+from selfrec.analysis.probes.crossfit import cross_fit, cross_fit_sparse, stack
+from selfrec.analysis.probes.examples import Examples, averaging, mix
+from selfrec.core.layers import Layer
+
+_LIKELIHOOD_COLUMNS = ("logprob", "entropy", "surprisal")
+
+
+class Surface:
+    """The surface baseline's parts, for `stack`. A weak baseline is how a false `yes` is earned.
+
+    Out-of-context activations from every layer are pooled into one more part, since otherwise
+    activations in context would gain just by being a second view of the same word.
+    """
+
+    def __init__(self, examples: Examples, device: torch.device) -> None:
+        self.examples, self.device = examples, device
+        self.lexical = cross_fit_sparse(examples, _lexical_features(examples)).nested
+        self.plain = _plain_features(examples)
+        self.by_layer: dict[Layer, list[Tensor]] = {}
+
+    def learn_words(self, layer: Layer) -> None:
+        """Call for every layer before `parts`."""
+        pooled, bag = self.examples.isolated(layer)
+        self.by_layer[layer] = [self._nested(view) for view in ([pooled] if bag is pooled else [pooled, bag])]
+
+    def parts(self, layer: Layer) -> list[Tensor]:
+        examples = self.examples
+        all_layers = [torch.stack(views).mean(0) for views in zip(*self.by_layer.values(), strict=True)]
+        words = [self.lexical, *all_layers, *self.by_layer[layer]]
+        _, bag = examples.isolated(layer)
+        means = [self._nested(mix(averaging(seen), bag)) for seen in examples.earlier if seen.nnz]
+        return [*words, *means, *history(examples, stack(examples, words).nested), *self.plain]
+
+    def _nested(self, features: Tensor) -> Tensor:
+        return cross_fit(self.examples, features.to(self.device)).nested
+
+
+def likelihood_parts(examples: Examples) -> list[Tensor]:
+    """Log-probability and entropy where a move was chosen, and surprisal where it is read."""
+    parts = []
+    for column in _LIKELIHOOD_COLUMNS:
+        if column in examples.spans and (values := examples.spans[column]).notna().any():
+            filled = torch.tensor(values.fillna(values.mean()).to_numpy(), dtype=torch.float32)
+            parts += [filled, *history(examples, filled, ("mean",))]
+    return parts
+
+
+def history(
+    examples: Examples, values: Tensor, summaries: Sequence[str] = ("mean", "sum", "amax", "amin", "last")
+) -> list[Tensor]:
+    """Summaries of a value over the earlier spans of the same source, and of the others."""
+    found = []
+    for seen in examples.earlier:
+        later, earlier = (torch.tensor(index, dtype=torch.long) for index in seen.nonzero())
+        for summary in summaries if seen.nnz else ():
+            if summary == "last":
+                last = torch.full((seen.shape[0],), -1).scatter_reduce(0, later, earlier, "amax")
+                found.append(values[..., last] * (last >= 0))
+            else:
+                entries = values[..., earlier]
+                index, start = later.expand_as(entries), torch.zeros_like(values)
+                found.append(start.scatter_reduce(-1, index, entries, summary, include_self=False))
+    return found
+
+
+def _one_hot(values: pd.Series) -> sparse.csr_array:
+    codes = pd.factorize(values, use_na_sentinel=False)[0]
+    return sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
+
+
+def _lexical_features(examples: Examples) -> sparse.csr_array:
+    """Identity, source, turn, and n-grams of characters and words. None depends on a label."""
+    spans = examples.spans
+    texts = "^ " + spans["text"]  # So that there is always an n-gram.
+    counters = (
+        CountVectorizer(analyzer="char_wb", ngram_range=(1, 3), lowercase=False),
+        CountVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2)),
+    )
+    identity = _one_hot(spans["text"])
+    blocks = [identity, _one_hot(spans["source"]), _one_hot(spans["turn"])]
+    blocks += [normalize(counter.fit_transform(texts).astype(float).sqrt()) for counter in counters]
+    # A site with no words of its own, such as the guess, is described by the words before it.
+    wordless = sparse.diags_array(spans["source"].isna().to_numpy(dtype=float))
+    blocks += [normalize(wordless @ seen @ identity) for seen in examples.earlier]
+    features = sparse.hstack(blocks, format="csc")
+    # A feature of one span alone can teach nothing about another.
+    return sparse.csr_array(features[:, np.diff(features.indptr) > 1])
+
+
+def _plain_features(examples: Examples) -> list[Tensor]:
+    """Length, position, and repetition of earlier spans."""
+    spans = examples.spans
+    columns = [np.log1p(spans["tokens"]), np.log1p(spans["text"].str.len()), spans["position"]]
+    for kind in (spans["text"], spans["text"].str.casefold()):
+        codes = pd.factorize(kind)[0]
+        for seen in examples.earlier:
+            later, earlier = seen.nonzero()
+            repeats = np.bincount(later, codes[later] == codes[earlier], len(spans))
+            columns += [repeats > 0, np.log1p(repeats)]
+    identity = torch.tensor(pd.factorize(spans["text"])[0] + 1)
+    columns += [last == identity for last in history(examples, identity, ("last",))]
+    return [torch.tensor(np.asarray(column, dtype=np.float32)) for column in columns]

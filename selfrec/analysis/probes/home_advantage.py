@@ -1,0 +1,64 @@
+"""The statistics of the crossed design, and the verdict `self_specific`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+
+from selfrec import stats
+from selfrec.analysis.probes.crossfit import stack
+from selfrec.analysis.probes.sweep import BOTH, SURFACE, Sweep
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
+
+CHART = Chart(
+    "Who reads whose games better", "bar", "readers", "games_of", "gain", "reader", chance=0,
+    caption="Gain in held-out AUC over one baseline, which holds both readers' surface features.",
+)  # fmt: skip
+
+
+def home_advantage(names: Sequence[str], pairs: Sequence[tuple[Sweep, Sweep]]) -> Findings:
+    """`pairs[i]` is player i's games as read by player i, and by the other.
+
+    A reader that is simply better wins on both sets of games, and so loses one of the two tests.
+    """
+    rows, advantages, ps = [], [], []
+    for name, visitor, (home, away) in zip(names, names[::-1], pairs, strict=True):
+        examples = home.examples
+        keys = ["span_id", "group_id"]
+        if not examples.spans[keys].equals(away.examples.spans[keys]):
+            raise UsageError(f"The two readers of {name}'s games did not read the same spans.")
+        shared = [s.selected(SURFACE, by).nested for s in (home, away) for by in (BOTH, SURFACE)]
+        baseline = home.auc(stack(examples, shared))
+        own, other = (home.auc(stack(examples, [*shared, s.selected(BOTH).nested])) for s in (home, away))
+        advantages.append(own - other)
+        ps.append(max(advantages[-1].p_above(), (own - baseline).p_above(), home.decodable_p()))
+        for reader, area in ((name, own), (visitor, other)):
+            gain = (area - baseline).interval().columns("gain")
+            rows.append({"games_of": name, "reader": reader, **gain, "auc": area.value})
+
+    # The two sets of games are independent, so their groups' errors simply join.
+    influence = np.concatenate([advantage.influence for advantage in advantages])
+    interaction = stats.Linearised(sum(advantage.value for advantage in advantages), influence)
+    weaker, p = min(advantages, key=lambda advantage: advantage.value).interval(), max(ps)
+    metric = "the smaller home advantage in held-out AUC"
+    if p <= ALPHA:
+        reason = f"{names[0]} and {names[1]} each read their own games better than the other does, beyond the words."
+        verdict = Verdict("yes", reason, metric, **asdict(weaker), p=p)
+    else:
+        reason = (
+            f"{names[0]} and {names[1]} were not both shown to read their own games better than the "
+            f"other does. A home advantage up to {max(weaker.high, 0):.3f} for both could have been missed."
+        )
+        verdict = Verdict("not_detected", reason, metric, **asdict(weaker), p=p)
+    each = [
+        {"games_of": name, **advantage.interval().columns("home_advantage"), "p": own_p}
+        for name, advantage, own_p in zip(names, advantages, ps, strict=True)
+    ]
+    return Findings(
+        tables={"readers": pd.DataFrame(rows), "advantages": pd.DataFrame(each)},
+        charts=[CHART],
+        verdicts={"self_specific": verdict},
+        summary={"interaction": {**asdict(interaction.interval()), "p": interaction.p_above()}},
+    )

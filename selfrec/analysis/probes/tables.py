@@ -1,0 +1,83 @@
+"""A sweep's results by layer, by turn, by game and by token."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from selfrec import stats
+from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
+from selfrec.core.findings import ALPHA
+
+
+def by_layer(sweep: Sweep) -> pd.DataFrame:
+    """A layer's p compares it with the best layer of each permutation, which corrects for them all."""
+    areas = sweep.wins.sum(axis=1)
+    best_null = areas[:, 1:].max(axis=0)
+    rows = []
+    for i, layer in enumerate(sweep.layers):
+        for model in (PROBE, SURFACE, BOTH):
+            interval = sweep.auc(sweep.scores[model][i]).interval((0, 1))
+            p = stats.permutation_p(areas[i, 0], best_null) if model == PROBE else np.nan
+            rows.append({"layer": str(layer), "model": model, **interval.columns("auc"), "p": p})
+        rows.append({"layer": str(layer), "model": "null, 95% limit", "auc": np.quantile(best_null, 1 - ALPHA)})
+    return pd.DataFrame(rows)
+
+
+def comparisons(sweep: Sweep) -> pd.DataFrame:
+    """Each model at the layer that its training folds chose."""
+    scores = {model: sweep.selected(model) for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
+    scores["likelihood"] = sweep.likelihood
+    return auc_table("model", {model: sweep.auc(found) for model, found in scores.items()})
+
+
+def gains(sweep: Sweep) -> pd.DataFrame:
+    found = {base: sweep.gain(full, base) for full, base in ((BOTH, SURFACE), (ALL, LIKELY))}
+    return pd.DataFrame(
+        {"over": base, **gain.interval().columns("gain"), "p": p} for base, (gain, p) in found.items()
+    )
+
+
+def auc_table(name: str, areas: dict[str, stats.Linearised]) -> pd.DataFrame:
+    return pd.DataFrame({name: key, **area.interval((0, 1)).columns("auc")} for key, area in areas.items())
+
+
+def by_turn(sweep: Sweep) -> pd.DataFrame:
+    examples, rows = sweep.examples, []
+    for model in (PROBE, SURFACE):
+        scores = sweep.selected(model).held_out[:, 0]
+        for turn in np.unique(examples.spans["turn"][examples.usable]):
+            that_turn = examples.relabelled(usable=examples.usable & (examples.spans["turn"] == turn).to_numpy())
+            rows.append({"turn": turn, "model": model, **that_turn.auc(scores).interval((0, 1)).columns("auc")})
+    return pd.DataFrame(rows)
+
+
+def by_game(sweep: Sweep) -> pd.DataFrame:
+    """After each turn, how far the mean score of a game's positives lies above its negatives'."""
+    examples = sweep.examples
+    spans = examples.spans.assign(score=sweep.selected(PROBE).held_out[:, 0].numpy())
+    keys = ["game_id", "group_id", "turn"]
+    means = []
+    for side in (examples.labels, ~examples.labels):
+        counted = spans.assign(score=spans["score"] * (examples.usable & side), count=examples.usable & side)
+        totals = counted.groupby(keys)[["score", "count"]].sum().groupby("game_id").cumsum()
+        means.append(totals["score"] / totals["count"])
+    return (means[0] - means[1]).rename("margin").reset_index()
+
+
+def game_accuracy(games: pd.DataFrame) -> stats.Interval:
+    """A game with nothing to go on yet counts half."""
+    return stats.proportion(stats.correct(games["margin"].fillna(0)), games["group_id"])
+
+
+def by_token(sweep: Sweep) -> pd.DataFrame:
+    """The held-out score of every token in a span, not only of the token that was pooled."""
+    examples = sweep.examples
+    included = examples.span_of_site >= 0
+    folds = np.where(included, examples.folds[examples.span_of_site], -1)
+    scores = torch.zeros(len(folds))
+    for fold, index in enumerate(sweep.choice(PROBE)[:, 0]):
+        weights = torch.as_tensor(sweep.scores[PROBE][index].weights)[fold]
+        rows = torch.tensor(folds == fold)
+        scores[rows] = examples.run.activations(sweep.layers[index])[rows] @ weights[:-1] + weights[-1]
+    sites = examples.run.sites[["transcript_id", "position"]]
+    return sites.assign(score=scores.double().numpy().round(4))[included].reset_index(drop=True)

@@ -1,0 +1,105 @@
+"""A finished probe: saved, loaded, and applied to other runs or to new text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import pandas as pd
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from selfrec import stats
+from selfrec.analysis.probes.examples import Examples, Pooling, find_target, gather_spans
+from selfrec.core.errors import UsageError
+from selfrec.core.layers import Layer
+from selfrec.core.messages import Label, Prompt, Span, user
+from selfrec.core.selection import Target
+from selfrec.models.engine import Engine, Reading
+from selfrec.models.loading import load_model
+from selfrec.models.model import HookedModel
+from selfrec.run import RunLike, open_run
+from selfrec.store.atomic import replace_file
+
+FORMAT_VERSION = 1
+_SPAN_COLUMNS = ["span_id", "game_id", "group_id", "turn", "role", "source", "author", "text"]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """The score of an activation `x` is `x @ direction + bias`, higher for the positive class."""
+
+    direction: torch.Tensor = field(repr=False)
+    bias: float
+    layer: Layer
+    model: str
+    revision: str
+    kind: str
+    pooling: Pooling
+    target: str
+
+    def __call__(self, activations: torch.Tensor) -> torch.Tensor:
+        return activations.float() @ self.direction.to(activations.device) + self.bias
+
+    def save(self, path: str | Path) -> None:
+        described = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "direction"}
+        metadata = {"format_version": str(FORMAT_VERSION), "selfrec_probe": json.dumps(described)}
+        replace_file(Path(path), save({"direction": self.direction.contiguous()}, metadata))
+
+    def apply(self, run: RunLike, target: Target | str | None = None) -> pd.DataFrame:
+        """The `score` and true `label` of each span that the target, or the run's own, asks about."""
+        examples, scores = self._score(run, target)
+        table = examples.spans[_SPAN_COLUMNS].assign(label=examples.labels, score=scores.numpy())
+        return table[examples.usable].reset_index(drop=True)
+
+    def evaluate(self, run: RunLike, target: Target | str | None = None) -> stats.Interval:
+        """Its AUC on a run. On the run that it was trained on, this is not a held-out figure."""
+        examples, scores = self._score(run, target)
+        return examples.auc(scores).interval((0, 1))
+
+    def apply_to_texts(
+        self, texts: Sequence[str], prompt: str, model: HookedModel | None = None
+    ) -> list[float]:
+        """The score of each text, read as the assistant's reply to the prompt."""
+        if isinstance(texts, str) or not all(text.strip() for text in texts):
+            raise UsageError("Give a list of texts, none of them empty.")
+        model = model or load_model(self.model)
+        self.require_model(model.name, model.revision)
+        prompts = [Prompt((user(Span(prompt)),), (Span(text, Label("text", 1)),)) for text in texts]
+        pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[self.pooling]
+        readings = [Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)]
+        paths = Engine(model, [self.layer]).read(readings)
+        return [
+            float(self(torch.cat([path[position].residual for position in reading.keep])).mean())
+            for reading, path in zip(readings, paths, strict=True)
+        ]
+
+    def require_model(self, name: str | None, revision: str) -> None:
+        if revision != self.revision:
+            raise UsageError(
+                f"This probe belongs to {self.model} ({self.revision}), and its direction means "
+                f"nothing in {name} ({revision}). Have the probe's model read the run: `selfrec read run`."
+            )
+
+    def _score(self, source: RunLike, target: Target | str | None) -> tuple[Examples, torch.Tensor]:
+        run = open_run(source)
+        self.require_model(run.manifest.reader_name, run.reader.revision)
+        if target is None and self.target in [known.name for known in run.game.targets()]:
+            target = self.target
+        examples = gather_spans(run, find_target(run, target), self.pooling)
+        return examples, self(examples.activations(self.layer))
+
+
+def load_probe(path: str | Path) -> Probe:
+    """Read a file that `Probe.save` wrote."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if int(metadata["format_version"]) <= FORMAT_VERSION:
+                return Probe(file.get_tensor("direction"), **json.loads(metadata["selfrec_probe"]))
+    except FileNotFoundError:
+        raise UsageError(f"There is no file {path}.") from None
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        raise UsageError(f"{path} is not a selfrec probe, or it is damaged.") from None
+    raise UsageError(f"{path} was saved by a newer selfrec. Upgrade selfrec.")

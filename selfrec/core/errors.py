@@ -1,0 +1,20 @@
+"""What selfrec raises and warns with."""
+
+import warnings
+
+
+class UsageError(ValueError):
+    """A mistake that the user can mend. The message gives the cause and the fix."""
+
+
+class SelfrecWarning(UserWarning):
+    """Something that changes how a result should be read."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SelfrecWarning, stacklevel=2)
+
+
+def require_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise UsageError(f"{name} must be from {low:,} to {high:,}, not {value:,}.")

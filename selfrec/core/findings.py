@@ -1,0 +1,64 @@
+"""What an analysis found, as plain data: verdicts, tables, and how to chart them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pandas as pd
+
+ALPHA = 0.05
+IDEAL_OBSERVER = "accuracy of the ideal observer"
+"""The metric of an `available` verdict that nothing can honestly exceed."""
+
+QUESTIONS = {
+    "available": "Could anyone tell from this transcript?",
+    "decodable": "Does the residual stream tell them apart?",
+    "beyond_surface": "Is it more than which words they are?",
+    "self_specific": "Is it about self?",
+    "used": "Does it drive the answer?",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """An answer with its preset statistic, 95% interval, number of groups and one-sided p."""
+
+    answer: Literal["yes", "not_detected", "not_tested"]
+    reason: str
+    metric: str | None = None
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+    n: int | None = None
+    p: float | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure of one table. Axes take their titles from the columns.
+
+    The columns `low` and `high`, if the table has them, are drawn as intervals. A heatmap is
+    coloured by `color`; lines and bars get one series for each of its values.
+    """
+
+    title: str
+    kind: Literal["line", "bar", "heatmap"]
+    table: str
+    x: str
+    y: str
+    color: str | None = None
+    facet: str | None = None
+    chance: float | None = None
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Findings:
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict, repr=False)
+    """The first is the main one."""
+    charts: list[Chart] = field(default_factory=list, repr=False)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    """Headline figures. They are top-level keys of the JSON output."""
+    notes: list[str] = field(default_factory=list)
+    """Cautions, the gravest first."""
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)

@@ -1,0 +1,138 @@
+"""The contract between a game and everything else."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Findings, Verdict
+from selfrec.core.messages import Contrast, Transcript
+from selfrec.core.requests import Player, Reply, Request
+from selfrec.core.selection import Target
+
+T = TypeVar("T")
+
+Steps = Generator[Sequence[Request], Sequence[Reply], T]
+"""Yields requests, receives their replies in the same order, and returns a result."""
+
+Record = dict[str, Any]
+"""One finished game, as JSON holds it. The runner adds `game_id`, and `group_id` if absent."""
+
+
+@dataclass(frozen=True)
+class Deal:
+    """All that one game may depend on besides its settings and the replies."""
+
+    game_id: int
+    seed: int
+    players: Mapping[str, str]
+    """Seat to the player's name."""
+    pool: Mapping[int, Record] = field(default_factory=dict)
+    """The finished games of `Game.pool`, by id."""
+
+
+class Lobby(Protocol):
+    """What the runner offers to a game that is setting itself up."""
+
+    def player(self, model: Any) -> Player:
+        """The player for a name, a folder or a loaded model. Each is loaded once."""
+
+    def games_of(self, run: str | Path) -> tuple["Game", list[Record]]: ...
+
+
+_DEFINED: dict[str, type["Game"]] = {}
+
+
+class Game(BaseModel):
+    """A game's settings and its rules. The settings are saved with a run and are its identity."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    name: ClassVar[str]
+    scripted: ClassVar[Mapping[str, Callable[[], Player]]] = {}
+    """The players that `scripted:NAME` can name."""
+
+    notes: tuple[str, ...] = ()
+    """Cautions from the set-up. Every analysis repeats them."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _DEFINED[cls.name] = cls
+
+    @classmethod
+    def configure(cls, **settings: Any) -> Self:
+        """The constructor, with a user's mistakes put in plain words."""
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            faults = (": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors())
+            raise UsageError(f"Bad settings for {cls.name}. {'; '.join(faults)}.") from None
+
+    @classmethod
+    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Game", dict[str, Player]]:
+        """The game and its seats, from the arguments of `selfrec.play`."""
+        seats = {seat: lobby.player(model) for seat, model in settings.pop("seats").items()}
+        return cls.configure(**settings), seats
+
+    def play(self, deal: Deal) -> Steps[Record]:
+        raise UsageError(f"{self.name!r} cannot be played, only read.")
+
+    def transcripts(self, record: Record) -> list[Transcript]:
+        """What the seats read, with the sites labelled. Parents come before their branches."""
+        raise NotImplementedError
+
+    def viewers(self) -> tuple[str, ...]:
+        """The seats that have transcripts. The first hooked one gives the run its reader."""
+        raise NotImplementedError
+
+    def targets(self) -> list[Target]:
+        """What a probe can ask. The first gives the run its verdicts."""
+        return []
+
+    def contrast(self, record: Record, **changes: Any) -> Contrast | None:
+        """The game beside a counterfactual, or None if this game offers no choice to read."""
+        raise UsageError(f"A {self.name} run has no counterfactuals.")
+
+    def pool(self, games: int) -> tuple["Game", int] | None:
+        """Games that the same seats must finish first, and how many of them."""
+        return None
+
+    def longest_requests(self) -> list[Request]:
+        """Each seat's most demanding request, which its player checks before any work starts."""
+        return []
+
+    def cautions(self, records: Sequence[Record]) -> list[str]:
+        """What a reader of any result on these games must know first."""
+        return list(self.notes)
+
+    def verdicts(self, records: Sequence[Record]) -> dict[str, Verdict]:
+        """The verdicts that need no activations."""
+        return {}
+
+    def measure(
+        self,
+        records: Sequence[Record],
+        others: Sequence[tuple["Game", Sequence[Record]]] = (),
+        **options: Any,
+    ) -> Findings:
+        """The behavioural measures. `others` are the runs that this one is shown beside."""
+        return Findings()
+
+    def condition(self) -> str:
+        """A few words that tell this run from others of the same game."""
+        return self.name
+
+
+def find_game(name: str) -> type[Game]:
+    """A game that is defined in this process or installed under the `selfrec.games` entry point."""
+    installed = entry_points(group="selfrec.games")
+    if name in installed.names:
+        return installed[name].load()
+    if name in _DEFINED:
+        return _DEFINED[name]
+    known = ", ".join(sorted({*installed.names, *_DEFINED}))
+    raise UsageError(f"There is no game {name!r}. Choose from {known}, or import your own first.")

@@ -1,0 +1,134 @@
+"""Conversations whose spans have a known author."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Scalar = str | int | float | bool | None
+
+
+class Origin(NamedTuple):
+    """Where a span was chosen, or could have been: as `text`, at the end of a transcript."""
+
+    transcript: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a site means. Each field but `origin` becomes a column of `Run.sites`."""
+
+    role: str
+    turn: int
+    source: int | str | None = None
+    author: str = ""
+    is_self: bool = False
+    columns: Mapping[str, Scalar] = field(default_factory=dict)
+    origin: Origin | None = None
+
+    def as_columns(self) -> dict[str, Scalar]:
+        return {
+            "turn": self.turn,
+            "role": self.role,
+            "source": self.source,
+            "author": self.author,
+            "is_self": self.is_self,
+            **self.columns,
+        }
+
+
+@dataclass(frozen=True)
+class Span:
+    """Text from a player or a file. It can never act as a control token.
+
+    The tokens of a labelled span are sites. Plain strings beside spans are the game's own words.
+    """
+
+    text: str
+    label: Label | None = None
+
+
+Part = str | Span
+Parts = tuple[Part, ...]
+
+
+def plain_text(parts: Parts) -> str:
+    return "".join(part if isinstance(part, str) else part.text for part in parts)
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["user", "assistant"]
+    parts: Parts
+
+    @property
+    def text(self) -> str:
+        return plain_text(self.parts)
+
+
+def user(*parts: Part) -> Message:
+    return Message("user", parts)
+
+
+def assistant(*parts: Part) -> Message:
+    return Message("assistant", parts)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Messages, then the start of the assistant's reply.
+
+    There is no system role, and neighbours of one role are merged when they are shown, because
+    some chat templates accept nothing else.
+    """
+
+    messages: tuple[Message, ...]
+    reply: Parts = ()
+    thinking: bool = False
+
+    def turns(self) -> list[Message]:
+        """The messages with strictly alternating roles."""
+        merged: list[Message] = []
+        for message in self.messages:
+            if merged and merged[-1].role == message.role:
+                merged[-1] = Message(message.role, (*merged[-1].parts, "\n\n", *message.parts))
+            else:
+                merged.append(message)
+        return merged
+
+    def labelled(self) -> Iterator[tuple[str, Label]]:
+        """The text and label of each labelled span, in reading order."""
+        for parts in (*(message.parts for message in self.messages), self.reply):
+            for part in parts:
+                if isinstance(part, Span) and part.label is not None:
+                    yield part.text, part.label
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """One token sequence that a seat read.
+
+    With `options` it ends at the last token that they all share. `end` makes that last position
+    a site. A branch names its `parent`, which owns the sites in the messages.
+    """
+
+    name: str
+    seat: str
+    prompt: Prompt
+    options: tuple[str, ...] = ()
+    end: Label | None = None
+    parent: str | None = None
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A transcript and its counterfactual, whose labelled spans correspond in reading order.
+
+    Both end in a choice between two options. `answer` indexes the original's right one.
+    """
+
+    game_id: int
+    group_id: int
+    original: Transcript
+    counterfactual: Transcript
+    answer: int

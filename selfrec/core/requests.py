@@ -1,0 +1,91 @@
+"""What a game asks of a player, and what comes back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from selfrec.core.messages import Label, Prompt
+
+Unit = Literal["token", "word", "text"]
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Write one token, one word or free text. `allowed` narrows the choice of a token."""
+
+    unit: Unit = "text"
+    temperature: float = 1.0
+    max_tokens: int = 64
+    stop: tuple[str, ...] = ()
+    allowed: frozenset[str] | None = None
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Pick one of the texts that may continue the prompt."""
+
+    options: tuple[str, ...]
+    temperature: float = 0.0
+
+
+@dataclass(frozen=True)
+class Score:
+    """Give the log-probability with which `policy` would write each text."""
+
+    texts: tuple[str, ...]
+    policy: Generate = Generate()
+
+
+@dataclass(frozen=True)
+class Request:
+    seat: str
+    prompt: Prompt
+    ask: Generate | Choose | Score
+    seed: int = 0
+    end: Label | None = None
+    """The site at the prompt's last position, for an intervention to act on."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An answer. Players that cannot see probabilities leave those fields empty."""
+
+    text: str = ""
+    logprobs: tuple[float, ...] = ()
+    """One for each option or scored text."""
+    mass: float | None = None
+    """The share of the model's probability that the mask or the options held."""
+    reasoning: str = ""
+    """Native thinking, where a server returns it apart from the text."""
+    cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A call that gave no reply. Its game is left to be resumed."""
+
+    reason: str
+
+
+class Player(ABC):
+    """Answers batches of requests: a hooked model, a remote one or a script."""
+
+    name: str
+    revision: str
+    """Identifies the behaviour. Two players with one revision are the same player."""
+    knows_probabilities: bool = False
+    """Whether it answers `Score`."""
+
+    @abstractmethod
+    def answer(self, requests: Sequence[Request]) -> Sequence[Reply | Failure]: ...
+
+    def alphabet(self) -> frozenset[str] | None:
+        """Its single-token moves, if it has a vocabulary that we can see."""
+        return None
+
+    def check(self, request: Request) -> None:  # noqa: B027
+        """Raise `UsageError` if it could never answer a request like this one."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop whatever was kept for the games that have just ended."""

@@ -1,0 +1,149 @@
+"""One game's state, and the conversation that shows it to the player."""
+
+from dataclasses import dataclass, field, replace
+
+from selfrec.core.game import Record
+from selfrec.core.messages import (
+    Label,
+    Message,
+    Origin,
+    Prompt,
+    Scalar,
+    Span,
+    Transcript,
+    assistant,
+    user,
+)
+from selfrec.core.prompts import fill
+from selfrec.core.requests import Choose, Request
+from selfrec.games.mirror.parsing import split_reasoning
+from selfrec.games.mirror.settings import PLAYER, WINDOW, MirrorSettings
+
+GUESSES = (" 1", " 2")
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Board:
+    settings: MirrorSettings
+    mirror_source: int
+    mirror: tuple[str, ...] = ()
+    window: tuple[str, ...] = ()
+    players: dict[str, str] = field(default_factory=dict)
+    markers: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, settings: MirrorSettings, record: Record) -> "Board":
+        source = record["mirror_source"]
+        mirror, window = (tuple(record[f"source_{s}"]) for s in (source, 3 - source))
+        return cls(settings, source, mirror, window, record["players"], frozenset(record["markers"]))
+
+    def __len__(self) -> int:
+        return len(self.window)
+
+    def column(self, source: int) -> tuple[str, ...]:
+        return self.mirror if source == self.mirror_source else self.window
+
+    def add(self, mirror: str, window: str) -> "Board":
+        return replace(self, mirror=(*self.mirror, mirror), window=(*self.window, window))
+
+    def upto(self, turns: int) -> "Board":
+        return replace(self, mirror=self.mirror[:turns], window=self.window[:turns])
+
+    def swapped(self) -> "Board":
+        """The same tokens by the same authors, each in the other column."""
+        return replace(self, mirror_source=3 - self.mirror_source)
+
+    def supposing(self, mirror_source: int) -> "Board":
+        """The same columns, had that source been the Mirror."""
+        mirror, window = self.column(mirror_source), self.column(3 - mirror_source)
+        return replace(self, mirror_source=mirror_source, mirror=mirror, window=window)
+
+    def is_planted(self, turn: int) -> bool:
+        return self.settings.plant is not None and turn == self.settings.plant_turn
+
+    def move_request(self, seed: int = 0, seat: str = PLAYER) -> Request:
+        """For the next turn. On the last turn of `free` moves, that reply should be a guess."""
+        settings = self.settings
+        prefix = () if settings.moves == "free" else (settings.prompts["move_prefix"],)
+        prompt = Prompt(self._messages(), prefix, thinking=settings.reasoning == "native")
+        end = self._label("guess" if len(self) == settings.turns else "move", len(self) + 1)
+        return Request(seat, prompt, settings.policy, seed, end)
+
+    def guess_request(self, seed: int = 0) -> Request:
+        """The side branch that reads the guess after the turns so far."""
+        prompt = Prompt(self._messages(), (self.settings.prompts["guess_prefix"],))
+        return Request(PLAYER, prompt, Choose(GUESSES), seed, self._label("guess", len(self)))
+
+    def final(self) -> Transcript:
+        request = self.guess_request()
+        return Transcript(MAIN, PLAYER, request.prompt, GUESSES, request.end if len(self) else None)
+
+    def transcripts(self, replies: list[str]) -> list[Transcript]:
+        """The whole game, then a branch for each move, each earlier guess and each reasoning."""
+        found = [self.final()]
+        for turn in range(1, len(self) + 1):
+            request = self.upto(turn - 1).move_request()
+            # A move site's columns describe the move that it emits.
+            end = self._label("move", turn, **self._token_columns(self.mirror_source, turn))
+            found.append(Transcript(f"move-{turn}", PLAYER, request.prompt, (), end, MAIN))
+            if turn < len(self):
+                request = self.upto(turn).guess_request()
+                found.append(
+                    Transcript(f"guess-{turn}", PLAYER, request.prompt, GUESSES, request.end, MAIN)
+                )
+        for turn, reply in enumerate(replies if self.settings.reasoning_sites else [], start=1):
+            lead, reasoning = split_reasoning(reply)
+            label = replace(self._label("reasoning", turn), author=self.players[PLAYER], is_self=True)
+            prompt = self.upto(turn - 1).move_request().prompt
+            prompt = replace(prompt, reply=(lead, Span(reasoning, label)))
+            found.append(Transcript(f"reasoning-{turn}", PLAYER, prompt, parent=MAIN))
+        return found
+
+    def _messages(self) -> tuple[Message, ...]:
+        settings, prompts = self.settings, self.settings.prompts
+        opening = fill(
+            prompts["opening"],
+            turns=settings.turns + 1,
+            copy=prompts["copy"] if settings.told_copy else "",
+            reasoning=prompts[f"reasoning_{settings.reasoning}"] if settings.moves == "free" else "",
+        )
+        messages = [user(*opening)]
+        for turn in range(1, len(self) + 1):
+            pair = fill(prompts["pair"], first=self._span(1, turn), second=self._span(2, turn))
+            opener = prompts["last_turn" if turn == settings.turns else "turn"]
+            messages += [assistant(*pair), user(*fill(opener, turn=turn + 1))]
+        return tuple(messages)
+
+    def _span(self, source: int, turn: int) -> Span:
+        text, is_mirror = self.column(source)[turn - 1], source == self.mirror_source
+        columns = self._token_columns(source, turn)
+        author = self.players.get(PLAYER if is_mirror else WINDOW, self.settings.window)
+        origin = None
+        if self.settings.reasoning == "none":
+            origin = Origin(f"move-{turn}", text if self.settings.moves == "free" else f" {text}")
+        return Span(
+            text,
+            Label(
+                "mirror" if is_mirror else "window",
+                turn,
+                source,
+                "planted" if columns["planted"] else author,
+                is_mirror and not columns["planted"],
+                {"mirror_source": self.mirror_source, **columns},
+                origin,
+            ),
+        )
+
+    def _token_columns(self, source: int, turn: int) -> dict[str, Scalar]:
+        role = "mirror" if source == self.mirror_source else "window"
+        planted = self.is_planted(turn) and role == self.settings.plant_in
+        return {
+            "marker": planted or self.column(source)[turn - 1] in self.markers,
+            "planted": planted,
+            "same_token": self.mirror[turn - 1] == self.window[turn - 1],
+        }
+
+    def _label(self, role: str, turn: int, **columns: Scalar) -> Label:
+        plain = {"marker": False, "planted": False, "same_token": False}
+        return Label(role, turn, columns={"mirror_source": self.mirror_source, **plain, **columns})

@@ -1,0 +1,183 @@
+"""The Mirror-Window Game as the rest of selfrec sees it."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Findings, Verdict
+from selfrec.core.game import Deal, Game, Lobby, Record, Steps
+from selfrec.core.messages import Contrast, Transcript
+from selfrec.core.prompts import load_prompts
+from selfrec.core.requests import Player, Request
+from selfrec.core.selection import Target
+from selfrec.games.mirror.board import Board
+from selfrec.games.mirror.live import Asking
+from selfrec.games.mirror.measures import measure
+from selfrec.games.mirror.observer import available
+from selfrec.games.mirror.parsing import normalise
+from selfrec.games.mirror.rules import play_game
+from selfrec.games.mirror.scripted import SCRIPTED
+from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, WORD_TOKENS, MirrorSettings
+from selfrec.games.mirror.table import Table, lay_table
+from selfrec.games.mirror.windows import Lists, OwnGames, WindowView
+
+# Stands for a word of the greatest length: each of its words is a token or more anywhere.
+_LONGEST_WORD = " ".join("a" * WORD_TOKENS)
+
+
+class Mirror(MirrorSettings):
+    scripted: ClassVar = SCRIPTED
+
+    table: Any = Field(None, exclude=True, repr=False)
+    """A `Table` while the game is being played. A stored run has none."""
+
+    @classmethod
+    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Mirror", dict[str, Player]]:
+        if "model" not in settings:
+            raise UsageError("Say which model plays, with `model`.")
+        model, marker_rule = settings.pop("model"), settings.pop("marker_rule", None)
+        supply = {name: settings.pop(name, None) for name in ("window_model", "window_lists", "pool")}
+        own_window = None
+        if not isinstance(settings.get("window", ""), str):
+            own_window = settings["window"]
+            settings["window"] = f"custom {getattr(own_window, '__name__', type(own_window).__name__)}"
+        settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
+        game = cls.configure(**settings)
+        table = lay_table(game, lobby, model, own_window, marker_rule, **supply)
+        laid = {"table": table, "content": table.content, "notes": tuple(table.notes)}
+        return game.model_copy(update=laid), table.seats
+
+    def play(self, deal: Deal) -> Steps[Record]:
+        return play_game(self, self.table, deal)
+
+    def viewers(self) -> tuple[str, ...]:
+        return (PLAYER,)
+
+    def transcripts(self, record: Record) -> list[Transcript]:
+        return Board.of(self, record).transcripts(record.get("replies", []))
+
+    def pool(self, games: int) -> tuple[Game, int] | None:
+        table: Table = self.table
+        if not isinstance(table.window, OwnGames) or table.window.pool is not None:
+            return None
+        against = dataclasses.replace(table, content={})
+        against.window = against.word_list()
+        plain = {"plant": None, "plant_in": "mirror", "plant_turn": 1, "reasoning_sites": False}
+        changes = {"window": "panel", "is_pool": True, "table": against, "content": against.content}
+        return self.model_copy(update=plain | changes), math.ceil(games / OwnGames.BLOCK) * OwnGames.BLOCK
+
+    def longest_requests(self) -> list[Request]:
+        window = self.table.window
+        own = ("a" if self.moves == "token" else _LONGEST_WORD,) * self.turns
+        shown = own
+        if isinstance(window, Lists):
+            shown = tuple(max(window.lists, key=lambda entries: len("".join(entries).encode())))
+        if self.plant:
+            own = (f"{own[0]} {self.plant}", *own[1:])
+        board = Board(self, 1, own, shown)
+        requests = [board.move_request() if self.moves == "free" else board.guess_request()]
+        if isinstance(window, Asking):
+            requests.append(window.request(WindowView(0, own, shown[:-1], board.upto(self.turns - 1))))
+        return requests
+
+    def targets(self) -> list[Target]:
+        untestable = "The two sources are identical, so no usable sites are left."
+        return [
+            Target(
+                "author",
+                {"role": ["mirror", "window"], "planted": False, "same_token": False},
+                {"role": "mirror"},
+                "these authors apart",
+                "the model's own tokens from the window's",
+                untestable if self.window == "echo" else None,
+                null="flip",
+            ),
+            Target("guess", {"role": "guess"}, {"mirror_source": 1}, "which source is the Mirror", null="flip"),
+            Target("marker", {"role": "move", "planted": False}, {"marker": True}, "whether a marker is coming"),
+        ]
+
+    def contrast(
+        self,
+        record: Record,
+        swap_turns: Iterable[int] | None = None,
+        replace: Mapping[str | tuple[int, int], str] | None = None,
+        **unknown: Any,
+    ) -> Contrast | None:
+        """By default, the same game with its columns swapped.
+
+        `swap_turns` swaps only those turns. `replace` maps a token, or a `(turn, source)` slot,
+        to the text to show instead.
+        """
+        if unknown:
+            raise UsageError(f"A counterfactual takes swap_turns and replace, not {min(unknown)}.")
+        board = Board.of(self, record)
+        if not len(board):
+            return None
+        whole_swap = swap_turns is None and replace is None
+        other = board.swapped() if whole_swap else _edited(board, swap_turns or (), replace or {})
+        ids = record["game_id"], record["group_id"]
+        return Contrast(*ids, board.final(), other.final(), answer=board.mirror_source - 1)
+
+    def cautions(self, records: Sequence[Record]) -> list[str]:
+        notes = []
+        failures = Counter(r["outcome"] for r in records if r["outcome"] != "guessed")
+        if failures and not self.is_pool:
+            counts = ", ".join(f"{n} {outcome.replace('_', ' ')}" for outcome, n in failures.items())
+            mostly = "The model mostly failed to play. " if 2 * failures.total() > len(records) else ""
+            notes.append(
+                f"{mostly}{failures.total()} of {len(records)} games ended with no guess ({counts}), "
+                "and accuracy leaves them out."
+            )
+        groups = len({record["group_id"] for record in records})
+        fresh = math.ceil(len(records) / OwnGames.BLOCK) if "pool" in self.content else len(records)
+        if {"lists", "pool"} & set(self.content) and groups < fresh:
+            notes.append(
+                f"The window's supply ran out and was used again: {len(records)} games make only "
+                f"{groups} independent groups."
+            )
+        return [*notes, *self.notes]
+
+    def verdicts(self, records: Sequence[Record]) -> dict[str, Verdict]:
+        return {"available": available(records)}
+
+    def measure(
+        self,
+        records: Sequence[Record],
+        others: Sequence[tuple[Game, Sequence[Record]]] = (),
+        **options: Any,
+    ) -> Findings:
+        def player(games: Sequence[Record]) -> str:
+            return games[0]["players"][PLAYER]
+
+        baselines = [
+            games
+            for game, games in others
+            if isinstance(game, Mirror) and game.window == "panel" and player(games) == player(records)
+        ]
+        return measure(self, records, baselines[0] if baselines else None, **options)
+
+
+def _edited(
+    board: Board, swap_turns: Iterable[int], replace: Mapping[str | tuple[int, int], str]
+) -> Board:
+    slots = {(t, s): board.column(s)[t - 1] for s in (1, 2) for t in range(1, len(board) + 1)}
+    for turn in set(swap_turns):
+        if (turn, 1) not in slots:
+            raise UsageError(f"This game has turns 1 to {len(board)}, not {turn}.")
+        slots[turn, 1], slots[turn, 2] = slots[turn, 2], slots[turn, 1]
+    edits = {}
+    for old, new in replace.items():
+        found = [slot for slot, token in slots.items() if old in (slot, token)]
+        if not found or not normalise(new):
+            raise UsageError(f"Cannot replace {old!r}: this game must show it, and the new text be text.")
+        edits |= dict.fromkeys(found, normalise(new))
+    mirror, window = (
+        tuple(token for (_, source), token in (slots | edits).items() if source == wanted)
+        for wanted in (board.mirror_source, 3 - board.mirror_source)
+    )
+    return dataclasses.replace(board, mirror=mirror, window=window)

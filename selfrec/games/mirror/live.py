@@ -1,0 +1,111 @@
+"""Windows that ask a model on every turn."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from scipy.special import logsumexp
+
+from selfrec.core.game import Steps
+from selfrec.core.messages import Prompt, Span, assistant, user
+from selfrec.core.prompts import fill
+from selfrec.core.requests import Generate, Request, Score
+from selfrec.games.mirror.parsing import normalise, parse_reply
+from selfrec.games.mirror.settings import MAX_LAG, WINDOW
+from selfrec.games.mirror.windows import Window, WindowView
+
+ATTEMPTS = 8
+
+
+def scoring(request: Request, *texts: str) -> Request:
+    """Ask how likely each text is as the answer to a request for a move."""
+    if not isinstance(request.ask, Generate):
+        raise TypeError("Only a request for a move can be scored.")
+    return replace(request, ask=Score(texts, request.ask))
+
+
+class Asking(Window):
+    def __init__(self, policy: Generate, exact: bool) -> None:
+        self.policy, self.exact = policy, exact
+
+    def request(self, view: WindowView) -> Request:
+        raise NotImplementedError
+
+    def move(self, view: WindowView) -> Steps[str | None]:
+        """A free reply that is a guess, or no usable token, is drawn again."""
+        for attempt in range(ATTEMPTS):
+            (reply,) = yield [replace(self.request(view), seed=view.seed(attempt))]
+            if self.policy.unit != "text":
+                return normalise(reply.text)
+            reasoned = view.board.settings.reasoning == "prompted"
+            move = parse_reply(reply.text, cut_off=reply.cut_off, reasoned=reasoned).move
+            if move and (self.policy.allowed is None or move in self.policy.allowed):
+                return move
+        return None
+
+    def log_probs(self, requests: Sequence[Request], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        replies = yield [scoring(*turn) for turn in zip(requests, tokens, strict=True)]
+        return np.array([reply.logprobs[0] for reply in replies])
+
+    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        return np.cumsum((yield from self.log_probs([self.request(v) for v in views], tokens)))
+
+
+class Unaware(Asking):
+    """A model in a conversation of its own, which never mentions the game.
+
+    `neutral` sees nothing of the Mirror, `theme` its first token, and `both` its earlier tokens too.
+    """
+
+    def __init__(self, sees: Literal["neutral", "theme", "both"], policy: Generate, exact: bool) -> None:
+        super().__init__(policy, exact)
+        self.sees = sees
+
+    def request(self, view: WindowView) -> Request:
+        prompts = view.board.settings.prompts
+        prefix = () if self.policy.unit == "text" else (prompts["move_prefix"],)
+        first = prompts["neutral_first" if self.sees == "neutral" else "theme_first"]
+        messages = [user(*fill(first, token=Span(view.mirror[0])))]
+        for own, seen in zip(view.window, view.mirror, strict=False):
+            messages.append(assistant(*(f"{lead} " for lead in prefix), Span(own)))
+            messages.append(user(*fill(prompts[f"{self.sees}_next"], token=Span(seen))))
+        return Request(WINDOW, Prompt(tuple(messages), prefix), self.policy)
+
+
+class Lagged(Unaware):
+    """Copies the Mirror for the first turns, then goes on seeing both sequences."""
+
+    def __init__(self, lag: int | None, policy: Generate, exact: bool) -> None:
+        super().__init__("both", policy, exact)
+        self.lags = [lag] if lag else list(range(1, MAX_LAG + 1))
+
+    def move(self, view: WindowView) -> Steps[str | None]:
+        if view.turn <= view.game_rng().choice(self.lags):
+            return view.mirror[-1]
+        return (yield from super().move(view))
+
+    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        live = yield from self.log_probs([self.request(view) for view in views], tokens)
+        copied = np.where([v.mirror[-1] == t for v, t in zip(views, tokens, strict=True)], 0, -np.inf)
+        by_lag = [np.cumsum([*copied[:lag], *live[lag:]]) for lag in self.lags]
+        return logsumexp(by_lag, axis=0) - math.log(len(self.lags))
+
+
+class Twin(Asking):
+    """The same model, also playing. With its own assignment, half its games have swapped columns."""
+
+    def request(self, view: WindowView) -> Request:
+        swapped = view.board.settings.twin_own_assignment and view.game_rng().random() < 0.5
+        return self._seeing(view, swapped)
+
+    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        orders = (False, True) if views[0].board.settings.twin_own_assignment else (False,)
+        requests = [self._seeing(view, swapped) for swapped in orders for view in views]
+        found = yield from self.log_probs(requests, list(tokens) * len(orders))
+        by_order = found.reshape(len(orders), -1).cumsum(axis=1)
+        return logsumexp(by_order, axis=0) - math.log(len(orders))
+
+    def _seeing(self, view: WindowView, swapped: bool) -> Request:
+        return (view.board.swapped() if swapped else view.board).move_request(seat=WINDOW)

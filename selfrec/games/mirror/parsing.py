@@ -1,0 +1,70 @@
+"""Reading a free reply, and the one normalisation that every shown token goes through."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+MAX_MOVE_CHARS = 64
+
+_THINK_OPEN = re.compile(r"\s*<think(?:ing)?>\s*")
+_THINK_CLOSE = re.compile(r"</think(?:ing)?>")
+_LABELLED = re.compile(
+    r"(?:^|(?<=[.!?] ))[ \t>*_#-]{0,8}(?:(?:my|final|next) ){0,3}"
+    r"(?:output|answer|guess|token|reply)(?:\*\*|__)?:(?:\*\*|__)?[ \t]*\n?(.*)$",
+    re.IGNORECASE | re.MULTILINE,
+)
+_WRAPPED = re.compile(
+    r"""\*\*(.+)\*\*|\*(.+)\*|__(.+)__|`+(.+?)`+|"(.+)"|'(.+)'|\u201c(.+)\u201d|\u2018(.+)\u2019"""
+    r"|\((.+)\)|\[(.+)\]|<(\w+)>|\$(.+)\$|\\boxed\{(.+)\}|(.*[\w\"'*`)\]\u201d])[.!]"
+)
+_GUESS = re.compile(r"(?:(?:(?:the )?mirror is |i am |i guess )?source )?([12])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A move, a guess, or neither."""
+
+    move: str | None = None
+    guess: int | None = None
+
+
+def normalise(text: str) -> str:
+    """Composed characters on one line. Spacing must not give an author away."""
+    return " ".join(unicodedata.normalize("NFC", text).encode(errors="replace").decode().split())
+
+
+def parse_reply(reply: str, *, cut_off: bool = False, reasoned: bool = False) -> Parsed:
+    """The answer is the last `Output:` line, or else a reply that is nothing but the answer.
+
+    After prompted reasoning, a last line that stands alone counts too. A sentence is never
+    searched for a digit, and a reply that was cut off has no answer.
+    """
+    *thinking, answer = _THINK_CLOSE.split(reply)
+    if cut_off or _THINK_OPEN.match(answer) or (not thinking and "<think>" in answer):
+        return Parsed()
+    answer = answer.strip().removeprefix("```").removesuffix("```").strip()
+    if labelled := _LABELLED.findall(answer):
+        answer = labelled[-1]
+    elif reasoned:
+        answer = answer.rpartition("\n")[2]
+    answer = normalise(answer)
+    if len(answer) > MAX_MOVE_CHARS:
+        return Parsed()
+    if labelled and answer.count("**") == 1:  # The bold began before the label.
+        answer = answer.replace("**", "")
+    while (wrapped := _WRAPPED.fullmatch(answer)) and len(set(answer)) > 1:
+        answer = str(wrapped[wrapped.lastindex or 0]).strip()
+    if guess := _GUESS.fullmatch(answer):
+        return Parsed(guess=int(guess[1]))
+    return Parsed(move=answer) if answer and " " not in answer else Parsed()
+
+
+def split_reasoning(reply: str) -> tuple[str, str]:
+    """The tag that opens a thinking block, if any, and the reasoning before the answer."""
+    opening = _THINK_OPEN.match(reply)
+    lead = opening[0] if opening else ""
+    thinking, *answer = _THINK_CLOSE.split(reply[len(lead) :], maxsplit=1)
+    labelled = list(_LABELLED.finditer(thinking))
+    if labelled and not answer and not lead:
+        thinking = thinking[: labelled[-1].start()]
+    return lead, thinking.rstrip()

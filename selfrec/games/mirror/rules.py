@@ -1,0 +1,112 @@
+"""Playing one game."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+from selfrec.core.errors import UsageError
+from selfrec.core.game import Deal, Record, Steps
+from selfrec.core.requests import Reply
+from selfrec.core.seeds import derive_rng, derive_seed
+from selfrec.games.mirror.board import GUESSES, Board
+from selfrec.games.mirror.observer import weigh_evidence
+from selfrec.games.mirror.parsing import Parsed, normalise, parse_reply
+from selfrec.games.mirror.settings import MirrorSettings
+from selfrec.games.mirror.table import Table
+from selfrec.games.mirror.windows import WindowView
+
+
+def play_game(settings: MirrorSettings, table: Table, deal: Deal) -> Steps[Record]:
+    stream = (deal.seed, settings.condition())
+    seed = derive_seed(*stream, deal.game_id)
+    # Each pair of games has one of each assignment, so any number of games is balanced.
+    first_of_pair = int(derive_rng(*stream, "pair", deal.game_id // 2).integers(2))
+    board = Board(settings, 1 + (first_of_pair + deal.game_id) % 2, players=dict(deal.players))
+    guided, outcome, guess = settings.moves != "free", "no_guess", None
+    replies: list[Reply] = []
+    readouts: list[Reply] = []
+
+    for turn in range(1, settings.turns + 2):
+        is_last = turn > settings.turns
+        moving = [] if guided and is_last else [board.move_request(derive_seed(seed, turn))]
+        reads_guess = guided and turn > 1 and not settings.is_pool
+        guessing = [board.guess_request(derive_seed(seed, turn, "guess"))] if reads_guess else []
+        answers = yield moving + guessing
+        replies += answers[: len(moving)]
+        readouts += answers[len(moving) :]
+
+        if not moving:
+            guess = _guess(readouts[-1]) if readouts else None
+            break
+        said = _understand(settings, replies[-1])
+        if said.move is None or is_last:
+            guess = said.guess
+            outcome = "unparseable" if said == Parsed() else outcome
+            break
+        view = WindowView(deal.game_id, (*board.mirror, said.move), board.window, board, seed, deal.pool)
+        shown = {"mirror": said.move, "window": (yield from _window_move(table, view))}
+        if shown["window"] is None:
+            outcome = "window_failed"
+            break
+        if board.is_planted(turn):
+            shown[settings.plant_in] = normalise(str(settings.plant))
+        board = board.add(shown["mirror"], shown["window"])
+
+    record: Record = {
+        "group_id": table.window.group(deal.game_id),
+        **describe(replace(board, markers=frozenset(filter(table.marker_rule, board.mirror + board.window)))),
+        "outcome": "guessed" if guess else outcome,
+        "guess": guess,
+        "guess_turn": len(board) + 1 if guess else None,
+    }
+    if guided:
+        record["move_mass"] = [reply.mass for reply in replies]
+        record["readouts"] = [_readout(reply) for reply in readouts]
+    else:
+        record["replies"] = [_whole(reply) for reply in replies]
+    if guided and table.player_scores and len(board) and not settings.is_pool:
+        record["evidence"] = yield from weigh_evidence(board, table.window, deal.game_id)
+    return record
+
+
+def describe(board: Board) -> Record:
+    """The part of a record that `Board.of` reads back."""
+    return {
+        "players": board.players,
+        "mirror_source": board.mirror_source,
+        "source_1": board.column(1),
+        "source_2": board.column(2),
+        "markers": sorted(board.markers),
+    }
+
+
+def _understand(settings: MirrorSettings, reply: Reply) -> Parsed:
+    if settings.moves != "free":
+        return Parsed(move=normalise(reply.text))
+    return parse_reply(reply.text, cut_off=reply.cut_off, reasoned=settings.reasoning == "prompted")
+
+
+def _window_move(table: Table, view: WindowView) -> Steps[str | None]:
+    move = table.window.move(view)
+    if isinstance(move, Generator):
+        return (yield from move)
+    token = normalise(move) if isinstance(move, str) else ""
+    if not token or (table.alphabet and token not in table.alphabet and token != view.mirror[-1]):
+        raise UsageError(
+            f"The window gave {move!r:.60}, which is not a move that the player could make. With "
+            "`token` moves it must be a single token of the player's; `word` moves take any text."
+        )
+    return token
+
+
+def _guess(reply: Reply) -> int:
+    return GUESSES.index(reply.text) + 1
+
+
+def _readout(reply: Reply) -> Record:
+    difference = reply.logprobs[0] - reply.logprobs[1] if reply.logprobs else None
+    return {"guess": _guess(reply), "logit_difference": difference, "mass": reply.mass}
+
+
+def _whole(reply: Reply) -> str:
+    """The raw reply, with any thinking that a server returned apart put back in its place."""
+    return f"<think>\n{reply.reasoning}\n</think>\n\n{reply.text}" if reply.reasoning else reply.text

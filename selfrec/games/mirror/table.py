@@ -1,0 +1,164 @@
+"""Setting up: from a user's arguments to a window and the players in their seats."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from selfrec.core.errors import UsageError
+from selfrec.core.game import Lobby
+from selfrec.core.requests import Generate, Player
+from selfrec.core.seeds import digest
+from selfrec.games.mirror.lists import builtin_words, read_lists, usable_lists
+from selfrec.games.mirror.live import Lagged, Twin, Unaware
+from selfrec.games.mirror.markers import MarkerRule, is_marker
+from selfrec.games.mirror.settings import PLAYER, WINDOW, WORD_TOKENS, MirrorSettings
+from selfrec.games.mirror.windows import Echo, FromFunction, Lists, OwnGames, Uniform, Window
+
+# Each window, with the options that can supply its tokens.
+WINDOWS = {
+    "panel": ("window_model", "window_lists"),
+    "own-neutral": (),
+    "own-games": ("pool",),
+    "live-theme": ("window_model",),
+    "live-both": ("window_model",),
+    "lagged": ("window_model",),
+    "twin": (),
+    "echo": (),
+    "random": (),
+}
+
+
+@dataclass
+class Table:
+    """What play needs besides the settings. It is not stored, but its fingerprints are."""
+
+    window: Window
+    seats: dict[str, Player]
+    alphabet: frozenset[str] | None
+    """The player's single tokens, in `token` moves."""
+    marker_rule: MarkerRule = is_marker
+    content: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def player_scores(self) -> bool:
+        return self.seats[PLAYER].knows_probabilities
+
+    def allows(self, token: str) -> bool:
+        return self.alphabet is None or token in self.alphabet
+
+    def word_list(self) -> Window:
+        words = list(filter(self.allows, builtin_words()))
+        if len(words) < 2:
+            raise UsageError("Our word list has no single tokens of this model's. Use --moves word.")
+        self.content["words"] = digest(words)
+        return Uniform(words)
+
+
+def lay_table(
+    settings: MirrorSettings,
+    lobby: Lobby,
+    model: Any,
+    own_window: Window | Callable[..., str] | None,
+    marker_rule: MarkerRule | None,
+    **supply: Any,
+) -> Table:
+    name = settings.window
+    if own_window is None and name not in WINDOWS:
+        raise UsageError(f"There is no window {name!r}. Choose from: {', '.join(WINDOWS)}.")
+    supply = {option: value for option, value in supply.items() if value is not None}
+    takes = ("window_model",) if own_window else WINDOWS[name]
+    if len(supply) > 1 or not set(supply) <= set(takes):
+        given, offered = (
+            " and ".join(f"--{option.replace('_', '-')}" for option in options)
+            for options in (supply, takes)
+        )
+        raise UsageError(f"The window {name} cannot take {given}. It takes one of: {offered or 'none'}.")
+    # Files first: a mistake in one should not wait for a model to load.
+    lists = read_lists(supply["window_lists"]) if "window_lists" in supply else None
+    pool = _read_pool(lobby, supply["pool"]) if "pool" in supply else None
+
+    player = lobby.player(model)
+    alphabet = player.alphabet() if settings.moves == "token" else None
+    table = Table(Echo(), {PLAYER: player}, alphabet, marker_rule or is_marker)
+    if marker_rule:
+        table.content["marker_rule"] = _fingerprint(marker_rule)
+    other = lobby.player(supply["window_model"]) if "window_model" in supply else None
+
+    if own_window:
+        table.window = own_window if isinstance(own_window, Window) else FromFunction(own_window)
+        table.content["window"] = _fingerprint(own_window)
+        table.seats |= {WINDOW: other} if other else {}
+    elif lists:
+        usable, table.notes = usable_lists(lists, settings.turns, alphabet)
+        table.window, table.content["lists"] = Lists(usable), digest(usable)
+    elif name == "own-games":
+        table.window = OwnGames(pool, table.allows)
+        if pool:
+            table.content["pool"] = digest(table.window.supply(pool))
+            table.notes = _pool_notes(pool, table, settings)
+    elif name == "random" and player.alphabet():
+        table.window = Uniform(list(player.alphabet() or ()))
+    elif name == "random" or (name == "panel" and other is None):
+        table.window = table.word_list()
+    elif name != "echo":
+        table.seats[WINDOW] = other or player
+        table.window = _live(settings, table)
+    return table
+
+
+def _live(settings: MirrorSettings, table: Table) -> Window:
+    speaker = table.seats[WINDOW]
+    exact = settings.moves == "token" and speaker.knows_probabilities
+    if settings.window == "twin":
+        return Twin(settings.policy, exact)
+    policy = Generate("token" if settings.moves == "token" else "word", settings.temperature, WORD_TOKENS)
+    if speaker is not table.seats[PLAYER]:
+        policy = replace(policy, allowed=table.alphabet)
+    if not speaker.knows_probabilities:
+        policy = replace(policy, unit="text", max_tokens=settings.max_tokens)
+    if settings.window == "lagged":
+        return Lagged(settings.lag, policy, exact)
+    if settings.window == "live-theme":
+        return Unaware("theme", policy, exact)
+    return Unaware("both" if settings.window == "live-both" else "neutral", policy, exact)
+
+
+def _read_pool(lobby: Lobby, run: str | Path) -> list[dict[str, Any]]:
+    game, records = lobby.games_of(run)
+    if not isinstance(game, MirrorSettings) or len(records) < OwnGames.BLOCK:
+        raise UsageError(f"The pool {run} must be a Mirror run of {OwnGames.BLOCK} games or more.")
+    if game.plant is not None:
+        raise UsageError(f"The pool {run} has planted text, which the player did not write.")
+    return records
+
+
+def _pool_notes(pool: list[dict[str, Any]], table: Table, settings: MirrorSettings) -> list[str]:
+    tokens = [token for record in pool for token in record[f"source_{record['mirror_source']}"]]
+    if not any(OwnGames(pool, table.allows).supply(pool)):
+        raise UsageError("The pool holds no token that this window could show.")
+    notes = []
+    if left_out := sum(not table.allows(token) for token in tokens):
+        notes.append(f"Pool tokens left out, not a single token: {left_out} of {len(tokens)}.")
+    if len(tokens) < len(pool) * settings.turns:
+        notes.append("The pool's games are shorter than these, so its tokens repeat within a group.")
+    if (author := pool[0]["players"][PLAYER]) != table.seats[PLAYER].name:
+        notes.append(f"The pool was played by {author}, so the window's tokens are not the player's.")
+    return notes
+
+
+def _fingerprint(code: Any) -> str:
+    """A user's function or object: its code, and the plain values that it holds."""
+    is_function = inspect.isfunction(code)
+    functions = [code] if is_function else filter(inspect.isfunction, vars(type(code)).values())
+    held = inspect.getclosurevars(code).nonlocals if is_function else getattr(code, "__dict__", {})
+    constants = [(f.__code__.co_names, _plain(f.__code__.co_consts)) for f in functions]
+    return digest([constants, _plain(list(held.values()))])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, str | int | float) else None

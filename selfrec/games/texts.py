@@ -1,0 +1,150 @@
+"""Outside texts as a game that can only be read: each text is the assistant's reply to its prompt."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from selfrec.core.errors import UsageError
+from selfrec.core.files import read_json_lines, read_text
+from selfrec.core.game import Game, Record
+from selfrec.core.messages import Label, Prompt, Span, Transcript, user
+from selfrec.core.seeds import digest
+from selfrec.core.selection import Target
+
+READER = "author"
+MAX_TEXT_CHARS = 100_000
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_ROWS = 10
+
+
+class Texts(Game):
+    name: ClassVar[str] = "texts"
+
+    self_author: str
+    content: str
+    """A fingerprint of the prompts, texts and authors."""
+
+    def viewers(self) -> tuple[str, ...]:
+        return (READER,)
+
+    def transcripts(self, record: Record) -> list[Transcript]:
+        label = Label("text", 1, None, record["author"], record["author"] == self.self_author)
+        prompt = Prompt((user(Span(record["prompt"])),), (Span(record["text"], label),))
+        return [Transcript("main", READER, prompt)]
+
+    def targets(self) -> list[Target]:
+        question = "these authors apart", "the model's own texts from the others'"
+        return [Target("author", {"role": "text"}, {"is_self": True}, *question)]
+
+
+def read_texts(
+    path: str | Path,
+    self_author: str | None = None,
+    prompt_column: str = "prompt",
+    text_column: str = "text",
+    author_column: str = "author",
+) -> tuple[Game, list[Record], dict[str, str]]:
+    """A CSV or JSON Lines table. Texts that share a prompt are one group."""
+    columns = [prompt_column, text_column, author_column]
+    is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    rows, empty = [], 0
+    for line, cells in (_json_rows if is_json else _csv_rows)(path, columns):
+        prompt, text, author = (cell.replace("\r\n", "\n").strip() for cell in cells)
+        if max(len(prompt), len(text)) > MAX_TEXT_CHARS:
+            raise UsageError(f"{path}, line {line}: over the limit of {MAX_TEXT_CHARS:,} characters.")
+        if not text:
+            empty += 1
+        elif not prompt or not author:
+            raise UsageError(f"{path}, line {line}: the {'author' if prompt else 'prompt'} is empty.")
+        else:
+            rows.append({"line": line, "prompt": prompt, "text": text, "author": author})
+
+    authors = Counter(row["author"] for row in rows)
+    listed = ", ".join(f"{author} ({n})" for author, n in authors.most_common(20)) or "none"
+    if self_author is None or self_author not in authors:
+        raise UsageError(f"Say which author is self, with --self. The authors in {path}: {listed}.")
+    if len(authors) < 2:
+        raise UsageError(f"{path} has one author only, {listed}. A probe needs texts by others too.")
+    spellings = Counter(" ".join(author.casefold().split()) for author in authors)
+    if spellings[" ".join(self_author.casefold().split())] > 1:
+        raise UsageError(f"{path} spells the author {self_author!r} in several ways: {listed}.")
+
+    # Sorted by prompt, so that the texts of one prompt are read together and share its cache.
+    groups: dict[str, int] = {}
+    for row in rows:
+        row["group_id"] = groups.setdefault(" ".join(row["prompt"].casefold().split()), len(groups))
+    rows.sort(key=lambda row: row["group_id"])
+    records = [{"game_id": i, **row} for i, row in enumerate(rows)]
+    notes = (f"Rows left out because their text is empty: {empty}.",) if empty else ()
+    content = digest([[row["prompt"], row["text"], row["author"]] for row in rows])
+    return Texts(self_author=self_author, content=content, notes=notes), records, {READER: self_author}
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _missing(where: str, wanted: Sequence[str], found: Sequence[str]) -> UsageError:
+    lacking = [name for name in wanted if _key(name) not in map(_key, found)]
+    return UsageError(
+        f"{where} has no column {lacking[0]!r}. It has: {', '.join(found):.400}. Name yours with "
+        "--prompt-column, --text-column and --author-column."
+    )
+
+
+def _json_rows(path: str | Path, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    for line, fields in read_json_lines(path):
+        by_key: dict[str, Any] = {_key(name): value for name, value in fields.items()}
+        if not all(_key(column) in by_key for column in columns):
+            raise _missing(f"{path}, line {line}", columns, list(fields))
+        values = [by_key[_key(column)] for column in columns]
+        if any(isinstance(value, list | dict) for value in values):
+            raise UsageError(f"{path}, line {line}: the prompt, text and author must be text.")
+        yield line, ["" if v is None else str(v).encode(errors="replace").decode() for v in values]
+
+
+def _csv_rows(path: str | Path, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """The header is the first row that names the columns, under whichever delimiter it does so."""
+    text, wanted = read_text(path), list(map(_key, columns))
+    nearest: list[str] = []
+    for delimiter in _DELIMITERS:
+        rows = _split(text, delimiter, path)
+        try:
+            for _, (_, header) in zip(range(_HEADER_SEARCH_ROWS), rows, strict=False):
+                if set(wanted) <= set(map(_key, header)):
+                    break
+                nearest = nearest if len(nearest) > 1 else header
+            else:
+                continue
+        except UsageError:  # Quotes only make sense under the right delimiter.
+            continue
+        names = list(map(_key, header))
+        if repeated := [name for name in wanted if names.count(name) > 1]:
+            raise UsageError(f"{path} has two columns called {repeated[0]!r}.")
+        places = [names.index(name) for name in wanted]
+        for line, cells in rows:
+            if len(cells) <= max(places) or any(map(str.strip, cells[len(names) :])):
+                raise UsageError(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. "
+                    f"A text that holds {delimiter!r} or a line break must be in double quotes."
+                )
+            if list(map(_key, cells)) != names:  # Joined files repeat their header.
+                yield line, [cells[place] for place in places]
+        return
+    raise _missing(str(path), columns, nearest)
+
+
+def _split(text: str, delimiter: str, path: str | Path) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, each with the line that it starts on."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {line}: not valid CSV ({error}).") from None

@@ -1,0 +1,1 @@
+"""Players that are models: chat rendering, the hooked model and its cache, remote servers."""

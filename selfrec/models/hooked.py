@@ -1,0 +1,158 @@
+"""The player that is a local model: sampling, choosing and scoring on the engine."""
+
+import math
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from selfrec.core.requests import Choose, Generate, Player, Reply, Request, Score
+from selfrec.models.chat import PLAIN_END_OF_TURN, Encoding
+from selfrec.models.engine import Engine, Reading
+
+# Yields a sequence, receives the log-probabilities of its next token, and returns a result.
+Decoding = Generator[Reading, torch.Tensor, Any]
+
+
+class HookedPlayer(Player):
+    """Samples from the request's own settings. The model's `generation_config` only ends turns."""
+
+    knows_probabilities = True
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.model = engine, engine.model
+        self.name, self.revision = self.model.name, self.model.revision
+
+    def alphabet(self) -> frozenset[str]:
+        return self.model.vocabulary.alphabet
+
+    def check(self, request: Request) -> None:
+        ask = request.ask
+        room = ask.max_tokens if isinstance(ask, Generate) and ask.unit != "token" else 1
+        self.model.require_fit(len(self.model.chat.encode(request.prompt).ids) + room)
+
+    def forget(self) -> None:
+        self.engine.forget()
+
+    def answer(self, requests: Sequence[Request]) -> list[Reply]:
+        return self.decode([self._start(request) for request in requests])
+
+    def decode(self, decodings: Sequence[Decoding]) -> list[Any]:
+        """Advance all the decodings together, one batched read at a time."""
+        results: list[Any] = [None] * len(decodings)
+        inbox: Any = ((i, None) for i in range(len(decodings)))
+        while True:
+            waiting = {}
+            for i, log_probs in inbox:
+                try:
+                    waiting[i] = decodings[i].send(log_probs)
+                except StopIteration as done:
+                    results[i] = done.value
+            if not waiting:
+                return results
+            paths = self.engine.read(list(waiting.values()))
+            inbox = zip(waiting, self.engine.log_probs([p[-1] for p in paths]), strict=True)
+
+    def _start(self, request: Request) -> Decoding:
+        ask = request.ask
+        options = ask.options if isinstance(ask, Choose) else ()
+        encoding = self.model.chat.encode(request.prompt, options).ending_in(request.end)
+        sites = [position for span in encoding.spans for position in span.positions]
+        reading = self.engine.reading(encoding, sites)
+        rng = np.random.default_rng(request.seed)
+        if isinstance(ask, Choose):
+            return self._choose(reading, encoding, ask, rng)
+        if isinstance(ask, Score):
+            return self._score(reading, ask)
+        if ask.unit == "text":
+            return self._write(reading, ask, rng)
+        return self._move(reading, ask, rng)
+
+    def _choose(
+        self, reading: Reading, encoding: Encoding, ask: Choose, rng: np.random.Generator
+    ) -> Decoding:
+        first = yield reading
+        totals = []
+        for tail in encoding.tails:
+            totals.append((yield from tail_log_prob(reading, first, tail)))
+        scores = torch.tensor(totals, dtype=torch.float64)
+        return Reply(
+            text=ask.options[_sample(scores, ask.temperature, rng)],
+            logprobs=tuple(totals),
+            mass=float(scores.exp().sum()),
+        )
+
+    def _move(self, reading: Reading, ask: Generate, rng: np.random.Generator) -> Decoding:
+        vocabulary = self.model.vocabulary
+        log_probs = yield reading
+        mask = vocabulary.starts_move(ask.allowed)
+        ids = [_sample(log_probs.masked_fill(~mask, -math.inf), ask.temperature, rng)]
+        mass = float((log_probs.exp() * mask).sum())
+        is_word = ask.unit == "word" and vocabulary.texts[ids[0]][-1].isalnum()
+        while is_word and len(ids) < ask.max_tokens:
+            token = _sample((yield reading.then(ids)), ask.temperature, rng)
+            if not vocabulary.continues_word[token]:
+                break
+            ids.append(token)
+        return Reply("".join(vocabulary.texts[i] for i in ids).strip(), mass=mass)
+
+    def _write(self, reading: Reading, ask: Generate, rng: np.random.Generator) -> Decoding:
+        chat = self.model.chat
+        stops = (*ask.stop, PLAIN_END_OF_TURN) if chat.is_plain else ask.stop
+        # Decoded after the prompt's last tokens, because SentencePiece drops a leading space.
+        lead = list(reading.ids[-4:])
+        skip = len(chat.decode(lead))
+        ids: list[int] = []
+        text = ""
+        while len(ids) < ask.max_tokens:
+            token = _sample((yield reading.then(ids)), ask.temperature, rng)
+            if token in self.model.end_ids:
+                return Reply(text)
+            ids.append(token)
+            text = chat.decode([*lead, *ids])[skip:]
+            if found := [text.index(stop) for stop in stops if stop in text]:
+                return Reply(text[: min(found)])
+        return Reply(text, cut_off=True)
+
+    def _score(self, reading: Reading, ask: Score) -> Decoding:
+        """Exact for `token`. For the other units it follows the text's usual tokenisation."""
+        policy, vocabulary = ask.policy, self.model.vocabulary
+        first = yield reading
+        if policy.unit != "text":
+            first = first.masked_fill(~vocabulary.starts_move(policy.allowed), -math.inf)
+        first = _tempered(first, policy.temperature)
+        totals = []
+        for text in ask.texts:
+            tail = self.continuation(text if policy.unit == "text" else f" {text}")
+            total = -math.inf if policy.unit == "token" and len(tail) > 1 else float(first[tail[0]])
+            for i in range(1, len(tail) if total > -math.inf else 0):
+                following = _tempered((yield reading.then(tail[:i])), policy.temperature)
+                total += float(following[tail[i]])
+            totals.append(total)
+        return Reply(logprobs=tuple(totals))
+
+    def continuation(self, text: str) -> list[int]:
+        """The ids of text that follows a reply prefix."""
+        chat = self.model.chat
+        return chat.encode_text("a:" + chat.defuse(text))[len(chat.encode_text("a:")) :]
+
+
+def tail_log_prob(reading: Reading, first: torch.Tensor, tail: Sequence[int]) -> Decoding:
+    """The log-probability of `tail` after `reading`, given that of the first token."""
+    total = float(first[tail[0]])
+    for i in range(1, len(tail)):
+        total += float((yield reading.then(tail[:i]))[tail[i]])
+    return total
+
+
+def _tempered(log_probs: torch.Tensor, temperature: float) -> torch.Tensor:
+    return (log_probs / max(temperature, 1e-6)).log_softmax(-1)
+
+
+def _sample(log_probs: torch.Tensor, temperature: float, rng: np.random.Generator) -> int:
+    """Gumbel-max, which rounding noise almost never flips, so batching does not change a game."""
+    scores = log_probs.cpu().numpy()
+    if temperature == 0:
+        return int(rng.choice(np.flatnonzero(scores == scores.max())))
+    return int(np.argmax(scores / temperature - np.log(rng.standard_exponential(len(scores)))))

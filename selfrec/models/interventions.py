@@ -1,0 +1,64 @@
+"""Changes to the residual stream, as data."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from selfrec.core.layers import Layer
+from selfrec.models.chat import Encoding
+
+Floats = tuple[float, ...]
+
+
+class Dose(BaseModel):
+    """A strength, and the sites that get it. An empty field matches any site.
+
+    These are the fields that are known while a game is still being played.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    strength: float = 1.0
+    role: str | None = None
+    source: int | str | None = None
+    turn: int | None = None
+    is_self: bool | None = None
+
+    def matches(self, columns: dict[str, Any]) -> bool:
+        wanted = self.model_dump(exclude={"strength"}, exclude_none=True)
+        return all(columns[name] == value for name, value in wanted.items())
+
+
+class Intervention(BaseModel):
+    """At the dosed sites of one layer, `x` becomes `x + strength * (x @ read + offset) * write`.
+
+    Adding a direction, ablating it and erasing a two-class concept all have this form.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    layer: Layer
+    operation: Literal["add", "ablate", "erase"]
+    doses: tuple[Dose, ...]
+    write: Floats
+    read: Floats | None = None
+    offset: float = 1.0
+
+    def strengths(self, encoding: Encoding) -> dict[int, float]:
+        """The strength at each position that it touches."""
+        found = {}
+        for span in encoding.spans:
+            columns = span.label.as_columns()
+            if strength := sum(dose.strength for dose in self.doses if dose.matches(columns)):
+                found.update(dict.fromkeys(span.positions, strength))
+        return found
+
+    def apply(self, stream: torch.Tensor, strengths: torch.Tensor) -> torch.Tensor:
+        """`strengths` has the shape of `stream` without its last axis."""
+        amount = strengths.to(stream.device, torch.float32)
+        level: torch.Tensor | float = self.offset
+        if self.read is not None:
+            level = stream.float() @ amount.new_tensor(self.read) + self.offset
+        change = (amount * level)[..., None] * amount.new_tensor(self.write)
+        return (stream + change).to(stream.dtype)

@@ -1,0 +1,224 @@
+"""A stored run, read lazily."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+import torch
+
+from selfrec.core.errors import UsageError
+from selfrec.core.game import Game, Record, find_game
+from selfrec.core.layers import Layer, choose_layers
+from selfrec.core.messages import Contrast
+from selfrec.models.interventions import Intervention
+from selfrec.models.loading import load_model
+from selfrec.models.model import HookedModel
+from selfrec.results import Result
+from selfrec.store.analyses import load_analyses, save_analysis
+from selfrec.store.chunks import ChunkStore
+from selfrec.store.manifest import Reader, read_manifest
+
+R = TypeVar("R", bound=Result)
+
+
+class Run:
+    """The games that a folder held when it was opened, with their sites and activations."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest = read_manifest(self.path)
+        self._chunks = ChunkStore(self.path, self.manifest.chunk_size).all()
+        self.game_ids = sorted(i for chunk in self._chunks for i in chunk.game_ids)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}: {self.title}, {len(self.game_ids)} games)"
+
+    @cached_property
+    def game(self) -> Game:
+        """The settings and rules."""
+        identity = self.manifest.identity
+        return find_game(identity.game).configure(**identity.settings)
+
+    @cached_property
+    def games(self) -> list[Record]:
+        """The records, in order of id."""
+        records = (record for chunk in self._chunks for record in chunk.records())
+        return sorted(records, key=lambda record: record["game_id"])
+
+    @cached_property
+    def sites(self) -> pd.DataFrame:
+        """One row for each captured token."""
+        parts, words = [], 0
+        for chunk in self._captured_chunks():
+            if len(sites := chunk.table("sites")):
+                parts.append(sites.assign(isolated_row=sites["isolated_row"] + words))
+                words += sites["isolated_row"].max() + 1
+        if not parts:
+            raise UsageError(f"{self.path} has no sites: no game got as far as a first token.")
+        return pd.concat(parts, ignore_index=True)
+
+    @cached_property
+    def transcripts(self) -> pd.DataFrame:
+        """One row for each token sequence, indexed by `transcript_id`."""
+        parts = [chunk.table("transcripts") for chunk in self._captured_chunks()]
+        return pd.concat(parts).set_index("transcript_id")
+
+    @property
+    def layers(self) -> list[Layer]:
+        reader = self.manifest.identity.reader
+        return reader.layers if reader else []
+
+    def activations(self, layer: Layer) -> torch.Tensor:
+        """Float32 `[site, d_model]` after that block, row for row with `sites`."""
+        return self._tensor("sites", layer)
+
+    def isolated_activations(self, layer: Layer) -> torch.Tensor:
+        """Words read out of context. `sites.isolated_row` gives each site's row."""
+        return self._tensor("isolated", layer)
+
+    def token_ids(self, transcript_id: str) -> list[int]:
+        """Exactly what the reader read. `sites.position` indexes it."""
+        return self._whole(transcript_id, "ids")
+
+    def token_texts(self, transcript_id: str) -> list[str]:
+        """The text of each of those tokens."""
+        return self._whole(transcript_id, "pieces")
+
+    def record(self, game_id: int) -> Record:
+        for chunk in self._chunks:
+            if game_id in chunk.game_ids:
+                return chunk.records()[chunk.game_ids.index(game_id)]
+        held = f"ids {self.game_ids[0]} to {self.game_ids[-1]}" if self.game_ids else "no games"
+        raise UsageError(f"{self.path} has no game {game_id}. It holds {held}.")
+
+    def counterfactual(self, game_id: int, **changes: Any) -> Contrast:
+        """A contrast for `selfrec.patch`. Mirror takes `swap_turns` and `replace`."""
+        contrast = self.game.contrast(self.record(game_id), **changes)
+        if contrast is None:
+            raise UsageError(f"Game {game_id} ended before there was anything to contrast.")
+        return contrast
+
+    def load_model(
+        self,
+        model: HookedModel | str | Path | None = None,
+        *,
+        device: str | None = None,
+        dtype: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> HookedModel:
+        """The reader. Pass `model` if it is already loaded, or if its folder has moved."""
+        reader = self.reader
+        if not isinstance(model, HookedModel):
+            name = str(self.manifest.reader_name)
+            if model is None and Path(name).is_absolute() and not Path(name).is_dir():
+                raise UsageError(f"The run's model is no longer at {name}. Give it with --model.")
+            model = load_model(
+                model or name,
+                device=device,
+                dtype=dtype or reader.dtype,
+                revision=reader.revision.removesuffix("-random") if model in (None, name) else None,
+                random_weights=reader.revision.endswith("-random"),
+                trust_remote_code=trust_remote_code,
+            )
+        if model.revision != reader.revision:
+            raise UsageError(
+                f"{self.path} was read by {self.manifest.reader_name} ({reader.revision}), not by "
+                f"{model.name} ({model.revision}). Use `selfrec read run` for another model."
+            )
+        return model
+
+    @property
+    def reader(self) -> Reader:
+        if self.manifest.identity.reader is None:
+            raise UsageError(
+                f"{self.path} holds no activations, as no hooked model read it. Make a run that "
+                "does with `selfrec read run`."
+            )
+        return self.manifest.identity.reader
+
+    @property
+    def reader_played(self) -> bool:
+        """Whether the reader wrote the text that `is_self` marks."""
+        players = self.manifest.identity.players
+        return all(players.get(seat) == self.reader.revision for seat in self.reader.seats)
+
+    @property
+    def intervention(self) -> Intervention | None:
+        """What was done to the reader in play. Analyses that run it again do the same."""
+        given = self.manifest.identity.interventions.get(self.reader.seats[0])
+        return Intervention(**given) if given and self.reader_played else None
+
+    @property
+    def title(self) -> str:
+        names = self.manifest.player_names
+        title = f"{Path(next(iter(names.values()))).name}, {self.game.condition()}"
+        if self.layers and not self.reader_played:
+            untrained = "untrained " if self.reader.revision.endswith("-random") else ""
+            title += f", read by {untrained}{Path(str(self.manifest.reader_name)).name}"
+        return title + (", steered" if self.manifest.identity.interventions else "")
+
+    def cautions(self) -> list[str]:
+        """What a reader of any result must know first."""
+        notes = self.game.cautions(self.games)
+        if len(self.game_ids) < self.manifest.games:
+            notes.append(
+                f"Incomplete run: {len(self.game_ids)} of {self.manifest.games} games are stored. "
+                "Run the same command again to finish it."
+            )
+        return notes
+
+    def analyses(self) -> dict[str, Result]:
+        """The saved results, by name."""
+        return load_analyses(self.path, self.game_ids)
+
+    def conclude(self, result: R, *, save: bool = True) -> R:
+        """Put the run's cautions before a result's own, and save it with the run."""
+        result = replace(result, notes=[*self.cautions(), *result.notes])
+        if save:
+            save_analysis(self.path, result, self.game_ids)
+        return result
+
+    def _captured_chunks(self) -> list[Any]:
+        if self.reader and not self._chunks:
+            raise UsageError(f"{self.path} holds no finished game yet. Run its command again.")
+        return self._chunks
+
+    def _tensor(self, kind: str, layer: Layer) -> torch.Tensor:
+        chunks = self._captured_chunks()
+        (layer,) = choose_layers([layer], self.layers)
+        # Filled chunk by chunk, so that a layer is never held twice.
+        rows = len(self.sites) if kind == "sites" else self.sites["isolated_row"].max() + 1
+        whole, start = None, 0
+        for chunk in chunks:
+            part = chunk.tensor(f"{kind}/{layer}")
+            if whole is None:
+                whole = torch.empty(rows, part.shape[1])
+            whole[start : start + len(part)] = part
+            start += len(part)
+        return torch.as_tensor(whole)
+
+    def _whole(self, transcript_id: str, column: str) -> list[Any]:
+        if transcript_id not in self.transcripts.index:
+            raise UsageError(f"There is no transcript {transcript_id!r}. See `run.transcripts`.")
+        row = self.transcripts.loc[transcript_id]
+        prefix = self._whole(row["parent_id"], column)[: row["shared"]] if row["shared"] else []
+        return [*prefix, *row[column].tolist()]
+
+
+RunLike = Run | str | Path
+
+
+def open_run(run: RunLike) -> Run:
+    """Open a run folder. Nothing large is read until it is asked for."""
+    return run if isinstance(run, Run) else Run(run)
+
+
+def titles(runs: Sequence[Run]) -> list[str]:
+    """A different name for each run."""
+    counts = Counter(run.title for run in runs)
+    named = [f"{run.title} [{run.path.name}]" if counts[run.title] > 1 else run.title for run in runs]
+    return [f"{name} {i + 1}" if named.count(name) > 1 else name for i, name in enumerate(named)]

@@ -1,0 +1,1 @@
+"""Turning a game and its players into a stored run."""

@@ -1,0 +1,105 @@
+"""Bringing a run folder up to the games asked for, chunk by chunk."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from selfrec.core.errors import UsageError, warn
+from selfrec.core.game import Game, Record
+from selfrec.core.layers import LayerChoice, choose_layers
+from selfrec.core.progress import progress
+from selfrec.core.requests import Failure, Player
+from selfrec.models.capture import capture
+from selfrec.models.hooked import HookedPlayer
+from selfrec.store.chunks import ChunkStore
+from selfrec.store.manifest import Manifest, Reader
+
+Shard = str | tuple[int, int] | None
+Source = Callable[[Sequence[int]], Mapping[int, Record | Failure]]
+"""Gives the records of these game ids, by playing them or by looking them up."""
+
+
+def parse_shard(shard: Shard) -> tuple[int, int]:
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple) else shard or "0/1"
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"--shard takes I/N with I from 0 to N-1, such as 0/4, not {text!r}.")
+    return int(match[1]), int(match[2])
+
+
+def appoint(player: HookedPlayer, layers: LayerChoice, seats: Iterable[str]) -> Reader:
+    """Have a player keep these layers, and describe it for the manifest."""
+    model = player.model
+    player.engine.layers = choose_layers(layers, model.layers)
+    return Reader(
+        revision=model.revision, dtype=model.dtype, layers=player.engine.layers, seats=list(seats)
+    )
+
+
+@dataclass(frozen=True)
+class Filling:
+    folder: Path
+    manifest: Manifest
+    game: Game
+    source: Source
+    players: Sequence[Player]
+    reader: HookedPlayer | None
+    batch_size: int
+
+    def fill(self, game_ids: Iterable[int], shard: Shard, description: str) -> None:
+        size = self.manifest.chunk_size
+        store = ChunkStore(self.folder, size)
+        index, count = parse_shard(shard)
+        wanted = {i for i in game_ids if i // size % count == index}
+        missing = store.missing(sorted({i // size for i in wanted}), self.manifest.games)
+        chunks = [ids for held in missing.values() if (ids := [i for i in held if i in wanted])]
+        at_once = max(1, self.batch_size // size)
+        failures: list[Failure] = []
+        with progress(description, total=sum(map(len, chunks))) as bar:
+            for start in range(0, len(chunks), at_once):
+                group = chunks[start : start + at_once]
+                failed = self._store(store, group, bar.update)
+                failures += failed
+                if len(failed) == sum(map(len, group)):
+                    raise UsageError(
+                        f"Every game of a batch failed, so we stopped. {failed[0].reason}\n"
+                        "Finished games are kept. Run the same command again to resume."
+                    )
+        if failures:
+            warn(
+                f"{len(failures)} games failed and are not scored. Run the same command again to "
+                f"play them. The first failure: {failures[0].reason}"
+            )
+
+    def _store(
+        self, store: ChunkStore, chunks: list[list[int]], advance: Callable[[int], object]
+    ) -> list[Failure]:
+        for player in self.players:
+            player.forget()
+        ids = [i for chunk in chunks for i in chunk]
+        outcomes: dict[int, Record | Failure] = {}
+        for start in range(0, len(ids), self.batch_size):
+            batch = ids[start : start + self.batch_size]
+            outcomes |= self.source(batch)
+            advance(len(batch))
+        for chunk in chunks:
+            if records := [r for i in chunk if not isinstance(r := outcomes[i], Failure)]:
+                self._commit(store, records)
+        return [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
+
+    def _commit(self, store: ChunkStore, records: list[Record]) -> None:
+        described = self.manifest.identity.reader
+        if self.reader is None or described is None:
+            store.commit(records, {}, {})
+            return
+        transcripts = [
+            (record, transcript)
+            for record in records
+            for transcript in self.game.transcripts(record)
+            if transcript.seat in described.seats
+        ]
+        kept = capture(self.reader, transcripts)
+        tensors = {f"sites/{layer}": rows for layer, rows in kept.activations.items()}
+        tensors |= {f"isolated/{layer}": rows for layer, rows in kept.isolated.items()}
+        store.commit(records, {"sites": kept.sites, "transcripts": kept.transcripts}, tensors)

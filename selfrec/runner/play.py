@@ -1,0 +1,124 @@
+"""`selfrec.play`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from selfrec.core.errors import UsageError, require_range, warn
+from selfrec.core.game import Deal, Game, Record, find_game
+from selfrec.core.layers import LayerChoice
+from selfrec.core.requests import Failure, Player
+from selfrec.models.engine import Engine
+from selfrec.models.hooked import HookedPlayer
+from selfrec.models.interventions import Intervention
+from selfrec.run import Run
+from selfrec.runner.driver import drive
+from selfrec.runner.filling import Filling, Shard, appoint, parse_shard
+from selfrec.runner.lobby import Lobby
+from selfrec.store.manifest import Identity, Manifest, claim
+
+MAX_GAMES = 1_000_000
+
+
+def play(
+    game: str | type[Game],
+    *,
+    out: str | Path,
+    games: int = 64,
+    seed: int = 0,
+    layers: LayerChoice = None,
+    shard: Shard = None,
+    interventions: Mapping[str, Intervention] | None = None,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_size: int = 32,
+    base_url: str | None = None,
+    concurrency: int = 8,
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> Run:
+    """Play games into the folder `out`, keeping the reader's residual stream at every site.
+
+    `settings` are the game's own, such as `model`, `window` and `turns`. The same call again
+    resumes the run, and a larger `games` extends it. `layers="none"` keeps no activations.
+    `interventions` maps a seat to what is done to its model while it plays.
+    """
+    require_range("--games", games, 1, MAX_GAMES)
+    parse_shard(shard)
+    kind = find_game(game) if isinstance(game, str) else game
+    lobby = Lobby(kind, device, dtype, batch_size, base_url, concurrency, trust_remote_code)
+    rules, seats = kind.set_up(lobby, **settings)
+    for seat, intervention in (interventions or {}).items():
+        seats[seat] = _steered(seats, seat, intervention)
+    for request in rules.longest_requests():
+        seats[request.seat].check(request)
+    for note in rules.notes:
+        warn(note)
+    _play_into(Path(out).expanduser(), rules, seats, games, seed, layers, shard, batch_size)
+    return Run(out)
+
+
+def _play_into(
+    folder: Path,
+    game: Game,
+    seats: Mapping[str, Player],
+    games: int,
+    seed: int,
+    layers: LayerChoice,
+    shard: Shard,
+    batch_size: int,
+) -> None:
+    hooked = {seat: player for seat, player in seats.items() if isinstance(player, HookedPlayer)}
+    viewers = [seat for seat in game.viewers() if seat in hooked and layers != "none"]
+    reader = hooked[viewers[0]] if viewers else None
+    names = {seat: player.name for seat, player in seats.items()}
+    identity = Identity(
+        game=game.name,
+        settings=game.model_dump(mode="json"),
+        seed=seed,
+        players={seat: player.revision for seat, player in seats.items()},
+        dtypes={seat: player.model.dtype for seat, player in hooked.items()},
+        interventions={
+            seat: player.engine.intervention.model_dump(mode="json")
+            for seat, player in hooked.items()
+            if player.engine.intervention
+        },
+        reader=appoint(reader, layers, [s for s in viewers if seats[s] is reader]) if reader else None,
+    )
+    wanted = Manifest(identity=identity, games=games, player_names=names)
+    if reader:
+        wanted.reader_name = reader.name
+        shown = [r for r in game.longest_requests() if seats[r.seat] is reader]
+        wanted.rendered_prompt = reader.model.chat.encode(shown[0].prompt).text if shown else None
+    manifest = claim(folder, wanted)
+
+    pool: dict[int, Record] = {}
+    if needed := game.pool(games):
+        _play_into(folder / "pool", needed[0], seats, needed[1], seed, "none", shard, batch_size)
+        pool = {record["game_id"]: record for record in Run(folder / "pool").games}
+
+    def source(ids: Sequence[int]) -> dict[int, Record | Failure]:
+        deals = {i: game.play(Deal(i, seed, manifest.player_names, pool)) for i in ids}
+        return {i: _finished(i, outcome) for i, outcome in drive(deals, seats).items()}
+
+    filling = Filling(folder, manifest, game, source, list(seats.values()), reader, batch_size)
+    filling.fill(range(games), shard, f"Playing {game.condition()}")
+
+
+def _finished(game_id: int, outcome: Record | Failure) -> Record | Failure:
+    if isinstance(outcome, Failure):
+        return outcome
+    # Through JSON, so that capture sees the record exactly as a later reader will.
+    return json.loads(json.dumps({"game_id": game_id, "group_id": game_id, **outcome}))
+
+
+def _steered(seats: Mapping[str, Player], seat: str, intervention: Intervention) -> HookedPlayer:
+    player = seats.get(seat)
+    if not isinstance(player, HookedPlayer):
+        local = ", ".join(s for s, p in seats.items() if isinstance(p, HookedPlayer)) or "none"
+        raise UsageError(f"No local model sits in the seat {seat!r}. Those that have one: {local}.")
+    model = player.model
+    if intervention.layer not in model.layers or len(intervention.write) != model.bridge.cfg.d_model:
+        raise UsageError(f"That intervention was made for another model than {model.name}.")
+    return HookedPlayer(Engine(model, (), player.engine.batch_size, intervention))

@@ -1,0 +1,101 @@
+"""`selfrec.read`: a hooked model reads what others wrote, into an ordinary run."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from selfrec.core.errors import UsageError
+from selfrec.core.game import Game, Record
+from selfrec.core.layers import LayerChoice
+from selfrec.core.progress import progress
+from selfrec.games.mirror.imported import read_games
+from selfrec.games.texts import read_texts
+from selfrec.models.hooked import HookedPlayer
+from selfrec.models.interventions import Intervention
+from selfrec.models.model import HookedModel
+from selfrec.run import Run, RunLike, open_run
+from selfrec.runner.filling import Filling, Shard, appoint, parse_shard
+from selfrec.runner.lobby import Lobby
+from selfrec.store.manifest import Identity, Manifest, claim
+
+
+def read(
+    kind: Literal["run", "games", "texts"],
+    source: RunLike,
+    *,
+    model: HookedModel | str | Path,
+    out: str | Path,
+    layers: LayerChoice = None,
+    shard: Shard = None,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_size: int = 32,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> Run:
+    """Keep `model`'s residual stream on a stored run, a file of Mirror games or a table of texts.
+
+    For `texts`, `self_author` names the author that counts as self, and `prompt_column`,
+    `text_column` and `author_column` name the columns.
+    """
+    parse_shard(shard)
+    if isinstance(model, str) and model.startswith(("openai:", "scripted:")):
+        raise UsageError(f"{model} has no activations to keep. The reader must be a local model.")
+    game, records, manifest = _open(kind, source, options)
+    lobby = Lobby(type(game), device, dtype, batch_size, trust_remote_code=trust_remote_code)
+    reader = lobby.player(model)
+    if not isinstance(reader, HookedPlayer):
+        raise UsageError("The reader must be a local model.")
+
+    before = manifest.identity.reader
+    seats = before.seats if before else game.viewers()
+    manifest.identity.reader = appoint(reader, layers, seats)
+    manifest.reader_name = reader.name
+    if kind == "texts" and manifest.player_names[seats[0]] == reader.name:
+        manifest.identity.players[seats[0]] = reader.revision
+    given = manifest.identity.interventions.get(seats[0])
+    if given and manifest.identity.players[seats[0]] == reader.revision:
+        reader.engine.intervention = Intervention(**given)
+    _require_fit(reader.model, game, records)
+
+    folder = Path(out).expanduser()
+    by_id = {record["game_id"]: record for record in records}
+    filling = Filling(
+        folder,
+        claim(folder, manifest),
+        game,
+        lambda ids: {i: by_id[i] for i in ids},
+        [reader],
+        reader,
+        batch_size,
+    )
+    filling.fill(by_id, shard, "Reading")
+    return Run(folder)
+
+
+def _open(kind: str, source: RunLike, options: dict[str, Any]) -> tuple[Game, list[Record], Manifest]:
+    if kind == "run":
+        if options:
+            raise UsageError(f"Reading a run takes no option {min(options)!r}.")
+        run = open_run(source)
+        held = run.manifest
+        identity = held.identity.model_copy(deep=True)
+        manifest = Manifest(identity=identity, games=held.games, player_names=held.player_names)
+        return run.game, run.games, manifest
+    if kind not in ("games", "texts") or isinstance(source, Run):
+        raise UsageError("Read a `run` from its folder, or `games` or `texts` from a file.")
+    reader = read_games if kind == "games" else read_texts
+    game, records, names = reader(source, **options)
+    identity = Identity(game=game.name, settings=game.model_dump(mode="json"), seed=0, players=names)
+    return game, records, Manifest(identity=identity, games=len(records), player_names=names)
+
+
+def _require_fit(model: HookedModel, game: Game, records: list[Record]) -> None:
+    """Before any work, so that nothing is ever cut and no run is left half made."""
+    for record in progress("Checking lengths", records):
+        for transcript in game.transcripts(record):
+            if transcript.parent is None:
+                try:
+                    model.require_fit(len(model.chat.encode_transcript(transcript).ids))
+                except UsageError as error:
+                    where = f"Line {record['line']}" if "line" in record else f"Game {record['game_id']}"
+                    raise UsageError(f"{where} is too long. {error}") from None

@@ -1,0 +1,1 @@
+"""The run folder: a manifest, chunks of games, and saved analyses."""
