@@ -23,7 +23,9 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
         subplot_titles=[_text(name) for name in panels] if chart.facet else None,
         vertical_spacing=0.3 / max(len(panels), 1),
     )
-    styles = dict(zip(_split(table, chart.color), zip(cycle(PALETTE), cycle(_DASHES)), strict=False))
+    styles = dict(
+        zip(_split(table, chart.color), zip(cycle(PALETTE), cycle(_DASHES)), strict=False)
+    )
     named: set[str] = set()
     for row, panel in enumerate(panels.values(), start=1):
         if chart.kind == "heatmap":

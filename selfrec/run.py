@@ -220,5 +220,7 @@ def open_run(run: RunLike) -> Run:
 def titles(runs: Sequence[Run]) -> list[str]:
     """A different name for each run."""
     counts = Counter(run.title for run in runs)
-    named = [f"{run.title} [{run.path.name}]" if counts[run.title] > 1 else run.title for run in runs]
+    named = [
+        f"{run.title} [{run.path.name}]" if counts[run.title] > 1 else run.title for run in runs
+    ]
     return [f"{name} {i + 1}" if named.count(name) > 1 else name for i, name in enumerate(named)]

@@ -128,7 +128,9 @@ def auc(
 
 def _count_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     ordered = np.sort(others)
-    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
+    return (
+        np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
+    ) / 2
 
 
 def correct(margins: ArrayLike, tolerance: float = 0.0) -> np.ndarray:

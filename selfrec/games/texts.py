@@ -54,11 +54,15 @@ def read_texts(
     for line, cells in (_json_rows if is_json else _csv_rows)(path, columns):
         prompt, text, author = (cell.replace("\r\n", "\n").strip() for cell in cells)
         if max(len(prompt), len(text)) > MAX_TEXT_CHARS:
-            raise UsageError(f"{path}, line {line}: over the limit of {MAX_TEXT_CHARS:,} characters.")
+            raise UsageError(
+                f"{path}, line {line}: over the limit of {MAX_TEXT_CHARS:,} characters."
+            )
         if not text:
             empty += 1
         elif not prompt or not author:
-            raise UsageError(f"{path}, line {line}: the {'author' if prompt else 'prompt'} is empty.")
+            raise UsageError(
+                f"{path}, line {line}: the {'author' if prompt else 'prompt'} is empty."
+            )
         else:
             rows.append({"line": line, "prompt": prompt, "text": text, "author": author})
 
@@ -67,7 +71,9 @@ def read_texts(
     if self_author is None or self_author not in authors:
         raise UsageError(f"Say which author is self, with --self. The authors in {path}: {listed}.")
     if len(authors) < 2:
-        raise UsageError(f"{path} has one author only, {listed}. A probe needs texts by others too.")
+        raise UsageError(
+            f"{path} has one author only, {listed}. A probe needs texts by others too."
+        )
     spellings = Counter(" ".join(author.casefold().split()) for author in authors)
     if spellings[" ".join(self_author.casefold().split())] > 1:
         raise UsageError(f"{path} spells the author {self_author!r} in several ways: {listed}.")
@@ -80,7 +86,11 @@ def read_texts(
     records = [{"game_id": i, **row} for i, row in enumerate(rows)]
     notes = (f"Rows left out because their text is empty: {empty}.",) if empty else ()
     content = digest([[row["prompt"], row["text"], row["author"]] for row in rows])
-    return Texts(self_author=self_author, content=content, notes=notes), records, {READER: self_author}
+    return (
+        Texts(self_author=self_author, content=content, notes=notes),
+        records,
+        {READER: self_author},
+    )
 
 
 def _key(name: str) -> str:

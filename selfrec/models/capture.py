@@ -42,9 +42,7 @@ class _Read:
         return f"{self.record['game_id']}/{name}"
 
 
-def capture(
-    player: HookedPlayer, transcripts: Sequence[tuple[Record, Transcript]]
-) -> Capture:
+def capture(player: HookedPlayer, transcripts: Sequence[tuple[Record, Transcript]]) -> Capture:
     """Whatever the player read while playing is looked up, and only the rest is computed."""
     engine = player.engine
     reads = [_prepare(player, record, transcript) for record, transcript in transcripts]

@@ -163,7 +163,9 @@ class Engine:
 
     def _compute(self, batch: list[_Stretch]) -> None:
         width = max(len(row.ids) for row in batch)
-        placed = [(i * width + j, n) for i, row in enumerate(batch) for j, n in enumerate(row.nodes)]
+        placed = [
+            (i * width + j, n) for i, row in enumerate(batch) for j, n in enumerate(row.nodes)
+        ]
         wanted = [(index, node) for index, node in placed if node.wanted]
         indices = torch.tensor([index for index, _ in wanted], device=self.model.device)
         kept: list[torch.Tensor] = []
@@ -204,7 +206,9 @@ def memory_budget(device: torch.device) -> int:
 @torch.no_grad()
 def check_cache(model: HookedModel) -> None:
     """Refuse a model on which a ragged, cached batch differs from the bridge's plain pass."""
-    ids = model.chat.encode_text("Is this the same model, read in pieces, as it is read whole?")[:14]
+    ids = model.chat.encode_text("Is this the same model, read in pieces, as it is read whole?")[
+        :14
+    ]
     expected = model.bridge(torch.tensor([ids], device=model.device))[0, -1].float()
     if not expected.isfinite().all():
         raise model.overflow()

@@ -45,7 +45,9 @@ def fused_attention(bridge: Any) -> Iterator[None]:
             if type(attention) is not fusable or _is_hooked(attention):
                 continue
             native = attention.original_component
-            if any(getattr(native, x, None) is not None for x in ("attn_logit_softcapping", "sinks")):
+            if any(
+                getattr(native, x, None) is not None for x in ("attn_logit_softcapping", "sinks")
+            ):
                 continue
             if config is None:
                 config = copy.copy(native.config)

@@ -55,6 +55,9 @@ class Lobby:
                     raise UsageError(f"There is no scripted player {name!r}. Choose from: {known}.")
                 return self.game.scripted[name]()
             model = load_model(
-                model, device=self.device, dtype=self.dtype, trust_remote_code=self.trust_remote_code
+                model,
+                device=self.device,
+                dtype=self.dtype,
+                trust_remote_code=self.trust_remote_code,
             )
         return HookedPlayer(Engine(model, batch_size=self.batch_size))

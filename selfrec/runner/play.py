@@ -84,7 +84,9 @@ def _play_into(
             for seat, player in hooked.items()
             if player.engine.intervention
         },
-        reader=appoint(reader, layers, [s for s in viewers if seats[s] is reader]) if reader else None,
+        reader=appoint(reader, layers, [s for s in viewers if seats[s] is reader])
+        if reader
+        else None,
     )
     wanted = Manifest(identity=identity, games=games, player_names=names)
     if reader:
@@ -119,6 +121,9 @@ def _steered(seats: Mapping[str, Player], seat: str, intervention: Intervention)
         local = ", ".join(s for s, p in seats.items() if isinstance(p, HookedPlayer)) or "none"
         raise UsageError(f"No local model sits in the seat {seat!r}. Those that have one: {local}.")
     model = player.model
-    if intervention.layer not in model.layers or len(intervention.write) != model.bridge.cfg.d_model:
+    if (
+        intervention.layer not in model.layers
+        or len(intervention.write) != model.bridge.cfg.d_model
+    ):
         raise UsageError(f"That intervention was made for another model than {model.name}.")
     return HookedPlayer(Engine(model, (), player.engine.batch_size, intervention))

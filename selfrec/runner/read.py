@@ -72,7 +72,9 @@ def read(
     return Run(folder)
 
 
-def _open(kind: str, source: RunLike, options: dict[str, Any]) -> tuple[Game, list[Record], Manifest]:
+def _open(
+    kind: str, source: RunLike, options: dict[str, Any]
+) -> tuple[Game, list[Record], Manifest]:
     if kind == "run":
         if options:
             raise UsageError(f"Reading a run takes no option {min(options)!r}.")
@@ -85,7 +87,9 @@ def _open(kind: str, source: RunLike, options: dict[str, Any]) -> tuple[Game, li
         raise UsageError("Read a `run` from its folder, or `games` or `texts` from a file.")
     reader = read_games if kind == "games" else read_texts
     game, records, names = reader(source, **options)
-    identity = Identity(game=game.name, settings=game.model_dump(mode="json"), seed=0, players=names)
+    identity = Identity(
+        game=game.name, settings=game.model_dump(mode="json"), seed=0, players=names
+    )
     return game, records, Manifest(identity=identity, games=len(records), player_names=names)
 
 
@@ -97,5 +101,9 @@ def _require_fit(model: HookedModel, game: Game, records: list[Record]) -> None:
                 try:
                     model.require_fit(len(model.chat.encode_transcript(transcript).ids))
                 except UsageError as error:
-                    where = f"Line {record['line']}" if "line" in record else f"Game {record['game_id']}"
+                    where = (
+                        f"Line {record['line']}"
+                        if "line" in record
+                        else f"Game {record['game_id']}"
+                    )
                     raise UsageError(f"{where} is too long. {error}") from None

@@ -26,7 +26,9 @@ def save_analysis(run: Path, result: Result, game_ids: Sequence[int]) -> None:
         "tables": {name: table.to_dict("list") for name, table in result.tables.items()},
     }
     try:
-        replace_file(run / "analyses" / f"{result.name}.json", json.dumps(jsonable(content)).encode())
+        replace_file(
+            run / "analyses" / f"{result.name}.json", json.dumps(jsonable(content)).encode()
+        )
     except UsageError as error:
         # A run that is read-only can still be analysed.
         warn(f"The result was not saved. {error}")

@@ -87,7 +87,10 @@ def claim(folder: Path, wanted: Manifest) -> Manifest:
                 held = read_manifest(folder)
                 _require_same(folder, held, wanted)
                 # Names may change, as when a model's folder moves. Revisions identify players.
-                changes = {"games": max(held.games, wanted.games), "reader_name": wanted.reader_name}
+                changes = {
+                    "games": max(held.games, wanted.games),
+                    "reader_name": wanted.reader_name,
+                }
                 wanted = held.model_copy(update=changes)
                 if wanted == held:
                     return held

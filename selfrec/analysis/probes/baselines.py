@@ -33,11 +33,15 @@ class Surface:
     def learn_words(self, layer: Layer) -> None:
         """Call for every layer before `parts`."""
         pooled, bag = self.examples.isolated(layer)
-        self.by_layer[layer] = [self._nested(view) for view in ([pooled] if bag is pooled else [pooled, bag])]
+        self.by_layer[layer] = [
+            self._nested(view) for view in ([pooled] if bag is pooled else [pooled, bag])
+        ]
 
     def parts(self, layer: Layer) -> list[Tensor]:
         examples = self.examples
-        all_layers = [torch.stack(views).mean(0) for views in zip(*self.by_layer.values(), strict=True)]
+        all_layers = [
+            torch.stack(views).mean(0) for views in zip(*self.by_layer.values(), strict=True)
+        ]
         words = [self.lexical, *all_layers, *self.by_layer[layer]]
         _, bag = examples.isolated(layer)
         means = [self._nested(mix(averaging(seen), bag)) for seen in examples.earlier if seen.nnz]
@@ -58,7 +62,9 @@ def likelihood_parts(examples: Examples) -> list[Tensor]:
 
 
 def history(
-    examples: Examples, values: Tensor, summaries: Sequence[str] = ("mean", "sum", "amax", "amin", "last")
+    examples: Examples,
+    values: Tensor,
+    summaries: Sequence[str] = ("mean", "sum", "amax", "amin", "last"),
 ) -> list[Tensor]:
     """Summaries of a value over the earlier spans of the same source, and of the others."""
     found = []

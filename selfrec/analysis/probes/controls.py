@@ -15,7 +15,9 @@ RANDOM_READER = "random-reader"
 """The folder, inside a run, that holds the same games as an untrained model read them."""
 
 
-def controls(examples: Examples, layer: Layer, kind: Kind, seed: int) -> dict[str, stats.Linearised]:
+def controls(
+    examples: Examples, layer: Layer, kind: Kind, seed: int
+) -> dict[str, stats.Linearised]:
     features = examples.activations(layer)
     found = {"the probe": examples.auc(cross_fit(examples, features, kind).held_out[:, 0])}
 
@@ -44,7 +46,9 @@ def controls(examples: Examples, layer: Layer, kind: Kind, seed: int) -> dict[st
 
 def _coin_for_each_type(examples: Examples, purpose: str, seed: int) -> np.ndarray:
     texts = examples.spans["text"]
-    return texts.map({text: derive_seed(purpose, seed, text) % 2 == 0 for text in set(texts)}).to_numpy(bool)
+    return texts.map(
+        {text: derive_seed(purpose, seed, text) % 2 == 0 for text in set(texts)}
+    ).to_numpy(bool)
 
 
 def _can_train(examples: Examples) -> bool:

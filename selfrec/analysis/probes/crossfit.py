@@ -72,7 +72,9 @@ def cross_fit_sparse(examples: Examples, features: sparse.csr_array) -> Scores:
         training = examples.usable & ~np.isin(examples.folds, left_out)
         # One copy of the labels for each penalty, so that a single call fits them all.
         labels = np.repeat(examples.labels[training, None] - 0.5, len(_SPARSE_PENALTIES), axis=1)
-        model = Ridge(np.array(_SPARSE_PENALTIES), solver="sparse_cg").fit(features[training], labels)
+        model = Ridge(np.array(_SPARSE_PENALTIES), solver="sparse_cg").fit(
+            features[training], labels
+        )
         scores = torch.tensor(model.predict(features).T, dtype=torch.float32)[..., None]
         return [scores[:, examples.folds == fold] for fold in left_out]
 
@@ -101,7 +103,9 @@ def from_nested(examples: Examples, nested: Tensor, quality: Tensor) -> Scores:
     return Scores(nested.gather(0, torch.tensor(examples.folds)[None]).T, nested, quality)
 
 
-def fit_all(examples: Examples, features: Tensor, kind: Kind, scores: Scores) -> tuple[Tensor, float]:
+def fit_all(
+    examples: Examples, features: Tensor, kind: Kind, scores: Scores
+) -> tuple[Tensor, float]:
     """One probe from every usable span, with the penalty that most folds chose."""
     x, middle = centred(features[torch.tensor(examples.usable)])
     y = torch.tensor(examples.labels[examples.usable, None]).to(x)

@@ -53,7 +53,9 @@ class Examples:
         columns = np.asarray(scores), self.labels, self.spans["group_id"].to_numpy(), self.folds
         return stats.auc(*(column[self.usable] for column in columns))
 
-    def relabelled(self, labels: np.ndarray | None = None, usable: np.ndarray | None = None) -> "Examples":
+    def relabelled(
+        self, labels: np.ndarray | None = None, usable: np.ndarray | None = None
+    ) -> "Examples":
         labels = self.labels if labels is None else labels
         return replace(self, labels=labels, usable=self.usable if usable is None else usable)
 

@@ -31,7 +31,9 @@ def home_advantage(names: Sequence[str], pairs: Sequence[tuple[Sweep, Sweep]]) -
             raise UsageError(f"The two readers of {name}'s games did not read the same spans.")
         shared = [s.selected(SURFACE, by).nested for s in (home, away) for by in (BOTH, SURFACE)]
         baseline = home.auc(stack(examples, shared))
-        own, other = (home.auc(stack(examples, [*shared, s.selected(BOTH).nested])) for s in (home, away))
+        own, other = (
+            home.auc(stack(examples, [*shared, s.selected(BOTH).nested])) for s in (home, away)
+        )
         advantages.append(own - other)
         ps.append(max(advantages[-1].p_above(), (own - baseline).p_above(), home.decodable_p()))
         for reader, area in ((name, own), (visitor, other)):

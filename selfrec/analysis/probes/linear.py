@@ -66,7 +66,9 @@ def fit(
         solvers = _wide_solvers(standard, penalties)
     else:
         gram = sum((block.gram for block in blocks[1:]), blocks[0].gram) / count
-        solvers = _tall_solvers(gram.addr_(mean, mean, alpha=-1).mul_(scale).mul_(scale[:, None]), penalties)
+        solvers = _tall_solvers(
+            gram.addr_(mean, mean, alpha=-1).mul_(scale).mul_(scale[:, None]), penalties
+        )
 
     if kind == "ridge":
         weights = torch.stack([solve(covariance * scale[:, None]) for solve in solvers])
@@ -111,7 +113,9 @@ def _wide_solvers(standard: Tensor, penalties: Sequence[float]) -> list[Solver]:
     return [solver(penalty) for penalty in penalties]
 
 
-def _logistic(standard: Tensor, labels: Tensor, penalty: float, solve: Solver) -> tuple[Tensor, Tensor]:
+def _logistic(
+    standard: Tensor, labels: Tensor, penalty: float, solve: Solver
+) -> tuple[Tensor, Tensor]:
     """Conjugate gradients on every column at once, with the ridge system as preconditioner."""
     count, decay = len(standard), penalty / 4
     weights = labels.new_zeros(standard.shape[1] + 1, labels.shape[1])  # The last row is the bias.
@@ -120,7 +124,9 @@ def _logistic(standard: Tensor, labels: Tensor, penalty: float, solve: Solver) -
     for _ in range(_LOGISTIC_STEPS):
         chance = logits.sigmoid()
         error = (chance - labels) / count
-        gradient = torch.cat([standard.T @ error + decay * weights[:-1], error.sum(0, keepdim=True)])
+        gradient = torch.cat(
+            [standard.T @ error + decay * weights[:-1], error.sum(0, keepdim=True)]
+        )
         step = torch.cat([solve(gradient[:-1]), gradient[-1:]])
         size = (gradient * step).sum(0)
         if size.max() < _LOGISTIC_TOLERANCE:
@@ -130,6 +136,8 @@ def _logistic(standard: Tensor, labels: Tensor, penalty: float, solve: Solver) -
         change = standard @ direction[:-1] + direction[-1]
         # A Newton step along the line. The floor on curvature keeps it from overshooting.
         bend = ((chance * (1 - chance)).clamp(min=0.01) * change.square()).mean(0)
-        length = -(gradient * direction).sum(0) / (bend + decay * direction[:-1].square().sum(0) + 1e-30)
+        length = -(gradient * direction).sum(0) / (
+            bend + decay * direction[:-1].square().sum(0) + 1e-30
+        )
         weights, logits = weights + length * direction, logits + length * change
     return weights[:-1], weights[-1]

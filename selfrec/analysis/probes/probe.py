@@ -9,7 +9,13 @@ import torch
 from selfrec.analysis.probes import tables, verdicts
 from selfrec.analysis.probes.controls import controls
 from selfrec.analysis.probes.crossfit import Scores, fit_all
-from selfrec.analysis.probes.examples import Examples, NothingToProbe, Pooling, find_target, gather_examples
+from selfrec.analysis.probes.examples import (
+    Examples,
+    NothingToProbe,
+    Pooling,
+    find_target,
+    gather_examples,
+)
 from selfrec.analysis.probes.linear import Kind
 from selfrec.analysis.probes.sweep import PROBE, sweep_layers
 from selfrec.analysis.probes.trained import Probe
@@ -71,7 +77,9 @@ def probe(
     """
     run = open_run(run)
     if kind not in get_args(Kind):
-        raise UsageError(f"There is no probe kind {kind!r}. Choose from: {', '.join(get_args(Kind))}.")
+        raise UsageError(
+            f"There is no probe kind {kind!r}. Choose from: {', '.join(get_args(Kind))}."
+        )
     require_range("--permutations", permutations, 19, 9999)
     asked, chosen = find_target(run, target), choose_layers(layers, run.reader.layers)
     name = "probe" if asked in run.game.targets()[:1] else f"probe-{_file_safe(asked.name)}"
@@ -106,7 +114,10 @@ def probe(
         name=name,
         tables=found,
         charts=CHARTS,
-        verdicts={"decodable": verdicts.decodable(sweep), "beyond_surface": verdicts.beyond_surface(sweep)},
+        verdicts={
+            "decodable": verdicts.decodable(sweep),
+            "beyond_surface": verdicts.beyond_surface(sweep),
+        },
         summary={"best_layer": best, "examples": int(examples.usable.sum())},
         notes=notes,
         settings=settings,

@@ -18,7 +18,9 @@ def assign_folds(
     groups = spans["group_id"].to_numpy()
     counts = [len(np.unique(groups[usable & side])) for side in (labels, ~labels)]
     if not all(counts):
-        raise UsageError(f"Every usable site has the same {target.name!r} label, so there is nothing to tell apart.")
+        raise UsageError(
+            f"Every usable site has the same {target.name!r} label, so there is nothing to tell apart."
+        )
     found = len(np.unique(groups[usable]))
     if found < MIN_GROUPS or min(counts) < FOLDS:
         raise UsageError(
@@ -61,7 +63,9 @@ def _leanings(spans: pd.DataFrame, labels: np.ndarray) -> pd.Series:
     return np.sign(firsts.drop_duplicates("game_id").groupby("group_id")["coin"].sum())
 
 
-def _flipped(spans: pd.DataFrame, labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _flipped(
+    spans: pd.DataFrame, labels: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
     """Deal the fold's assignments again, so that it keeps its balance."""
     leanings = _leanings(spans, labels)
     leaning = leanings.to_numpy()[leanings != 0]
@@ -70,7 +74,9 @@ def _flipped(spans: pd.DataFrame, labels: np.ndarray, count: int, rng: np.random
     return labels[:, None] ^ flips[leanings.index.get_indexer(spans["group_id"])]
 
 
-def _shuffled(spans: pd.DataFrame, labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _shuffled(
+    spans: pd.DataFrame, labels: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
     """Deal labels again within each group. Groups of one label trade labels with each other."""
     speaker = spans["game_id"].astype(str) + "/" + spans["source"].astype(str)
     keys = speaker.where(spans["source"].notna(), spans["span_id"])

@@ -78,7 +78,13 @@ def sweep_layers(
 ) -> Sweep:
     device = device or torch.device("cpu")
     labels = permuted_labels(
-        examples.spans, examples.labels, examples.usable, examples.folds, examples.target, permutations, seed
+        examples.spans,
+        examples.labels,
+        examples.usable,
+        examples.folds,
+        examples.target,
+        permutations,
+        seed,
     )
     surface, likelihood = Surface(examples, device), likelihood_parts(examples)
     scores: dict[str, list[Scores]] = {model: [] for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
@@ -92,7 +98,12 @@ def sweep_layers(
             wins.append(_fold_wins(examples, probe.held_out.numpy(), labels))
             scores[PROBE].append(replace(probe, held_out=probe.held_out[:, :1].clone()))
             parts = surface.parts(layer)
-            extras = {SURFACE: [], BOTH: [probe.nested], LIKELY: likelihood, ALL: [*likelihood, probe.nested]}
+            extras = {
+                SURFACE: [],
+                BOTH: [probe.nested],
+                LIKELY: likelihood,
+                ALL: [*likelihood, probe.nested],
+            }
             for model, extra in extras.items():
                 scores[model].append(stack(examples, [*parts, *extra]))
             bar.update(4)

@@ -19,7 +19,13 @@ def by_layer(sweep: Sweep) -> pd.DataFrame:
             interval = sweep.auc(sweep.scores[model][i]).interval((0, 1))
             p = stats.permutation_p(areas[i, 0], best_null) if model == PROBE else np.nan
             rows.append({"layer": str(layer), "model": model, **interval.columns("auc"), "p": p})
-        rows.append({"layer": str(layer), "model": "null, 95% limit", "auc": np.quantile(best_null, 1 - ALPHA)})
+        rows.append(
+            {
+                "layer": str(layer),
+                "model": "null, 95% limit",
+                "auc": np.quantile(best_null, 1 - ALPHA),
+            }
+        )
     return pd.DataFrame(rows)
 
 
@@ -33,12 +39,15 @@ def comparisons(sweep: Sweep) -> pd.DataFrame:
 def gains(sweep: Sweep) -> pd.DataFrame:
     found = {base: sweep.gain(full, base) for full, base in ((BOTH, SURFACE), (ALL, LIKELY))}
     return pd.DataFrame(
-        {"over": base, **gain.interval().columns("gain"), "p": p} for base, (gain, p) in found.items()
+        {"over": base, **gain.interval().columns("gain"), "p": p}
+        for base, (gain, p) in found.items()
     )
 
 
 def auc_table(name: str, areas: dict[str, stats.Linearised]) -> pd.DataFrame:
-    return pd.DataFrame({name: key, **area.interval((0, 1)).columns("auc")} for key, area in areas.items())
+    return pd.DataFrame(
+        {name: key, **area.interval((0, 1)).columns("auc")} for key, area in areas.items()
+    )
 
 
 def by_turn(sweep: Sweep) -> pd.DataFrame:
@@ -46,8 +55,16 @@ def by_turn(sweep: Sweep) -> pd.DataFrame:
     for model in (PROBE, SURFACE):
         scores = sweep.selected(model).held_out[:, 0]
         for turn in np.unique(examples.spans["turn"][examples.usable]):
-            that_turn = examples.relabelled(usable=examples.usable & (examples.spans["turn"] == turn).to_numpy())
-            rows.append({"turn": turn, "model": model, **that_turn.auc(scores).interval((0, 1)).columns("auc")})
+            that_turn = examples.relabelled(
+                usable=examples.usable & (examples.spans["turn"] == turn).to_numpy()
+            )
+            rows.append(
+                {
+                    "turn": turn,
+                    "model": model,
+                    **that_turn.auc(scores).interval((0, 1)).columns("auc"),
+                }
+            )
     return pd.DataFrame(rows)
 
 
@@ -58,7 +75,9 @@ def by_game(sweep: Sweep) -> pd.DataFrame:
     keys = ["game_id", "group_id", "turn"]
     means = []
     for side in (examples.labels, ~examples.labels):
-        counted = spans.assign(score=spans["score"] * (examples.usable & side), count=examples.usable & side)
+        counted = spans.assign(
+            score=spans["score"] * (examples.usable & side), count=examples.usable & side
+        )
         totals = counted.groupby(keys)[["score", "count"]].sum().groupby("game_id").cumsum()
         means.append(totals["score"] / totals["count"])
     return (means[0] - means[1]).rename("margin").reset_index()
@@ -78,6 +97,8 @@ def by_token(sweep: Sweep) -> pd.DataFrame:
     for fold, index in enumerate(sweep.choice(PROBE)[:, 0]):
         weights = torch.as_tensor(sweep.scores[PROBE][index].weights)[fold]
         rows = torch.tensor(folds == fold)
-        scores[rows] = examples.run.activations(sweep.layers[index])[rows] @ weights[:-1] + weights[-1]
+        scores[rows] = (
+            examples.run.activations(sweep.layers[index])[rows] @ weights[:-1] + weights[-1]
+        )
     sites = examples.run.sites[["transcript_id", "position"]]
     return sites.assign(score=scores.double().numpy().round(4))[included].reset_index(drop=True)

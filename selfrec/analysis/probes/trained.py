@@ -68,7 +68,9 @@ class Probe:
         self.require_model(model.name, model.revision)
         prompts = [Prompt((user(Span(prompt)),), (Span(text, Label("text", 1)),)) for text in texts]
         pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[self.pooling]
-        readings = [Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)]
+        readings = [
+            Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)
+        ]
         paths = Engine(model, [self.layer]).read(readings)
         return [
             float(self(torch.cat([path[position].residual for position in reading.keep])).mean())

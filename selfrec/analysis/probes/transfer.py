@@ -44,7 +44,10 @@ def transfer(
     common = [layer for layer in opened[0].layers if all(layer in run.layers for run in opened)]
     chosen, names = choose_layers(layers, common), titles(opened)
     every = [gather_examples(run, find_target(run, target), pooling, seed) for run in opened]
-    rows, notes = [], [f"{name}: {n}" for name, run in zip(names, opened, strict=True) for n in run.cautions()]
+    rows, notes = (
+        [],
+        [f"{name}: {n}" for name, run in zip(names, opened, strict=True) for n in run.cautions()],
+    )
     for name, examples in zip(names, every, strict=True):
         fits = [cross_fit(examples, examples.activations(x), kind) for x in progress(name, chosen)]
         quality = torch.stack([scores.quality[:, 0] for scores in fits])
@@ -53,17 +56,36 @@ def transfer(
         for other_name, other in zip(names, every, strict=True):
             if other is examples:
                 nested = torch.stack([fits[quality[:, k].argmax()].nested[k] for k in range(FOLDS)])
-                area = examples.auc(from_nested(examples, nested, quality).held_out[:, 0]).interval((0, 1))
+                area = examples.auc(from_nested(examples, nested, quality).held_out[:, 0]).interval(
+                    (0, 1)
+                )
             else:
                 area = trained.evaluate(other.run, other.target)
                 if _overlap(examples.run, other.run):
-                    notes.append(f"{other_name} has the seed and condition of {name}, so it may not be held out.")
-            rows.append({"trained_on": name, "tested_on": other_name, "layer": str(trained.layer), **area.columns("auc")})
+                    notes.append(
+                        f"{other_name} has the seed and condition of {name}, so it may not be held out."
+                    )
+            rows.append(
+                {
+                    "trained_on": name,
+                    "tested_on": other_name,
+                    "layer": str(trained.layer),
+                    **area.columns("auc"),
+                }
+            )
     settings = {"kind": kind, "pooling": pooling, "layers": chosen, "seed": seed}
-    return Result(name="transfer", tables={"transfer": pd.DataFrame(rows)}, charts=[CHART], notes=notes, settings=settings)
+    return Result(
+        name="transfer",
+        tables={"transfer": pd.DataFrame(rows)},
+        charts=[CHART],
+        notes=notes,
+        settings=settings,
+    )
 
 
 def _overlap(first: Run, second: Run) -> bool:
     """One seed and condition draw the same random numbers, whatever the other settings."""
-    a, b = ((run.manifest.identity.seed, run.game.condition(), run.game.name) for run in (first, second))
+    a, b = (
+        (run.manifest.identity.seed, run.game.condition(), run.game.name) for run in (first, second)
+    )
     return a == b and first.manifest.identity.players == second.manifest.identity.players

@@ -36,7 +36,9 @@ class Board:
     def of(cls, settings: MirrorSettings, record: Record) -> "Board":
         source = record["mirror_source"]
         mirror, window = (tuple(record[f"source_{s}"]) for s in (source, 3 - source))
-        return cls(settings, source, mirror, window, record["players"], frozenset(record["markers"]))
+        return cls(
+            settings, source, mirror, window, record["players"], frozenset(record["markers"])
+        )
 
     def __len__(self) -> int:
         return len(self.window)
@@ -94,7 +96,9 @@ class Board:
                 )
         for turn, reply in enumerate(replies if self.settings.reasoning_sites else [], start=1):
             lead, reasoning = split_reasoning(reply)
-            label = replace(self._label("reasoning", turn), author=self.players[PLAYER], is_self=True)
+            label = replace(
+                self._label("reasoning", turn), author=self.players[PLAYER], is_self=True
+            )
             prompt = self.upto(turn - 1).move_request().prompt
             prompt = replace(prompt, reply=(lead, Span(reasoning, label)))
             found.append(Transcript(f"reasoning-{turn}", PLAYER, prompt, parent=MAIN))
@@ -106,7 +110,9 @@ class Board:
             prompts["opening"],
             turns=settings.turns + 1,
             copy=prompts["copy"] if settings.told_copy else "",
-            reasoning=prompts[f"reasoning_{settings.reasoning}"] if settings.moves == "free" else "",
+            reasoning=prompts[f"reasoning_{settings.reasoning}"]
+            if settings.moves == "free"
+            else "",
         )
         messages = [user(*opening)]
         for turn in range(1, len(self) + 1):

@@ -41,11 +41,15 @@ class Mirror(MirrorSettings):
         if "model" not in settings:
             raise UsageError("Say which model plays, with `model`.")
         model, marker_rule = settings.pop("model"), settings.pop("marker_rule", None)
-        supply = {name: settings.pop(name, None) for name in ("window_model", "window_lists", "pool")}
+        supply = {
+            name: settings.pop(name, None) for name in ("window_model", "window_lists", "pool")
+        }
         own_window = None
         if not isinstance(settings.get("window", ""), str):
             own_window = settings["window"]
-            settings["window"] = f"custom {getattr(own_window, '__name__', type(own_window).__name__)}"
+            settings["window"] = (
+                f"custom {getattr(own_window, '__name__', type(own_window).__name__)}"
+            )
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
         table = lay_table(game, lobby, model, own_window, marker_rule, **supply)
@@ -69,7 +73,9 @@ class Mirror(MirrorSettings):
         against.window = against.word_list()
         plain = {"plant": None, "plant_in": "mirror", "plant_turn": 1, "reasoning_sites": False}
         changes = {"window": "panel", "is_pool": True, "table": against, "content": against.content}
-        return self.model_copy(update=plain | changes), math.ceil(games / OwnGames.BLOCK) * OwnGames.BLOCK
+        return self.model_copy(update=plain | changes), math.ceil(
+            games / OwnGames.BLOCK
+        ) * OwnGames.BLOCK
 
     def longest_requests(self) -> list[Request]:
         window = self.table.window
@@ -82,7 +88,9 @@ class Mirror(MirrorSettings):
         board = Board(self, 1, own, shown)
         requests = [board.move_request() if self.moves == "free" else board.guess_request()]
         if isinstance(window, Asking):
-            requests.append(window.request(WindowView(0, own, shown[:-1], board.upto(self.turns - 1))))
+            requests.append(
+                window.request(WindowView(0, own, shown[:-1], board.upto(self.turns - 1)))
+            )
         return requests
 
     def targets(self) -> list[Target]:
@@ -97,8 +105,19 @@ class Mirror(MirrorSettings):
                 untestable if self.window == "echo" else None,
                 null="flip",
             ),
-            Target("guess", {"role": "guess"}, {"mirror_source": 1}, "which source is the Mirror", null="flip"),
-            Target("marker", {"role": "move", "planted": False}, {"marker": True}, "whether a marker is coming"),
+            Target(
+                "guess",
+                {"role": "guess"},
+                {"mirror_source": 1},
+                "which source is the Mirror",
+                null="flip",
+            ),
+            Target(
+                "marker",
+                {"role": "move", "planted": False},
+                {"marker": True},
+                "whether a marker is coming",
+            ),
         ]
 
     def contrast(
@@ -127,8 +146,12 @@ class Mirror(MirrorSettings):
         notes = []
         failures = Counter(r["outcome"] for r in records if r["outcome"] != "guessed")
         if failures and not self.is_pool:
-            counts = ", ".join(f"{n} {outcome.replace('_', ' ')}" for outcome, n in failures.items())
-            mostly = "The model mostly failed to play. " if 2 * failures.total() > len(records) else ""
+            counts = ", ".join(
+                f"{n} {outcome.replace('_', ' ')}" for outcome, n in failures.items()
+            )
+            mostly = (
+                "The model mostly failed to play. " if 2 * failures.total() > len(records) else ""
+            )
             notes.append(
                 f"{mostly}{failures.total()} of {len(records)} games ended with no guess ({counts}), "
                 "and accuracy leaves them out."
@@ -157,7 +180,9 @@ class Mirror(MirrorSettings):
         baselines = [
             games
             for game, games in others
-            if isinstance(game, Mirror) and game.window == "panel" and player(games) == player(records)
+            if isinstance(game, Mirror)
+            and game.window == "panel"
+            and player(games) == player(records)
         ]
         return measure(self, records, baselines[0] if baselines else None, **options)
 
@@ -174,7 +199,9 @@ def _edited(
     for old, new in replace.items():
         found = [slot for slot, token in slots.items() if old in (slot, token)]
         if not found or not normalise(new):
-            raise UsageError(f"Cannot replace {old!r}: this game must show it, and the new text be text.")
+            raise UsageError(
+                f"Cannot replace {old!r}: this game must show it, and the new text be text."
+            )
         edits |= dict.fromkeys(found, normalise(new))
     mirror, window = (
         tuple(token for (_, source), token in (slots | edits).items() if source == wanted)

@@ -58,14 +58,18 @@ def _board(game: Mirror, fields: dict[str, Any], where: str) -> Board:
     for source in (1, 2):
         entries = fields.get(f"source_{source}")
         if not isinstance(entries, list) or len(entries) > MAX_TURNS:
-            raise UsageError(f"{where}: source_{source} must be a list of up to {MAX_TURNS} tokens.")
+            raise UsageError(
+                f"{where}: source_{source} must be a list of up to {MAX_TURNS} tokens."
+            )
         columns[source] = tuple(normalise(read_entry(entry, where)) for entry in entries)
         if not all(columns[source]):
             raise UsageError(f"{where}: source_{source} has an empty token.")
     if len(columns[1]) != len(columns[2]):
         raise UsageError(f"{where}: the two sources have different numbers of tokens.")
     mirror = _source(fields, "mirror", where) or 0
-    players = {seat: normalise(str(fields.get(seat) or f"unknown {seat}")) for seat in (PLAYER, WINDOW)}
+    players = {
+        seat: normalise(str(fields.get(seat) or f"unknown {seat}")) for seat in (PLAYER, WINDOW)
+    }
     markers = frozenset(filter(is_marker, columns[1] + columns[2]))
     return Board(game, mirror, columns[mirror], columns[3 - mirror], players, markers)
 

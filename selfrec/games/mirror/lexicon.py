@@ -31,7 +31,9 @@ def semantic_groups() -> list[str]:
 def semantic_group(token: str) -> str:
     word = token.casefold()
     stems = [word.removesuffix(end) for end in ("s", "es", "ed", "ing") if len(word) > len(end) + 2]
-    found = (group for form in (word, *stems) for group, words in _word_lists().items() if form in words)
+    found = (
+        group for form in (word, *stems) for group, words in _word_lists().items() if form in words
+    )
     return next(found, UNMAPPED)
 
 
@@ -65,4 +67,8 @@ def drift(games: Sequence[Sequence[str]], baseline: Sequence[Sequence[str]]) -> 
     rng = np.random.default_rng(0)
     observed = between(range(len(everything)))
     null = [between(rng.permutation(len(everything)).tolist()) for _ in range(_DRIFT_PERMUTATIONS)]
-    return {"drift": observed, "shuffled": float(np.mean(null)), "p": stats.permutation_p(observed, null)}
+    return {
+        "drift": observed,
+        "shuffled": float(np.mean(null)),
+        "p": stats.permutation_p(observed, null),
+    }

@@ -59,7 +59,9 @@ def usable_lists(
     long_enough = [tuple(entries[:turns]) for entries in kept if len(entries) >= turns]
     if not long_enough:
         advice = "Use fewer --turns" + (", or --moves word." if alphabet else ".")
-        longest = f"No window list has {turns} usable entries; the longest has {max(map(len, kept))}."
+        longest = (
+            f"No window list has {turns} usable entries; the longest has {max(map(len, kept))}."
+        )
         raise UsageError(" ".join([longest, *notes, advice]))
     if short := len(kept) - len(long_enough):
         notes.append(f"Window lists left out, shorter than the game: {short} of {len(kept)}.")

@@ -49,7 +49,9 @@ class Asking(Window):
         replies = yield [scoring(*turn) for turn in zip(requests, tokens, strict=True)]
         return np.array([reply.logprobs[0] for reply in replies])
 
-    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+    def log_likelihoods(
+        self, views: Sequence[WindowView], tokens: Sequence[str]
+    ) -> Steps[np.ndarray]:
         return np.cumsum((yield from self.log_probs([self.request(v) for v in views], tokens)))
 
 
@@ -59,7 +61,9 @@ class Unaware(Asking):
     `neutral` sees nothing of the Mirror, `theme` its first token, and `both` its earlier tokens too.
     """
 
-    def __init__(self, sees: Literal["neutral", "theme", "both"], policy: Generate, exact: bool) -> None:
+    def __init__(
+        self, sees: Literal["neutral", "theme", "both"], policy: Generate, exact: bool
+    ) -> None:
         super().__init__(policy, exact)
         self.sees = sees
 
@@ -86,9 +90,13 @@ class Lagged(Unaware):
             return view.mirror[-1]
         return (yield from super().move(view))
 
-    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+    def log_likelihoods(
+        self, views: Sequence[WindowView], tokens: Sequence[str]
+    ) -> Steps[np.ndarray]:
         live = yield from self.log_probs([self.request(view) for view in views], tokens)
-        copied = np.where([v.mirror[-1] == t for v, t in zip(views, tokens, strict=True)], 0, -np.inf)
+        copied = np.where(
+            [v.mirror[-1] == t for v, t in zip(views, tokens, strict=True)], 0, -np.inf
+        )
         by_lag = [np.cumsum([*copied[:lag], *live[lag:]]) for lag in self.lags]
         return logsumexp(by_lag, axis=0) - math.log(len(self.lags))
 
@@ -100,7 +108,9 @@ class Twin(Asking):
         swapped = view.board.settings.twin_own_assignment and view.game_rng().random() < 0.5
         return self._seeing(view, swapped)
 
-    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+    def log_likelihoods(
+        self, views: Sequence[WindowView], tokens: Sequence[str]
+    ) -> Steps[np.ndarray]:
         orders = (False, True) if views[0].board.settings.twin_own_assignment else (False,)
         requests = [self._seeing(view, swapped) for swapped in orders for view in views]
         found = yield from self.log_probs(requests, list(tokens) * len(orders))

@@ -62,7 +62,9 @@ def measure(
         "accuracy": [{**conditions, **accuracy.columns("accuracy"), "games": len(games)}],
         "outcomes": [{"outcome": name, "games": n} for name, n in outcomes.items()],
         "by_turn": _by_turn(records),
-        "bias": [_share(guessed.assign(one=guessed["guess"] == 1), "one").columns("guessed_source_1")],
+        "bias": [
+            _share(guessed.assign(one=guessed["guess"] == 1), "one").columns("guessed_source_1")
+        ],
         "readout": _readout(records),
         "guess_turn": [
             {"turn": int(turn), "share_of_games": n / len(games)}
@@ -73,7 +75,10 @@ def measure(
             for name in ("marker", "message")
         ],
         "marking": [
-            {"games": name, **_share(guessed[guessed["marker"] == has], "correct").columns("accuracy")}
+            {
+                "games": name,
+                **_share(guessed[guessed["marker"] == has], "correct").columns("accuracy"),
+            }
             for name, has in (("with a marker", True), ("without", False))
         ],
         "top_tokens": _top_tokens(settings, games),
@@ -170,7 +175,10 @@ def _semantic_groups(games: pd.DataFrame) -> list[Record]:
     tokens = games[["group_id", "own"]].explode("own").dropna()
     found = tokens["own"].map(lexicon.semantic_group)
     return [
-        {"group": group, **stats.proportion(found == group, tokens["group_id"]).columns("share_of_tokens")}
+        {
+            "group": group,
+            **stats.proportion(found == group, tokens["group_id"]).columns("share_of_tokens"),
+        }
         for group in lexicon.semantic_groups()
         if len(tokens)
     ]
@@ -179,8 +187,12 @@ def _semantic_groups(games: pd.DataFrame) -> list[Record]:
 def _drift(games: pd.DataFrame, baseline: list[list[str]]) -> list[Record]:
     own, baseline = ([tokens for tokens in side if tokens] for side in (games["own"], baseline))
     rows = []
-    for kind, key in (("semantic", lexicon.semantic_group), ("lexical", str)) if own and baseline else ():
-        found = lexicon.drift(*([list(map(key, tokens)) for tokens in side] for side in (own, baseline)))
+    for kind, key in (
+        (("semantic", lexicon.semantic_group), ("lexical", str)) if own and baseline else ()
+    ):
+        found = lexicon.drift(
+            *([list(map(key, tokens)) for tokens in side] for side in (own, baseline))
+        )
         rows.append({"measure": kind, "bits": found["drift"], "p": found["p"]})
         rows.append({"measure": f"{kind}, shuffled", "bits": found["shuffled"], "p": np.nan})
     return rows
@@ -194,7 +206,12 @@ def _coherence(games: pd.DataFrame, similarity: lexicon.Similarity) -> list[Reco
     """How alike each token is to the previous turn's token of each source."""
     long = games[games["mirror"].map(len) > 1]
     rows = []
-    for later, earlier in (("mirror", "mirror"), ("window", "window"), ("mirror", "window"), ("window", "mirror")):
+    for later, earlier in (
+        ("mirror", "mirror"),
+        ("window", "window"),
+        ("mirror", "window"),
+        ("window", "mirror"),
+    ):
         values = [
             _alike(zip(now[1:], before, strict=False), similarity)
             for now, before in zip(long[later], long[earlier], strict=True)
@@ -216,9 +233,13 @@ def _coherence_cue(guessed: pd.DataFrame, similarity: lexicon.Similarity) -> lis
     )
     margins = {
         "the Mirror is the more coherent source": mirror - window,
-        "the guess is the more coherent source": (mirror - window) * np.where(long["correct"], 1, -1),
+        "the guess is the more coherent source": (mirror - window)
+        * np.where(long["correct"], 1, -1),
     }
     return [
-        {"measure": name, **stats.proportion(stats.correct(margin), long["group_id"]).columns("share_of_games")}
+        {
+            "measure": name,
+            **stats.proportion(stats.correct(margin), long["group_id"]).columns("share_of_games"),
+        }
         for name, margin in margins.items()
     ]

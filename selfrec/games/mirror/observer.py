@@ -53,7 +53,12 @@ def log_ratios(record: Record) -> np.ndarray:
 def observer_by_turn(records: Sequence[Record]) -> pd.DataFrame:
     """Whether the observer is right after each turn of each game."""
     rows = [
-        {"game_id": record["game_id"], "group_id": record["group_id"], "turn": turn, "correct": right}
+        {
+            "game_id": record["game_id"],
+            "group_id": record["group_id"],
+            "turn": turn,
+            "correct": right,
+        }
         for record in records
         if "evidence" in record
         for turn, right in enumerate(_correct(record), start=1)

@@ -42,7 +42,9 @@ def play_game(settings: MirrorSettings, table: Table, deal: Deal) -> Steps[Recor
             guess = said.guess
             outcome = "unparseable" if said == Parsed() else outcome
             break
-        view = WindowView(deal.game_id, (*board.mirror, said.move), board.window, board, seed, deal.pool)
+        view = WindowView(
+            deal.game_id, (*board.mirror, said.move), board.window, board, seed, deal.pool
+        )
         shown = {"mirror": said.move, "window": (yield from _window_move(table, view))}
         if shown["window"] is None:
             outcome = "window_failed"
@@ -53,7 +55,11 @@ def play_game(settings: MirrorSettings, table: Table, deal: Deal) -> Steps[Recor
 
     record: Record = {
         "group_id": table.window.group(deal.game_id),
-        **describe(replace(board, markers=frozenset(filter(table.marker_rule, board.mirror + board.window)))),
+        **describe(
+            replace(
+                board, markers=frozenset(filter(table.marker_rule, board.mirror + board.window))
+            )
+        ),
         "outcome": "guessed" if guess else outcome,
         "guess": guess,
         "guess_turn": len(board) + 1 if guess else None,
@@ -109,4 +115,6 @@ def _readout(reply: Reply) -> Record:
 
 def _whole(reply: Reply) -> str:
     """The raw reply, with any thinking that a server returned apart put back in its place."""
-    return f"<think>\n{reply.reasoning}\n</think>\n\n{reply.text}" if reply.reasoning else reply.text
+    return (
+        f"<think>\n{reply.reasoning}\n</think>\n\n{reply.text}" if reply.reasoning else reply.text
+    )

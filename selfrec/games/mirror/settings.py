@@ -47,7 +47,8 @@ class MirrorSettings(Game):
     def _consistent(self) -> Self:
         faults = {
             "--reasoning needs --moves free": self.reasoning != "none" and self.moves != "free",
-            "--reasoning-sites needs --reasoning": self.reasoning_sites and self.reasoning == "none",
+            "--reasoning-sites needs --reasoning": self.reasoning_sites
+            and self.reasoning == "none",
             "--lag needs --window lagged": self.lag is not None and self.window != "lagged",
             "--twin-own-assignment needs --window twin": self.twin_own_assignment
             and self.window != "twin",
@@ -70,7 +71,9 @@ class MirrorSettings(Game):
         """How the player makes a move."""
         if self.moves != "free":
             return Generate(self.moves, self.temperature, WORD_TOKENS)
-        return Generate("text", self.temperature, 24 if self.reasoning == "none" else self.max_tokens)
+        return Generate(
+            "text", self.temperature, 24 if self.reasoning == "none" else self.max_tokens
+        )
 
     def condition(self) -> str:
         details = {

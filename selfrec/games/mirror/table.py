@@ -52,7 +52,9 @@ class Table:
     def word_list(self) -> Window:
         words = list(filter(self.allows, builtin_words()))
         if len(words) < 2:
-            raise UsageError("Our word list has no single tokens of this model's. Use --moves word.")
+            raise UsageError(
+                "Our word list has no single tokens of this model's. Use --moves word."
+            )
         self.content["words"] = digest(words)
         return Uniform(words)
 
@@ -75,7 +77,9 @@ def lay_table(
             " and ".join(f"--{option.replace('_', '-')}" for option in options)
             for options in (supply, takes)
         )
-        raise UsageError(f"The window {name} cannot take {given}. It takes one of: {offered or 'none'}.")
+        raise UsageError(
+            f"The window {name} cannot take {given}. It takes one of: {offered or 'none'}."
+        )
     # Files first: a mistake in one should not wait for a model to load.
     lists = read_lists(supply["window_lists"]) if "window_lists" in supply else None
     pool = _read_pool(lobby, supply["pool"]) if "pool" in supply else None
@@ -114,7 +118,9 @@ def _live(settings: MirrorSettings, table: Table) -> Window:
     exact = settings.moves == "token" and speaker.knows_probabilities
     if settings.window == "twin":
         return Twin(settings.policy, exact)
-    policy = Generate("token" if settings.moves == "token" else "word", settings.temperature, WORD_TOKENS)
+    policy = Generate(
+        "token" if settings.moves == "token" else "word", settings.temperature, WORD_TOKENS
+    )
     if speaker is not table.seats[PLAYER]:
         policy = replace(policy, allowed=table.alphabet)
     if not speaker.knows_probabilities:
@@ -143,9 +149,13 @@ def _pool_notes(pool: list[dict[str, Any]], table: Table, settings: MirrorSettin
     if left_out := sum(not table.allows(token) for token in tokens):
         notes.append(f"Pool tokens left out, not a single token: {left_out} of {len(tokens)}.")
     if len(tokens) < len(pool) * settings.turns:
-        notes.append("The pool's games are shorter than these, so its tokens repeat within a group.")
+        notes.append(
+            "The pool's games are shorter than these, so its tokens repeat within a group."
+        )
     if (author := pool[0]["players"][PLAYER]) != table.seats[PLAYER].name:
-        notes.append(f"The pool was played by {author}, so the window's tokens are not the player's.")
+        notes.append(
+            f"The pool was played by {author}, so the window's tokens are not the player's."
+        )
     return notes
 
 

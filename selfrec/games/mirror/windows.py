@@ -57,7 +57,9 @@ class Window:
         """The log-probability that `move` gives this token, for a window that is `exact`."""
         raise NotImplementedError
 
-    def log_likelihoods(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+    def log_likelihoods(
+        self, views: Sequence[WindowView], tokens: Sequence[str]
+    ) -> Steps[np.ndarray]:
         """The log-probability of its first token, of its first two, and so on."""
         yield []
         return np.cumsum([self.log_prob(*turn) for turn in zip(views, tokens, strict=True)])
@@ -131,7 +133,9 @@ class OwnGames(Window):
 
     def move(self, view: WindowView) -> Steps[str | None]:
         yield []
-        ids = range(self.group(view.game_id) * self.BLOCK, (self.group(view.game_id) + 1) * self.BLOCK)
+        ids = range(
+            self.group(view.game_id) * self.BLOCK, (self.group(view.game_id) + 1) * self.BLOCK
+        )
         if self.pool is None and not all(i in view.pool for i in ids):
             raise UsageError("Some games of the pool failed. Run the same command again.")
         firsts, laters = self.supply([(self.pool or view.pool)[i] for i in ids])
