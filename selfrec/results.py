@@ -1,7 +1,8 @@
 """What every analysis returns."""
 
 import math
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, astuple, dataclass, is_dataclass
+from html import escape
 from pathlib import PurePath
 from typing import Any
 
@@ -13,8 +14,9 @@ from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.plots import draw
 
-# Longer tables, such as a score for every token, are left out of the JSON output.
-_JSON_ROWS = 2000
+# Tables with a value for every token are large, and are left out of the JSON output.
+PER_TOKEN = "token"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +39,25 @@ class Result(Findings):
         chart = _pick(charts, table, "chart", self.notes)
         return draw(chart, self.tables[chart.table])
 
+    def to_csv(self, table: str | None = None) -> str:
+        """A table as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
+        return safe_csv(self.to_frame(table))
+
+    def _repr_html_(self) -> str:
+        answers = [(name, *astuple(verdict)[:2]) for name, verdict in self.verdicts.items()]
+        frames = [pd.DataFrame(answers, columns=["verdict", "answer", "reason"])] if answers else []
+        with pd.option_context("display.max_colwidth", None):
+            shown = [f.to_html(index=False, max_rows=20) for f in (*frames, *self.tables.values())]
+        notes = [f"<p><em>{escape(note)}</em></p>" for note in self.notes]
+        return "".join([*notes, *shown[: len(frames) + 1]])
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        small = {n: t.to_dict("records") for n, t in self.tables.items() if len(t) <= _JSON_ROWS}
+        small = {
+            name: table.to_dict("records")
+            for name, table in self.tables.items()
+            if not name.startswith(PER_TOKEN)
+        }
         fields = {"notes": self.notes, "verdicts": self.verdicts, "settings": self.settings}
         return jsonable({"analysis": self.name, **self.summary, **fields, "tables": small})
 
@@ -50,6 +68,14 @@ def _pick(items: dict[str, Any], name: str | None, kind: str, notes: list[str]) 
     if name is not None and name not in items:
         raise UsageError(f"There is no {kind} {name!r}. Choose from: {', '.join(items)}.")
     return items[name or next(iter(items))]
+
+
+def safe_csv(table: pd.DataFrame) -> str:
+    def inert(cell: Any) -> Any:
+        runs = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
+        return f"'{cell}" if runs else cell
+
+    return table.astype(object).map(inert).rename(columns=inert).to_csv(index=False)
 
 
 def jsonable(value: Any) -> Any:

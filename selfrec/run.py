@@ -171,6 +171,17 @@ class Run:
             )
         return notes
 
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "run": str(self.path),
+            "title": self.title,
+            "games": len(self.game_ids),
+            "games_asked": self.manifest.games,
+            "layers": self.layers,
+            "notes": self.cautions(),
+        }
+
     def analyses(self) -> dict[str, Result]:
         """The saved results, by name."""
         return load_analyses(self.path, self.game_ids)
@@ -215,6 +226,13 @@ RunLike = Run | str | Path
 def open_run(run: RunLike) -> Run:
     """Open a run folder. Nothing large is read until it is asked for."""
     return run if isinstance(run, Run) else Run(run)
+
+
+def open_runs(runs: RunLike | Sequence[RunLike]) -> list[Run]:
+    opened = list(map(open_run, [runs] if isinstance(runs, RunLike) else runs))
+    if not opened:
+        raise UsageError("Give at least one run.")
+    return opened
 
 
 def titles(runs: Sequence[Run]) -> list[str]:

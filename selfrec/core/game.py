@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+import pandas as pd
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from selfrec.core.errors import UsageError
@@ -121,6 +122,10 @@ class Game(BaseModel):
     ) -> Findings:
         """The behavioural measures. `others` are the runs that this one is shown beside."""
         return Findings()
+
+    def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
+        """One game for a person to read, as titled tables."""
+        return {}
 
     def condition(self) -> str:
         """A few words that tell this run from others of the same game."""

@@ -124,7 +124,8 @@ class Transcript:
 class Contrast:
     """A transcript and its counterfactual, whose labelled spans correspond in reading order.
 
-    Both end in a choice between two options. `answer` indexes the original's right one.
+    Both end in the same options. With two, `answer` indexes the original's right one, and the
+    read-out is their logit difference. With one, it is that option's log-probability.
     """
 
     game_id: int

@@ -11,7 +11,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.models.chat import Encoding
 from selfrec.models.interventions import Intervention
-from selfrec.models.kv import KVPool, Row, batches, forward
+from selfrec.models.kv import KVPool, Row, batches, forward, rows_at_once
 from selfrec.models.model import Hook, HookedModel, residual_hook
 
 # Rows of logits held at once.
@@ -63,11 +63,11 @@ class Engine:
         self,
         model: HookedModel,
         layers: Sequence[Layer] = (),
-        batch_size: int = 32,
+        batch_size: int | None = None,
         intervention: Intervention | None = None,
     ) -> None:
         self.model, self.layers = model, list(layers)
-        self.batch_size, self.intervention = batch_size, intervention
+        self.batch_size, self.intervention = rows_at_once(batch_size), intervention
         self.pool = KVPool()
         self.budget = memory_budget(model.device)
         self.tokens_computed = 0
@@ -190,6 +190,15 @@ class Engine:
             for (_, node), residual in zip(wanted, torch.stack(kept, dim=1).cpu(), strict=True):
                 node.residual = residual
         self.tokens_computed += len(placed)
+
+
+def games_at_once(engine: Engine, tokens: int) -> int:
+    """How many games of this many tokens fit their keys and values in the engine's budget."""
+    config = engine.model.bridge.cfg
+    width = (config.n_key_value_heads or config.n_heads) * config.d_head
+    per_token = 2 * config.n_layers * width * getattr(torch, engine.model.dtype).itemsize
+    most = 32 if engine.model.device.type == "cpu" else 512  # More is no faster.
+    return max(1, min(most, engine.budget // (per_token * tokens)))
 
 
 def _lacks(node: Node) -> bool:

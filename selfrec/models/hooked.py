@@ -28,9 +28,13 @@ class HookedPlayer(Player):
         return self.model.vocabulary.alphabet
 
     def check(self, request: Request) -> None:
+        self.model.require_fit(self.length(request))
+
+    def length(self, request: Request) -> int:
+        """The most tokens that the request and its reply can take."""
         ask = request.ask
         room = ask.max_tokens if isinstance(ask, Generate) and ask.unit != "token" else 1
-        self.model.require_fit(len(self.model.chat.encode(request.prompt).ids) + room)
+        return len(self.model.chat.encode(request.prompt).ids) + room
 
     def forget(self) -> None:
         self.engine.forget()

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from selfrec.core.errors import require_range
 from selfrec.models.model import HookedModel
 from selfrec.models.tuning import fused_attention
 
+MAX_BATCH_SIZE = 4096
 # Slot 0 stays zero, and is what padding reads.
 _PADDING = 0
 # Starting one more pass costs about as much as this many tokens of padding.
@@ -136,6 +138,14 @@ def forward(model: HookedModel, pool: KVPool, rows: Sequence[Row]) -> torch.Tens
         position_ids=torch.from_numpy(positions).to(model.device),
         past_key_values=_PassCache(pool, table, past, len(model.layers) - 1),
     )
+
+
+def rows_at_once(batch_size: int | None) -> int:
+    """With no size given, the bounds on one pass's memory decide."""
+    if batch_size is None:
+        return MAX_BATCH_SIZE
+    require_range("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
+    return batch_size
 
 
 R = TypeVar("R", bound=Row)

@@ -15,6 +15,8 @@ from selfrec.models.hooked import HookedPlayer
 from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import Manifest, Reader
 
+DEFAULT_BATCH_SIZE = 32
+
 Shard = str | tuple[int, int] | None
 Source = Callable[[Sequence[int]], Mapping[int, Record | Failure]]
 """Gives the records of these game ids, by playing them or by looking them up."""

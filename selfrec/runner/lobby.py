@@ -14,7 +14,6 @@ from selfrec.models.model import HookedModel
 from selfrec.models.remote import RemotePlayer
 from selfrec.run import open_run
 
-MAX_BATCH_SIZE = 4096
 
 
 @dataclass
@@ -22,14 +21,13 @@ class Lobby:
     game: type[Game]
     device: str | None = None
     dtype: str = "float32"
-    batch_size: int = 32
+    batch_size: int | None = None
     base_url: str | None = None
     concurrency: int = 8
     trust_remote_code: bool = False
     _players: dict[Any, Player] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_range("--batch-size", self.batch_size, 1, MAX_BATCH_SIZE)
         require_range("--concurrency", self.concurrency, 1, 256)
 
     def player(self, model: Player | HookedModel | str | Path) -> Player:

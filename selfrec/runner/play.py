@@ -1,6 +1,7 @@
 """`selfrec.play`."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from selfrec.core.errors import UsageError, require_range, warn
 from selfrec.core.game import Deal, Game, Record, find_game
 from selfrec.core.layers import LayerChoice
 from selfrec.core.requests import Failure, Player
-from selfrec.models.engine import Engine
+from selfrec.models.engine import Engine, games_at_once
 from selfrec.models.hooked import HookedPlayer
 from selfrec.models.interventions import Intervention
+from selfrec.models.kv import rows_at_once
 from selfrec.run import Run
 from selfrec.runner.driver import drive
-from selfrec.runner.filling import Filling, Shard, appoint, parse_shard
+from selfrec.runner.filling import DEFAULT_BATCH_SIZE, Filling, Shard, appoint, parse_shard
 from selfrec.runner.lobby import Lobby
 from selfrec.store.manifest import Identity, Manifest, claim
 
@@ -32,7 +34,7 @@ def play(
     interventions: Mapping[str, Intervention] | None = None,
     device: str | None = None,
     dtype: str = "float32",
-    batch_size: int = 32,
+    batch_size: int | None = None,
     base_url: str | None = None,
     concurrency: int = 8,
     trust_remote_code: bool = False,
@@ -46,6 +48,7 @@ def play(
     """
     require_range("--games", games, 1, MAX_GAMES)
     parse_shard(shard)
+    rows_at_once(batch_size)
     kind = find_game(game) if isinstance(game, str) else game
     lobby = Lobby(kind, device, dtype, batch_size, base_url, concurrency, trust_remote_code)
     rules, seats = kind.set_up(lobby, **settings)
@@ -55,6 +58,7 @@ def play(
         seats[request.seat].check(request)
     for note in rules.notes:
         warn(note)
+    batch_size = batch_size or _batch_size(rules, seats)
     _play_into(Path(out).expanduser(), rules, seats, games, seed, layers, shard, batch_size)
     return Run(out)
 
@@ -106,6 +110,15 @@ def _play_into(
 
     filling = Filling(folder, manifest, game, source, list(seats.values()), reader, batch_size)
     filling.fill(range(games), shard, f"Playing {game.condition()}")
+
+
+def _batch_size(game: Game, seats: Mapping[str, Player]) -> int:
+    """As many games as every local model has the memory for."""
+    tokens: Counter[HookedPlayer] = Counter()
+    for request in game.longest_requests():
+        if isinstance(player := seats[request.seat], HookedPlayer):
+            tokens[player] += player.length(request)
+    return min((games_at_once(p.engine, n) for p, n in tokens.items()), default=DEFAULT_BATCH_SIZE)
 
 
 def _finished(game_id: int, outcome: Record | Failure) -> Record | Failure:

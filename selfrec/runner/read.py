@@ -1,5 +1,6 @@
 """`selfrec.read`: a hooked model reads what others wrote, into an ordinary run."""
 
+import inspect
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ def read(
     shard: Shard = None,
     device: str | None = None,
     dtype: str = "float32",
-    batch_size: int = 32,
+    batch_size: int | None = None,
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Run:
@@ -66,7 +67,7 @@ def read(
         lambda ids: {i: by_id[i] for i in ids},
         [reader],
         reader,
-        batch_size,
+        batch_size or manifest.chunk_size,
     )
     filling.fill(by_id, shard, "Reading")
     return Run(folder)
@@ -85,7 +86,9 @@ def _open(
         return run.game, run.games, manifest
     if kind not in ("games", "texts") or isinstance(source, Run):
         raise UsageError("Read a `run` from its folder, or `games` or `texts` from a file.")
-    reader = read_games if kind == "games" else read_texts
+    reader: Any = read_games if kind == "games" else read_texts
+    if unknown := set(options) - set(inspect.signature(reader).parameters):
+        raise UsageError(f"Reading {kind} takes no option {min(unknown)!r}.")
     game, records, names = reader(source, **options)
     identity = Identity(
         game=game.name, settings=game.model_dump(mode="json"), seed=0, players=names

@@ -15,7 +15,7 @@ from selfrec.core.findings import Chart
 from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.progress import progress
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run, titles
+from selfrec.run import Run, RunLike, open_runs, titles
 
 CHART = Chart(
     "Transfer of probes", "heatmap", "transfer", "tested_on", "trained_on", "auc", chance=0.5,
@@ -33,7 +33,7 @@ def transfer(
     seed: int = 0,
 ) -> Result:
     """Train a probe on each run, at the layer that is best there, and test it on every run."""
-    opened = [open_run(run) for run in runs]
+    opened = open_runs(runs)
     if len(opened) < 2:
         raise UsageError("Transfer needs two runs or more.")
     if len({run.reader.revision for run in opened}) > 1:

@@ -144,12 +144,14 @@ class Board:
     def _token_columns(self, source: int, turn: int) -> dict[str, Scalar]:
         role = "mirror" if source == self.mirror_source else "window"
         planted = self.is_planted(turn) and role == self.settings.plant_in
+        pair = {self.mirror[turn - 1], self.window[turn - 1]}
         return {
             "marker": planted or self.column(source)[turn - 1] in self.markers,
+            "marked_turn": self.is_planted(turn) or bool(pair & self.markers),
             "planted": planted,
             "same_token": self.mirror[turn - 1] == self.window[turn - 1],
         }
 
     def _label(self, role: str, turn: int, **columns: Scalar) -> Label:
-        plain = {"marker": False, "planted": False, "same_token": False}
+        plain = dict.fromkeys(("marker", "marked_turn", "planted", "same_token"), False)
         return Label(role, turn, columns={"mirror_source": self.mirror_source, **plain, **columns})

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import pandas as pd
 from pydantic import Field
 
 from selfrec.core.errors import UsageError
@@ -164,6 +165,16 @@ class Mirror(MirrorSettings):
                 f"{groups} independent groups."
             )
         return [*notes, *self.notes]
+
+    def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
+        turns = {f"Source {source}": record[f"source_{source}"] for source in (1, 2)}
+        turns["guess so far"] = [readout["guess"] for readout in record.get("readouts", ())]
+        turns["reply"] = record.get("replies", [])
+        filled = {name: pd.Series(cells, dtype=object) for name, cells in turns.items() if cells}
+        table = pd.DataFrame(filled).fillna("")
+        table.insert(0, "turn", table.index + 1)
+        outcome = {key: [record[key]] for key in ("mirror_source", "guess", "outcome")}
+        return {"Outcome": pd.DataFrame(outcome), "Turns": table}
 
     def verdicts(self, records: Sequence[Record]) -> dict[str, Verdict]:
         return {"available": available(records)}

@@ -1,0 +1,3 @@
+from selfrec.cli import main
+
+main()

@@ -1,0 +1,190 @@
+"""The commands that take stored runs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, Typer
+
+import selfrec
+from selfrec.cli import options as o
+from selfrec.cli.output import emit, print_game, print_report, printing
+
+app = Typer()
+
+Target = Annotated[str | None, Option(help="What to tell apart. Mirror: author, guess or marker.")]
+Kind = Annotated[str, Option(help="ridge, mass-mean or logistic.")]
+Pooling = Annotated[str, Option(help="Which of a span's tokens: first, last or mean.")]
+
+
+@app.command()
+def show(
+    run: o.RunFolder,
+    game: Annotated[int | None, Option(help="The game's id. [default: the first]")] = None,
+    transcript: Annotated[str | None, Option(help="Such as move-3. [default: the first]")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """One game as the model saw it, with its sites highlighted."""
+    emit(lambda: selfrec.show(run, game, transcript=transcript), as_json, print_game)
+
+
+@app.command()
+def behaviour(runs: o.RunFolders, as_json: o.Json = False) -> None:
+    """What the players did, side by side across runs."""
+    headlines = "accuracy", "outcomes", "strategies", "leaderboard", "scores"
+    emit(lambda: selfrec.behaviour(runs), as_json, printing(*headlines))
+
+
+@app.command()
+def probe(
+    run: o.RunFolder,
+    target: Target = None,
+    kind: Kind = "ridge",
+    pooling: Pooling = "last",
+    layers: o.Layers = None,
+    permutations: int = 199,
+    random_reader: Annotated[
+        bool, Option("--random-reader", help="First read the games with random weights, as a control.")
+    ] = False,
+    save_probe: Annotated[Path | None, Option(help="Write the best layer's probe here.")] = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """Probe every layer, beside the baselines: is it decodable, and beyond surface?"""
+    arguments = o.given(locals())
+
+    def work() -> Any:
+        if arguments.pop("random_reader"):
+            selfrec.random_reader(run, device=device)
+        path = arguments.pop("save_probe", None)
+        result = selfrec.probe(**arguments)
+        if path:
+            result.probe.save(path)
+        return result
+
+    emit(work, as_json, printing("comparisons", "controls"))
+
+
+@app.command()
+def transfer(
+    runs: o.RunFolders,
+    target: Target = None,
+    kind: Kind = "ridge",
+    pooling: Pooling = "last",
+    layers: o.Layers = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Train a probe on each run, and test it on the others."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.transfer(**arguments), as_json, printing("transfer"))
+
+
+@app.command()
+def patch(
+    run: o.RunFolder,
+    component: Annotated[str, Option(help="residual, attention, mlp or head.")] = "residual",
+    sites: o.Sites = None,
+    by: Annotated[str, Option(help="The site columns that make a cell, such as role,turn.")] = "role",
+    layers: o.Layers = None,
+    heads: Annotated[str | None, Option(help="Such as 0,3. [default: all]")] = None,
+    method: Annotated[str, Option(help="exact, or attribution for a wide sweep.")] = "exact",
+    metric: Annotated[
+        Path | None, Option(help="A saved probe to read out. [default: the logit difference]")
+    ] = None,
+    games: o.SomeGames = 16,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    dtype: o.RunDtype = None,
+    batch_size: o.BatchSize = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Patch activations between each game and its counterfactual."""
+    arguments = o.given(locals())
+    arguments["by"] = [column.strip() for column in by.split(",") if column.strip()]
+    arguments["sites"] = sites and o.parse_sites(sites)
+    arguments["heads"] = heads and o.parse_numbers("--heads", heads)
+    emit(
+        lambda: selfrec.patch(**arguments | {"metric": metric and selfrec.load_probe(metric)}),
+        as_json,
+        printing("score", "largest"),
+    )
+
+
+@app.command()
+def steer(
+    run: o.RunFolder,
+    operation: Annotated[
+        str | None, Option(help="add, ablate or erase. [default: the best on half the games]")
+    ] = None,
+    sites: o.Sites = None,
+    layers: o.Layers = None,
+    probe: Annotated[Path | None, Option(help="A saved probe whose direction to use.")] = None,
+    strengths: str = "-1,0.25,0.5,1,2",
+    placebos: Annotated[int, Option(help="Directions of each kind of placebo.")] = 5,
+    games: o.SomeGames = 32,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    dtype: o.RunDtype = None,
+    batch_size: o.BatchSize = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Add, ablate or erase the direction, against placebos: is it used?"""
+    arguments = o.given(locals())
+    arguments["sites"] = sites and o.parse_sites(sites)
+    arguments["strengths"] = o.parse_numbers("--strengths", strengths, float)
+    emit(
+        lambda: selfrec.steer(**arguments | {"probe": probe and selfrec.load_probe(probe)}),
+        as_json,
+        printing("doses", "placebos"),
+    )
+
+
+@app.command()
+def attend(
+    run: o.RunFolder,
+    focus: Annotated[
+        str | None, Option(help="Rank heads by marker or author. [default: marker if any]")
+    ] = None,
+    top: Annotated[int, Option(help="How many heads to knock out, at most.")] = 4,
+    layers: o.Layers = None,
+    games: o.SomeGames = 64,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    dtype: o.RunDtype = None,
+    batch_size: o.BatchSize = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Where each head looks when the model answers, and what knocking it out does."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.attend(**arguments), as_json, printing("heads", "knockout", "edges"))
+
+
+@app.command()
+def lens(
+    run: o.RunFolder,
+    layers: o.Layers = None,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    dtype: o.RunDtype = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """The logit lens of the answer, across layers and turns."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.lens(**arguments), as_json, printing("last_turn"))
+
+
+@app.command()
+def report(
+    runs: o.RunFolders,
+    out: Annotated[Path | None, Option(help="[default: report.html in the first run]")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """One offline page with the verdicts, the figures and the games."""
+    emit(lambda: selfrec.report(runs, out=out), as_json, print_report)

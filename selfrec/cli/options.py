@@ -1,0 +1,65 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from selfrec.core.errors import UsageError
+
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+RunFolders = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Out = Annotated[Path, Option(help="The run's folder. The same command again resumes it.")]
+Player = Annotated[
+    str, Option(help="A Hugging Face name, a folder, openai:NAME or scripted:NAME.")
+]
+LocalModel = Annotated[str, Option(help="A Hugging Face name or a folder.")]
+MovedModel = Annotated[str | None, Option(help="Where the run's model is now, if it has moved.")]
+Games = Annotated[int, Option(help="How many games. A larger number extends the run.")]
+SomeGames = Annotated[int, Option(help="How many of the run's games to use.")]
+Seed = Annotated[int, Option(help="The same seed gives the same result.")]
+Layers = Annotated[str | None, Option(help="Such as embed,0,10-12 or all.")]
+KeptLayers = Annotated[str, Option(help="The layers to keep: all, none, or such as embed,0,10-12.")]
+Shard = Annotated[str | None, Option(metavar="I/N", help="Do every Nth chunk, from chunk I.")]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:N, mps, or auto for all GPUs. [default: cuda if any]")
+]
+Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
+RunDtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. [default: the run's]")]
+BatchSize = Annotated[int | None, Option(help="Sequences at once. [default: from free memory]")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+]
+BaseUrl = Annotated[str | None, Option(help="The endpoint of openai: players.")]
+Concurrency = Annotated[int, Option(help="Remote calls at once.")]
+Prompts = Annotated[Path | None, Option(help="A TOML file of prompts to use in place of ours.")]
+Sites = Annotated[
+    list[str] | None,
+    Option("--sites", metavar="COLUMN=VALUE,...", help="Such as role=mirror or turn=1,2. Repeatable."),
+]
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's `locals()` as the keywords of the function that it calls."""
+    return {name: value for name, value in arguments.items() if name != "as_json" and value is not None}
+
+
+def parse_sites(conditions: list[str]) -> dict[str, list[Any]]:
+    def typed(text: str) -> Any:
+        return int(text) if text.isdecimal() else {"true": True, "false": False}.get(text.lower(), text)
+
+    selection = {}
+    for condition in conditions:
+        column, _, values = condition.partition("=")
+        if not values:
+            raise UsageError(f"--sites takes COLUMN=VALUE, such as role=mirror, not {condition!r}.")
+        selection[column.strip()] = [typed(value.strip()) for value in values.split(",")]
+    return selection
+
+
+def parse_numbers(option: str, text: str, kind: type = int) -> list[Any]:
+    try:
+        return [kind(item) for item in text.split(",")]
+    except ValueError:
+        raise UsageError(f"{option} takes numbers with commas between, not {text!r}.") from None

@@ -1,0 +1,40 @@
+"""`selfrec read`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import selfrec
+from selfrec.cli import options as o
+from selfrec.cli.output import emit, print_run
+
+app = Typer()
+
+
+@app.command()
+def read(
+    kind: Annotated[str, Argument(metavar="run|games|texts")],
+    source: Annotated[
+        Path, Argument(help="A run, JSON Lines of Mirror games, or CSV or JSON Lines of texts.")
+    ],
+    model: o.LocalModel,
+    out: o.Out,
+    self_author: Annotated[
+        str | None, Option("--self", help="For texts: the author that counts as self.")
+    ] = None,
+    prompt_column: Annotated[str | None, Option(help="For texts. [default: prompt]")] = None,
+    text_column: Annotated[str | None, Option(help="For texts. [default: text]")] = None,
+    author_column: Annotated[str | None, Option(help="For texts. [default: author]")] = None,
+    prompts: o.Prompts = None,
+    layers: o.Layers = None,
+    shard: o.Shard = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    batch_size: o.BatchSize = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Have a local model read what others wrote, and keep its activations."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.read(**arguments), as_json, print_run)

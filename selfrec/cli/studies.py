@@ -1,0 +1,87 @@
+"""The commands that run a whole procedure."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import selfrec
+from selfrec.cli import options as o
+from selfrec.cli.output import emit, print_report, printing
+
+app = Typer()
+
+Folder = Annotated[Path, Option(help="The folder for its runs.")]
+TwoModels = Annotated[list[str], Option("--model", help="A local model. Give two.")]
+
+
+@app.command()
+def demo(
+    out: Folder = Path("activations/demo"),
+    model: o.LocalModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    games: o.Games = 40,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    batch_size: o.BatchSize = None,
+    as_json: o.Json = False,
+) -> None:
+    """Play, probe, patch and report: an easy window, a hard one and an exact null."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.demo(**arguments), as_json, print_report)
+
+
+@app.command()
+def crossed(
+    models: TwoModels,
+    other: Annotated[str, Option(help="The third author, whom both play against.")],
+    out: Folder,
+    window: Annotated[str, Option(help="panel, live-theme, live-both or lagged.")] = "panel",
+    turns: int = 8,
+    moves: Annotated[str, Option(help="token or word.")] = "token",
+    games: o.Games = 128,
+    seed: o.Seed = 0,
+    layers: o.Layers = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    batch_size: o.BatchSize = None,
+    base_url: o.BaseUrl = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Two models read their own games and each other's: is it about self?"""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.crossed(**arguments), as_json, printing("readers", "advantages"))
+
+
+@app.command()
+def authorship(
+    prompts: Annotated[Path, Argument(help="A text file with one prompt on each line.")],
+    models: TwoModels,
+    out: Folder,
+    max_tokens: Annotated[int, Option(help="The longest answer.")] = 64,
+    temperature: float = 1.0,
+    seed: o.Seed = 0,
+    layers: o.Layers = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    batch_size: o.BatchSize = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Two models answer prompts, read both answers, and say which is their own."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.authorship(**arguments), as_json, printing("spoken_choice"))
+
+
+@app.command()
+def organism(
+    out: Annotated[Path, Option(help="The folder to save the model in.")],
+    sibling: Annotated[
+        bool, Option("--sibling", help="The control: it marks, but guesses at random.")
+    ] = False,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Train a tiny model that wins by marking its source: a positive control."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.organism(**arguments), as_json, printing("training"))

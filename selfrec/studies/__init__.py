@@ -1,0 +1,1 @@
+"""Whole procedures, built from the runner and the analyses."""

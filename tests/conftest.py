@@ -1,0 +1,77 @@
+import json
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import settings
+
+import selfrec
+from selfrec.cli import main
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+# Tiny models gain nothing from threads, and the tests run in several processes.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """A folder that `make` fills once for all the test processes."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base if worker_id == "master" else base.parent
+
+    def get(name, make):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / f"{name}.done").exists():
+                make(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(made_once):
+    """The folder of a tiny model, by family and seed."""
+    return lambda family="llama", seed=0: made_once(
+        f"{family}-{seed}", lambda folder: tiny.build_model(folder, family, seed)
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    """A loaded tiny model, by family and seed."""
+    return cache(lambda *which: selfrec.load_model(tiny_folder(*which), device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def model(tiny_model):
+    return tiny_model("smollm")
+
+
+@pytest.fixture
+def run(made_once, model, tmp_path):
+    """A private copy of 32 short games against the word list."""
+
+    def make(folder):
+        selfrec.play("mirror", model=model, turns=3, games=32, out=folder)
+
+    return selfrec.open_run(shutil.copytree(made_once("panel", make), tmp_path / "panel"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its stdout (parsed, after --json) or, if it fails, its stderr."""
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert ended.value.code == status, err
+        return err if status else json.loads(out) if "--json" in arguments else out
+
+    return call

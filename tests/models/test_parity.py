@@ -1,0 +1,49 @@
+"""Stored activations against plain transformers."""
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+import selfrec
+from tests import tiny
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_capture_in_a_ragged_batch_equals_a_fresh_read(family, tiny_folder, tiny_model, tmp_path):
+    """Word moves make the batch ragged, and the games are longer than any sliding window."""
+    settings = {"window": "live-both", "moves": "word", "turns": 3, "games": 4}
+    run = selfrec.play("mirror", model=tiny_model(family), out=tmp_path, **settings)
+    assert len({len(run.token_ids(f"{game}/main")) for game in range(4)}) > 1
+    assert set(run.sites["role"]) == {"mirror", "window", "move", "guess"}
+    assert run.layers == ["embed", 0, 1, 2]
+    assert tiny.worst_error(run, tiny.plain_network(tiny_folder(family))) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_the_guess_is_plain_transformers_logit_difference(family, tiny_folder, tiny_model, tmp_path):
+    model = tiny_model(family)
+    run = selfrec.play("mirror", model=model, turns=2, games=2, out=tmp_path)
+    _, logits = tiny.plain_streams(tiny.plain_network(tiny_folder(family)), run.token_ids("1/main"))
+    one, two = (model.chat.encode_text(f"Source {n}")[-1] for n in (1, 2))
+    readout = run.games[1]["readouts"][-1]
+    assert readout["logit_difference"] == pytest.approx(logits[-1, one] - logits[-1, two], abs=1e-4)
+    assert readout["mass"] == pytest.approx(logits[-1].softmax(0)[[one, two]].sum(), rel=1e-3)
+
+
+@pytest.mark.real_model
+def test_the_real_model_equals_plain_transformers(tmp_path):
+    run = selfrec.play("mirror", model=REAL, turns=2, games=2, device="cpu", out=tmp_path)
+    network = tiny.plain_network(snapshot_download(REAL, allow_patterns=["config.json"]))
+    assert len(run.layers) == 31
+    assert tiny.worst_error(run, network, {"0/main", "1/main", "1/move-2", "1/guess-1"}) < 1e-4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("device", ["cuda", "auto"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+def test_cuda_equals_plain_transformers_on_the_cpu(family, device, tiny_folder, tmp_path):
+    folder = tiny_folder(family)
+    run = selfrec.play("mirror", model=folder, moves="word", games=4, device=device, out=tmp_path)
+    assert tiny.worst_error(run, tiny.plain_network(folder)) < 1e-3
