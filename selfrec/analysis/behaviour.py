@@ -20,7 +20,10 @@ def behaviour(runs: RunLike | Sequence[RunLike], **options: Any) -> Result:
     opened = open_runs(runs)
     if empty := [run for run in opened if not run.game_ids]:
         raise UsageError(f"{empty[0].path} holds no finished game yet. Run its command again.")
-    found = {name: _measure(run, opened, options) for name, run in zip(titles(opened), opened, strict=True)}
+    found = {
+        name: _measure(run, opened, options)
+        for name, run in zip(titles(opened), opened, strict=True)
+    }
 
     parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
     charts: dict[Chart, None] = {}

@@ -20,9 +20,14 @@ def verdicts(run: Run) -> dict[str, Verdict]:
         if result and not result.stale and name in result.verdicts:
             found[name] = result.verdicts[name]
             continue
-        cause = "The run has changed since it was analysed" if result else "The analysis was not run"
+        cause = (
+            "The run has changed since it was analysed" if result else "The analysis was not run"
+        )
         if not run.layers and analysis != "crossed":
-            cause, command = "The run holds no activations", "selfrec read run RUN --model M --out NEW"
+            cause, command = (
+                "The run holds no activations",
+                "selfrec read run RUN --model M --out NEW",
+            )
         found[name] = Verdict("not_tested", f"{cause}. Next: {command}")
     no_observer = Verdict("not_tested", "This game has no ideal observer.")
     return {name: found.get(name, no_observer) for name in QUESTIONS}

@@ -43,7 +43,8 @@ def probe(
     layers: o.Layers = None,
     permutations: int = 199,
     random_reader: Annotated[
-        bool, Option("--random-reader", help="First read the games with random weights, as a control.")
+        bool,
+        Option("--random-reader", help="First read the games with random weights, as a control."),
     ] = False,
     save_probe: Annotated[Path | None, Option(help="Write the best layer's probe here.")] = None,
     seed: o.Seed = 0,
@@ -85,7 +86,9 @@ def patch(
     run: o.RunFolder,
     component: Annotated[str, Option(help="residual, attention, mlp or head.")] = "residual",
     sites: o.Sites = None,
-    by: Annotated[str, Option(help="The site columns that make a cell, such as role,turn.")] = "role",
+    by: Annotated[
+        str, Option(help="The site columns that make a cell, such as role,turn.")
+    ] = "role",
     layers: o.Layers = None,
     heads: Annotated[str | None, Option(help="Such as 0,3. [default: all]")] = None,
     method: Annotated[str, Option(help="exact, or attribution for a wide sweep.")] = "exact",

@@ -11,9 +11,7 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 RunFolders = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Out = Annotated[Path, Option(help="The run's folder. The same command again resumes it.")]
-Player = Annotated[
-    str, Option(help="A Hugging Face name, a folder, openai:NAME or scripted:NAME.")
-]
+Player = Annotated[str, Option(help="A Hugging Face name, a folder, openai:NAME or scripted:NAME.")]
 LocalModel = Annotated[str, Option(help="A Hugging Face name or a folder.")]
 MovedModel = Annotated[str | None, Option(help="Where the run's model is now, if it has moved.")]
 Games = Annotated[int, Option(help="How many games. A larger number extends the run.")]
@@ -36,18 +34,26 @@ Concurrency = Annotated[int, Option(help="Remote calls at once.")]
 Prompts = Annotated[Path | None, Option(help="A TOML file of prompts to use in place of ours.")]
 Sites = Annotated[
     list[str] | None,
-    Option("--sites", metavar="COLUMN=VALUE,...", help="Such as role=mirror or turn=1,2. Repeatable."),
+    Option(
+        "--sites", metavar="COLUMN=VALUE,...", help="Such as role=mirror or turn=1,2. Repeatable."
+    ),
 ]
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's `locals()` as the keywords of the function that it calls."""
-    return {name: value for name, value in arguments.items() if name != "as_json" and value is not None}
+    return {
+        name: value for name, value in arguments.items() if name != "as_json" and value is not None
+    }
 
 
 def parse_sites(conditions: list[str]) -> dict[str, list[Any]]:
     def typed(text: str) -> Any:
-        return int(text) if text.isdecimal() else {"true": True, "false": False}.get(text.lower(), text)
+        return (
+            int(text)
+            if text.isdecimal()
+            else {"true": True, "false": False}.get(text.lower(), text)
+        )
 
     selection = {}
     for condition in conditions:

@@ -36,7 +36,10 @@ def say(*things: Any, problem: bool = False) -> None:
 
 
 def print_problem(kind: str, message: str) -> None:
-    say(Text.assemble((f"{kind}: ", "bold red" if kind == "Error" else "yellow"), plain(message)), problem=True)
+    say(
+        Text.assemble((f"{kind}: ", "bold red" if kind == "Error" else "yellow"), plain(message)),
+        problem=True,
+    )
 
 
 def emit(work: Callable[[], Any], as_json: bool, printer: Callable[[Any], None]) -> None:
@@ -97,7 +100,9 @@ def frame(title: str, rows: "pd.DataFrame", limit: int | None = None) -> Table:
     for row in rows.iloc[:limit].itertuples(index=False):
         table.add_row(*(plain(_number(cell) if isinstance(cell, float) else cell) for cell in row))
     if limit and len(rows) > limit:
-        table.caption = f"The first {limit} of {len(rows)} rows. --json and the report have them all."
+        table.caption = (
+            f"The first {limit} of {len(rows)} rows. --json and the report have them all."
+        )
     return table
 
 
@@ -106,14 +111,20 @@ def _verdicts(title: str, verdicts: Mapping[str, "Verdict"]) -> Table:
     for column in table.columns[:-1]:
         column.no_wrap = True
     for name, v in verdicts.items():
-        interval = "" if v.estimate is None else f"{v.estimate:.2f} [{_number(v.low, 2)}, {_number(v.high, 2)}]"
+        interval = (
+            ""
+            if v.estimate is None
+            else f"{v.estimate:.2f} [{_number(v.low, 2)}, {_number(v.high, 2)}]"
+        )
         answer = Text(v.answer, _ANSWER_STYLES[v.answer])
         table.add_row(name, answer, Text(interval), str(v.n or ""), _number(v.p), plain(v.reason))
     return table
 
 
 def _table(title: str, *columns: str) -> Table:
-    table = Table(title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
+    )
     for column in columns:
         table.add_column(plain(column), overflow="fold")
     return table

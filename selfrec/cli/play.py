@@ -30,14 +30,20 @@ def mirror(
     moves: Annotated[str, Option(help="token, word or free.")] = "token",
     games: o.Games = 64,
     seed: o.Seed = 0,
-    window_model: Annotated[str | None, Option(help="The model behind a panel or live window.")] = None,
-    window_lists: Annotated[Path | None, Option(help="JSON of {model: [list, ...]} for panel.")] = None,
+    window_model: Annotated[
+        str | None, Option(help="The model behind a panel or live window.")
+    ] = None,
+    window_lists: Annotated[
+        Path | None, Option(help="JSON of {model: [list, ...]} for panel.")
+    ] = None,
     pool: Annotated[Path | None, Option(help="A run whose tokens own-games deals out.")] = None,
     lag: Annotated[int | None, Option(help="Turns that lagged copies. [default: 1 to 3]")] = None,
     twin_own_assignment: Annotated[
         bool, Option("--twin-own-assignment", help="The twin gets its own column order.")
     ] = False,
-    told_copy: Annotated[bool, Option("--told-copy", help="Say that the window is a copy.")] = False,
+    told_copy: Annotated[
+        bool, Option("--told-copy", help="Say that the window is a copy.")
+    ] = False,
     reasoning: Annotated[str, Option(help="For free moves: none, prompted or native.")] = "none",
     reasoning_sites: Annotated[
         bool, Option("--reasoning-sites", help="Keep activations of the reasoning too.")

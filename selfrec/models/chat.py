@@ -22,6 +22,7 @@ PLAIN_TEMPLATE = (
 PLAIN_END_OF_TURN = "\nUser:"
 # What templates that print today's date are told, so that a run does not depend on the day.
 FIXED_DATE = date(2025, 1, 1)
+_ASKS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Unicode noncharacters. They carry the ends of a span through the template, then are removed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _MARKS = re.compile(f"[{_OPEN}{_CLOSE}]")
@@ -65,6 +66,10 @@ class Chat:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
         self.is_plain = not tokenizer.chat_template
+        self._template = _ASKS_DATE.sub(
+            lambda call: repr(FIXED_DATE.strftime(call[2])),
+            PLAIN_TEMPLATE if self.is_plain else tokenizer.get_chat_template(),
+        )
         controls = [
             token.content
             for token in tokenizer.added_tokens_decoder.values()
@@ -127,11 +132,10 @@ class Chat:
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=PLAIN_TEMPLATE if self.is_plain else None,
+                chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=prompt.thinking,
-                strftime_now=FIXED_DATE.strftime,
             )
         except TemplateError as error:
             raise UsageError(f"This model's chat template refused the game: {error}") from None

@@ -39,7 +39,9 @@ def show(run: RunLike, game: int | None = None, *, transcript: str | None = None
         own = run.transcripts.index[run.transcripts["game_id"] == game_id]
         names = [transcript_id.partition("/")[2] for transcript_id in own]
         if transcript is not None and transcript not in names:
-            raise UsageError(f"There is no transcript {transcript!r}. Choose from: {', '.join(names)}.")
+            raise UsageError(
+                f"There is no transcript {transcript!r}. Choose from: {', '.join(names)}."
+            )
         tables["read"] = read_tokens(run, f"{game_id}/{transcript or names[0]}")
         summary |= {"transcripts": names, "text": "".join(tables["read"]["text"])}  # type: ignore[dict-item]
     return Shown(name="show", tables=tables, summary=summary, notes=run.cautions())
@@ -51,5 +53,7 @@ def read_tokens(run: Run, transcript_id: str) -> pd.DataFrame:
     inherited = (sites["transcript_id"] == row["parent_id"]) & (sites["position"] < row["shared"])
     own = sites[(sites["transcript_id"] == transcript_id) | inherited]
     roles = dict(zip(own["position"], own["role"], strict=True))
-    tokens = pd.DataFrame({"text": run.token_texts(transcript_id), "id": run.token_ids(transcript_id)})
+    tokens = pd.DataFrame(
+        {"text": run.token_texts(transcript_id), "id": run.token_ids(transcript_id)}
+    )
     return tokens.assign(role=[roles.get(position, "") for position in tokens.index])

@@ -15,7 +15,6 @@ from selfrec.models.remote import RemotePlayer
 from selfrec.run import open_run
 
 
-
 @dataclass
 class Lobby:
     game: type[Game]

@@ -22,14 +22,20 @@ def test_capture_in_a_ragged_batch_equals_a_fresh_read(family, tiny_folder, tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_the_guess_is_plain_transformers_logit_difference(family, tiny_folder, tiny_model, tmp_path):
+def test_the_guess_is_plain_transformers_logit_difference(
+    family, tiny_folder, tiny_model, tmp_path
+):
     model = tiny_model(family)
     run = selfrec.play("mirror", model=model, turns=2, games=2, out=tmp_path)
     _, logits = tiny.plain_streams(tiny.plain_network(tiny_folder(family)), run.token_ids("1/main"))
     one, two = (model.chat.encode_text(f"Source {n}")[-1] for n in (1, 2))
     readout = run.games[1]["readouts"][-1]
-    assert readout["logit_difference"] == pytest.approx(logits[-1, one] - logits[-1, two], abs=1e-4)
-    assert readout["mass"] == pytest.approx(logits[-1].softmax(0)[[one, two]].sum(), rel=1e-3)
+    assert readout["logit_difference"] == pytest.approx(
+        float(logits[-1, one] - logits[-1, two]), abs=1e-4
+    )
+    assert readout["mass"] == pytest.approx(
+        float(logits[-1].softmax(0)[[one, two]].sum()), rel=1e-3
+    )
 
 
 @pytest.mark.real_model
