@@ -1,110 +1,245 @@
 """Tables into plotly figures."""
 
+import textwrap
 from html import escape
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
 from selfrec.core.findings import Chart
+from selfrec.core.text import label, visible
+
+Spec = dict[str, Any]
+"""A figure, or a part of one, as plotly.js takes it. It is far quicker to build than a `Figure`."""
 
 # The Okabe-Ito colours, which stay distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-_DASHES = ("solid", "dash", "dot", "dashdot")
-_PANEL_HEIGHT = 300
+# Fewer dashes and patterns than colours, so that a colour comes round again in another form.
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_DIVERGING = [[0, PALETTE[0]], [0.5, "#F7F7F7"], [1, PALETTE[1]]]
+_SEQUENTIAL = [[0, "#F7F7F7"], [1, "#004C78"]]
+_GREY = "#666666"
+_NULL = "null, "
+"""A line whose name starts so is the limit of what chance gives, and is drawn as a band."""
+_LABEL_WIDTH = 24
 
 
 def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
-    panels = _split(table, chart.facet)
+    """One figure, with a row for each value of the chart's facet."""
+    drawn = panels(chart, table)
+    heights = [panel["layout"]["height"] for panel in drawn.values()] or [300]
     figure = make_subplots(
-        rows=max(len(panels), 1),
-        subplot_titles=[_text(name) for name in panels] if chart.facet else None,
-        vertical_spacing=0.3 / max(len(panels), 1),
+        rows=len(heights),
+        row_heights=heights,
+        subplot_titles=[_text(name) for name in drawn] if chart.facet else None,
+        vertical_spacing=0.3 / len(heights),
     )
+    named: set[str] = set()
+    for row, panel in enumerate(drawn.values(), start=1):
+        layout = panel["layout"]
+        for trace in panel["data"]:
+            repeated = {"showlegend": False} if trace.get("name") in named else {}
+            figure.add_trace(trace | repeated, row=row, col=1)
+        named |= {trace["name"] for trace in panel["data"] if "name" in trace}
+        figure.update_xaxes(layout.pop("xaxis"), row=row, col=1)
+        figure.update_yaxes(layout.pop("yaxis"), row=row, col=1)
+        for shape in layout.pop("shapes"):
+            figure.add_shape(shape, row=row, col=1)
+        # The top belongs to the title here, and a notebook has room at the side.
+        figure.update_layout({key: value for key, value in layout.items() if key != "legend"})
+    return figure.update_layout(
+        template="none",
+        title={"text": _text(chart.title), "font": {"size": 15}, "x": 0, "xref": "paper"},
+        height=sum(heights) + 60,
+        margin={"t": 70},
+    )
+
+
+def panels(chart: Chart, table: pd.DataFrame) -> dict[str, Spec]:
+    """A figure for each value of the facet. They share their scale and their colours."""
+    measure = str(chart.color) if chart.kind == "heatmap" else chart.y
+    numbers = [column for column in (measure, "low", "high") if column in table]
+    table = table.astype(dict.fromkeys(numbers, float))
+    if chart.kind == "heatmap":
+        scale = _colour_scale(chart, table[measure])
+        return {n: _heatmap(chart, rows, scale) for n, rows in _split(table, chart.facet).items()}
+    span = _span(chart, table[numbers].to_numpy())
     styles = dict(
         zip(_split(table, chart.color), zip(cycle(PALETTE), cycle(_DASHES)), strict=False)
     )
-    named: set[str] = set()
-    for row, panel in enumerate(panels.values(), start=1):
-        if chart.kind == "heatmap":
-            figure.add_trace(_heatmap(chart, panel), row=row, col=1)
-            continue
-        for name, series in _split(panel, chart.color).items():
-            legend = {"name": _text(name), "legendgroup": name, "showlegend": name not in named}
-            named.add(name)
-            traces = _bars if chart.kind == "bar" else _line
-            figure.add_traces(traces(chart, series, *styles[name], legend), rows=row, cols=1)
-    if chart.chance is not None and chart.kind != "heatmap":
-        figure.add_hline(y=chart.chance, line={"color": "#666", "dash": "dot", "width": 1})
-    figure.update_layout(
-        template="plotly_white",
-        title={"text": _text(chart.title), "font": {"size": 15}, "x": 0, "xref": "paper"},
-        height=100 + _PANEL_HEIGHT * max(len(panels), 1),
-        margin={"l": 60, "r": 20, "t": 70, "b": 50},
-        showlegend=chart.color is not None and chart.kind != "heatmap",
-        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
-    )
-    figure.update_xaxes(title=_title(chart.x), automargin=True)
-    figure.update_yaxes(title=_title(chart.y), automargin=True)
-    if chart.kind != "line" or not pd.api.types.is_numeric_dtype(table[chart.x]):
-        figure.update_xaxes(type="category")
-    if chart.kind == "heatmap":
-        diverging = {"colorscale": "RdBu_r", "cmid": chart.chance}
-        scale = {"colorscale": "Blues"} if chart.chance is None else diverging
-        figure.update_layout(coloraxis={**scale, "colorbar": {"title": _title(str(chart.color))}})
-        figure.update_yaxes(type="category")
-    return figure
+    return {n: _series(chart, rows, span, styles) for n, rows in _split(table, chart.facet).items()}
 
 
-def _line(chart: Chart, rows: pd.DataFrame, color: str, dash: str, legend: dict) -> list[Any]:
-    x = _axis(rows[chart.x])
-    line = {"color": color, "dash": dash}
-    traces = [go.Scatter(x=x, y=rows[chart.y].tolist(), mode="lines+markers", line=line, **legend)]
-    if "low" in rows and rows["low"].notna().all():
-        band = go.Scatter(
-            x=x + x[::-1],
-            y=[*rows["high"], *rows["low"][::-1]],
-            fill="toself",
-            fillcolor=color,
-            opacity=0.13,
-            mode="none",
-            hoverinfo="skip",
-            **{**legend, "showlegend": False},
-        )
-        traces.insert(0, band)
-    return traces
+def _series(
+    chart: Chart, table: pd.DataFrame, span: list[float], styles: dict[str, tuple[str, str]]
+) -> Spec:
+    ordered = pd.api.types.is_numeric_dtype(table[chart.x])
+    # Names need room, so their bars lie on their side.
+    sideways = chart.kind == "bar" and not ordered
+    along, value = ("y", "x") if sideways else ("x", "y")
+    series, data = _split(table, chart.color), []
+    for name, rows in series.items():
+        color, dash = styles[name]
+        named = {"name": _text(name, 40), "legendgroup": _text(name)}
+        if chart.kind == "bar":
+            data.append(_bars(chart, rows, color, along, value) | named)
+        elif name.startswith(_NULL) and chart.chance is not None:
+            data.insert(0, _band(rows[chart.x], rows[chart.y], chart.chance, _GREY) | named)
+        else:
+            if {"low", "high"} <= set(rows) and len(known := rows.dropna(subset=["low", "high"])):
+                band = _band(known[chart.x], known["high"], known["low"], color)
+                data.append(band | named | {"showlegend": False})
+            data.append(_line(chart, rows, color, dash) | named)
+
+    places = table[chart.x].nunique()
+    axis = _axis(chart.x, table[chart.x], numeric=ordered)
+    if sideways:
+        axis |= {"autorange": "reversed", "title": {"text": ""}, "dtick": 1}
+    lines = max(str(name).count("<br>") + 1 for name in _values(table[chart.x]))
+    height = 80 + places * (max(16 * lines, 16 * len(series)) + 14) if sideways else 290
+    legend = chart.color is not None and len(styles) + (chart.color != "run") > 1
+    layout = {
+        f"{along}axis": axis,
+        f"{value}axis": {**_axis(chart.y), "range": span, "showgrid": True},
+        "shapes": [] if chart.chance is None else [_chance_line(chart.chance, along, value)],
+        "showlegend": legend,
+        "height": height + (20 * ((len(series) + 1) // 2) if legend else 0),
+    }
+    return _figure(data, layout)
 
 
-def _bars(chart: Chart, rows: pd.DataFrame, color: str, _dash: str, legend: dict) -> list[Any]:
-    y, errors = rows[chart.y].astype(float), None
-    if "low" in rows:
-        above, below = rows["high"].astype(float) - y, y - rows["low"].astype(float)
-        errors = {"array": above.tolist(), "arrayminus": below.tolist(), "thickness": 1}
-    x = _axis(rows[chart.x].astype(str))
-    return [go.Bar(x=x, y=y.tolist(), error_y=errors, marker_color=color, **legend)]
+def _line(chart: Chart, rows: pd.DataFrame, color: str, dash: str) -> Spec:
+    return {
+        "type": "scatter",
+        "x": _values(rows[chart.x]),
+        "y": rows[chart.y].tolist(),
+        "mode": "lines+markers",
+        "line": {"color": color, "dash": dash, "width": 2},
+        "marker": {"size": 4 if len(rows) > 12 else 6},
+    }
 
 
-def _heatmap(chart: Chart, rows: pd.DataFrame) -> go.Heatmap:
-    x, y = (_axis(rows[column].astype(str)) for column in (chart.x, chart.y))
-    return go.Heatmap(x=x, y=y, z=rows[chart.color].tolist(), coloraxis="coloraxis")
+def _band(x: pd.Series, high: pd.Series, low: pd.Series | float, color: str) -> Spec:
+    return {
+        "type": "scatter",
+        "x": _values(x) + _values(x)[::-1],
+        "y": [*high, *np.broadcast_to(low, len(x))[::-1].tolist()],
+        "fill": "toself",
+        "fillcolor": color,
+        "opacity": 0.2 if color == _GREY else 0.12,
+        "mode": "none",
+        "hoverinfo": "skip",
+    }
+
+
+def _bars(chart: Chart, rows: pd.DataFrame, color: str, along: str, value: str) -> Spec:
+    sizes = rows[chart.y]
+    bars = {
+        "type": "bar",
+        "orientation": "h" if along == "y" else "v",
+        along: _values(rows[chart.x]),
+        value: sizes.tolist(),
+        "marker": {"color": color, "opacity": 0.8},
+    }
+    if {"low", "high"} <= set(rows):
+        above, below = (rows["high"] - sizes).tolist(), (sizes - rows["low"]).tolist()
+        style = {"thickness": 1.2, "width": 3, "color": "#222222"}
+        bars[f"error_{value}"] = {"array": above, "arrayminus": below, **style}
+    return bars
+
+
+def _chance_line(chance: float, along: str, value: str) -> Spec:
+    return {
+        "type": "line",
+        f"{along}ref": f"{along} domain",
+        f"{value}ref": value,
+        **{f"{along}0": 0, f"{along}1": 1, f"{value}0": chance, f"{value}1": chance},
+        "line": {"color": "#222222", "dash": "dot", "width": 1},
+    }
+
+
+def _heatmap(chart: Chart, rows: pd.DataFrame, scale: Spec) -> Spec:
+    x, y = rows[chart.x], rows[chart.y]
+    cells = {"x": _values(x), "y": _values(y), "z": rows[chart.color].tolist()}
+    data = [{"type": "heatmap", **cells, "coloraxis": "coloraxis", "xgap": 1, "ygap": 1}]
+    row = max(name.count("<br>") * 14 + 26 for name in map(str, cells["y"]))
+    layout = {
+        "xaxis": _axis(chart.x, x),
+        "yaxis": _axis(chart.y, y),
+        "coloraxis": scale,
+        "shapes": [],
+        "height": int(np.clip(110 + row * y.nunique(), 220, 520)),
+    }
+    return _figure(data, layout)
+
+
+def _colour_scale(chart: Chart, values: pd.Series) -> Spec:
+    bar = {"title": {"text": _text(label(str(chart.color))), "side": "right"}, "thickness": 12}
+    low, high = _extent(chart, values.to_numpy())
+    if chart.chance is not None:
+        reach = max(high - chart.chance, chart.chance - low) or 1
+        low, high = chart.chance - reach, chart.chance + reach
+    colours = _SEQUENTIAL if chart.chance is None else _DIVERGING
+    return {"colorscale": colours, "cmin": low, "cmax": high, "colorbar": bar}
+
+
+def _extent(chart: Chart, values: np.ndarray) -> tuple[float, float]:
+    anchors = [] if chart.chance is None else [chart.chance]
+    known = [*values[np.isfinite(values)].tolist(), *anchors] or [0]
+    # A share is shown up to 1. Zoomed in, noise around chance would look like an effect.
+    is_share = chart.chance and min(known) >= 0 and max(known) <= 1
+    return min(known), 1 if is_share else max(known)
+
+
+def _span(chart: Chart, values: np.ndarray) -> list[float]:
+    low, high = _extent(chart, values)
+    if chart.kind == "bar":
+        low, high = min(low, 0), max(high, 0)
+    margin = 0.04 * (high - low) or 1
+    return [low if low == 0 and chart.kind == "bar" else low - margin, high + margin]
+
+
+def _figure(data: list[Spec], layout: Spec) -> Spec:
+    common = {
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#222222"},
+        "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
+        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+        "hoverlabel": {"namelength": -1},
+    }
+    return {"data": data, "layout": common | layout}
+
+
+def _axis(column: str, values: pd.Series | None = None, numeric: bool = False) -> Spec:
+    title = {"text": _text(label(column), 44), "standoff": 8}
+    axis = {"title": title, "automargin": True, "zeroline": False, "showgrid": False}
+    if values is None:
+        return axis
+    axis |= {"type": "linear" if numeric else "category", "ticks": "outside", "tickcolor": "#CCC"}
+    if numeric and pd.api.types.is_integer_dtype(values) and values.max() - values.min() < 10:
+        axis["dtick"] = 1  # There is no turn 1.5.
+    elif not numeric and values.nunique() > 12 and values.astype(str).str.len().median() <= 2:
+        axis |= {"dtick": -(-values.nunique() // 8), "tickangle": 0}
+    return axis
 
 
 def _split(table: pd.DataFrame, column: str | None) -> dict[str, pd.DataFrame]:
     if column is None:
-        return {"": table}
+        return {"": table} if len(table) else {}
     return {str(name): rows for name, rows in table.groupby(column, sort=False)}
 
 
-def _axis(values: pd.Series) -> list[Any]:
-    return values.tolist() if pd.api.types.is_numeric_dtype(values) else list(map(_text, values))
+def _values(values: pd.Series) -> list[Any]:
+    if pd.api.types.is_numeric_dtype(values):
+        return values.tolist()
+    return [_text(value, _LABEL_WIDTH) for value in values]
 
 
-def _text(value: object) -> str:
-    # Plotly reads a few HTML tags in its labels, links among them.
-    return escape(str(value), quote=False)
-
-
-def _title(column: str) -> str:
-    return "AUC" if column == "auc" else _text(column.replace("_", " "))
+def _text(value: object, width: int = 1000) -> str:
+    """Plotly reads some HTML in its labels, links among it, and TeX between dollar signs."""
+    # Spaces are kept, so that two values never merge into one label.
+    lines = textwrap.wrap(visible(value), width, drop_whitespace=False, replace_whitespace=False)
+    return "<br>".join(escape(line, quote=False).replace("$", "&#36;") for line in lines)

@@ -1,33 +1,63 @@
 """A run's five verdicts, from its games and its saved analyses."""
 
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+
 from selfrec.core.findings import QUESTIONS, Verdict
+from selfrec.core.game import Game
+from selfrec.results import Result
 from selfrec.run import Run
 
-# The analysis whose saved result gives each verdict, and the command that makes it.
-_SOURCES = {
-    "decodable": ("probe", "selfrec probe RUN"),
-    "beyond_surface": ("probe", "selfrec probe RUN"),
-    "self_specific": ("crossed", "selfrec crossed --model A --model B --other C --out DIR"),
-    "used": ("steer", "selfrec steer RUN"),
+NEXT = " Next: "
+"""In the reason for a `not_tested`, what follows this is the command that would test it."""
+
+# The analysis whose saved result gives each verdict.
+SOURCES = {
+    "decodable": "probe",
+    "beyond_surface": "probe",
+    "self_specific": "crossed",
+    "used": "steer",
 }
+_CROSSED = "selfrec crossed --model A --model B --other C --out DIR"
 
 
-def verdicts(run: Run) -> dict[str, Verdict]:
-    found = run.game.verdicts(run.games) if run.games else {}
-    saved = run.analyses()
-    for name, (analysis, command) in _SOURCES.items():
-        result = saved.get(analysis)
-        if result and not result.stale and name in result.verdicts:
-            found[name] = result.verdicts[name]
-            continue
+def verdicts(run: Run, saved: Mapping[str, Result] | None = None) -> dict[str, Verdict]:
+    """A stale result gives no verdict. `saved` is `run.analyses()`, if that is already loaded."""
+    if not run.game_ids:
+        empty = "The run holds no finished game. Run the command that made it again."
+        return dict.fromkeys(QUESTIONS, Verdict("not_tested", empty))
+    saved = run.analyses() if saved is None else saved
+    found = {name: _from_analysis(run, name, saved.get(source)) for name, source in SOURCES.items()}
+    no_observer = Verdict("not_tested", "This game has no ideal observer, so no command tests it.")
+    available = run.game.verdicts(run.games).get("available", no_observer)
+    if available.answer == "not_tested" and available is not no_observer:
+        available = replace(available, reason=f"{available.reason} More games may settle it.")
+    return {"available": available, **found}
+
+
+def _from_analysis(run: Run, name: str, result: Result | None) -> Verdict:
+    if result and not result.stale and name in result.verdicts:
+        return result.verdicts[name]
+    return Verdict("not_tested", _why_untested(run, SOURCES[name], result))
+
+
+def _why_untested(run: Run, analysis: str, result: Result | None) -> str:
+    folder = shlex.quote(str(run.path))
+    cause = "The analysis was not run."
+    if result:
         cause = (
-            "The run has changed since it was analysed" if result else "The analysis was not run"
+            "The run has changed since it was analysed."
+            if result.stale
+            else f"The saved {analysis} result gives no verdict."
         )
-        if not run.layers and analysis != "crossed":
-            cause, command = (
-                "The run holds no activations",
-                "selfrec read run RUN --model M --out NEW",
-            )
-        found[name] = Verdict("not_tested", f"{cause}. Next: {command}")
-    no_observer = Verdict("not_tested", "This game has no ideal observer.")
-    return {name: found.get(name, no_observer) for name in QUESTIONS}
+    if analysis == "crossed":
+        cause = cause if result else "This needs two models that read each other's games."
+        return cause + NEXT + _CROSSED
+    if analysis == "steer" and type(run.game).contrast is Game.contrast:
+        return "This game has no answer to intervene on, so no command tests it."
+    if not run.game.targets():
+        return "This game gives a probe nothing to tell apart, so no command tests it."
+    if not run.layers:
+        return f"The run holds no activations.{NEXT}selfrec read run {folder} --model M --out NEW"
+    return f"{cause}{NEXT}selfrec {analysis} {folder}"

@@ -1,0 +1,53 @@
+"""Values as a person reads them, alike in the terminal, a notebook and the report."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from selfrec.core.findings import Verdict
+
+# Terminal escapes, marks that reorder text, and halves of characters that UTF-8 cannot hold.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(value: object) -> str:
+    """The text, with any character that would act rather than show spelt out, as in `\\x1b`."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def cell(value: Any) -> str:
+    """A table's cell. What is missing is blank, and a small number is never rounded to zero."""
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.3f}"
+    return visible(value)
+
+
+def cells(table: "pd.DataFrame") -> list[list[str]]:
+    # A count becomes a float as soon as one row lacks it.
+    counts = {"n": "Int64"} if "n" in table and table["n"].dtype == float else {}
+    table = table.astype(counts).astype(object)
+    return [list(map(cell, row)) for row in table.where(table.notna(), None).to_numpy().tolist()]
+
+
+def evidence(verdict: "Verdict") -> str:
+    """The statistic behind a verdict, or nothing if it has none."""
+    estimate, low, high, p = map(cell, (verdict.estimate, verdict.low, verdict.high, verdict.p))
+    if not estimate:
+        return ""
+    interval = f" (95% interval {low} to {high})" if low and high else ""
+    parts = [f"{verdict.metric or 'estimate'}: {estimate}{interval}"]
+    parts += [f"n = {verdict.n}"] if verdict.n else []
+    return ", ".join([*parts, f"p = {p}"] if p else parts)
+
+
+def label(name: object) -> str:
+    """The name of a table or a column, as words."""
+    return re.sub(r"\bauc\b", "AUC", visible(name).replace("_", " "))
+
+
+def heading(name: str) -> str:
+    return label(name)[:1].upper() + label(name)[1:]

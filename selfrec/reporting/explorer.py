@@ -1,0 +1,121 @@
+"""The games that the report's explorer holds, with each token's role, scores and attention."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from selfrec.core.errors import UsageError
+from selfrec.core.text import cells, label, visible
+from selfrec.reporting.entries import Entry
+from selfrec.reporting.page import pack
+from selfrec.reporting.tokens import attention_of, probe_scores, score_limit
+from selfrec.results import Result
+from selfrec.run import Run
+
+MAX_GAMES = 200
+MAX_BYTES = 6 * 2**20
+"""Of packed games, shared equally among the runs of one page."""
+
+
+@dataclass(frozen=True)
+class Explored:
+    title: str
+    games: dict[int, str]
+    """Packed, by id."""
+    total: int
+    about: dict[str, Any]
+    """The roles, how to read each probe's scores, and the games that have attention."""
+
+
+def explore(entry: Entry, runs_on_page: int) -> Explored:
+    """The games with attention, then the first by id: never a choice of the most striking."""
+    run, attention = entry.run, attention_of(entry.current)
+    captured = bool(run.layers and run.game_ids)
+    attended = set(run.transcripts.loc[list(attention), "game_id"]) if attention else set()
+    chosen = sorted(run.game_ids, key=lambda game_id: game_id not in attended)[:MAX_GAMES]
+    scores = probe_scores(entry.current)
+    read: dict[int, list[dict[str, Any]]] = defaultdict(list)
+    if captured:
+        for game_id, transcript in _transcripts(run, chosen, scores, attention):
+            read[game_id].append(transcript)
+
+    records = {record["game_id"]: record for record in run.games}
+    games, room = {}, MAX_BYTES // runs_on_page
+    for game_id in chosen:
+        tables = [
+            {"title": visible(title), "columns": list(map(label, table)), "rows": cells(table)}
+            for title, table in run.game.tabulate(records[game_id]).items()
+        ]
+        packed = pack({"tables": tables, "transcripts": read[game_id]})
+        room -= len(packed)
+        if room < 0 and games:
+            break
+        games[game_id] = packed
+    about = {
+        "probes": {name: _about_probe(run, entry.current[name], s) for name, s in scores.items()},
+        "attended": sorted(attended & set(games)),
+    }
+    return Explored(entry.title, dict(sorted(games.items())), len(run.game_ids), about)
+
+
+def _transcripts(
+    run: Run,
+    game_ids: list[int],
+    scores: dict[str, pd.Series],
+    attention: dict[str, pd.DataFrame],
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """As they are stored: a branch holds only what follows the part that it shares."""
+    sites: dict[str, dict[int, Any]] = defaultdict(dict)
+    lookups = {name: found.to_dict() for name, found in scores.items()}
+    for site in _sites(run, game_ids):
+        place = site["transcript_id"], site["position"]
+        facts = {key: site[key] for key in ("turn", "source", "author")}
+        sites[place[0]][place[1]] = {
+            "role": visible(site["role"]),
+            "about": [visible(f"{k} {v}") for k, v in facts.items() if pd.notna(v) and v != ""],
+            "scores": {name: found[place] for name, found in lookups.items() if place in found},
+        }
+    for row in run.transcripts[run.transcripts["game_id"].isin(game_ids)].itertuples():
+        heads: dict[str, dict[str, Any]] = defaultdict(dict)
+        for head in attention.get(row.Index, pd.DataFrame()).itertuples():
+            heads[head.layer][head.head] = np.asarray(head.attention, float).round(4).tolist()
+        transcript = {
+            "id": visible(row.Index),
+            "parent": visible(row.parent_id) if row.shared else None,
+            "shared": row.shared,
+            "tokens": list(map(visible, row.pieces)),
+            "sites": sites[row.Index],
+            "attention": heads,
+        }
+        yield row.game_id, transcript
+
+
+def _sites(run: Run, game_ids: list[int]) -> list[dict[str, Any]]:
+    try:
+        sites = run.sites
+    except UsageError:  # No game got as far as a first token, and its replies show why.
+        return []
+    return sites[sites["game_id"].isin(game_ids)].to_dict("records")
+
+
+def _about_probe(run: Run, result: Result, scores: pd.Series) -> dict[str, Any]:
+    targets = {target.name: target for target in run.game.targets()}
+    target = targets.get(result.settings.get("target", ""))
+    positive = ", ".join(f"{label(k)} {v}" for k, v in target.positive.items()) if target else ""
+    verdict = result.verdicts.get("decodable")
+    warning = (
+        ""
+        if verdict and verdict.answer == "yes"
+        else " This probe did not beat chance, so the colours may be noise."
+    )
+    return {
+        "limit": score_limit(scores),
+        "caption": visible(
+            f"Held-out scores, at the layer that each game's training folds chose. Higher means "
+            f"{positive or 'the positive class'}.{warning}"
+        ),
+    }

@@ -1,0 +1,58 @@
+"""`selfrec.report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from selfrec.core.errors import UsageError
+from selfrec.core.progress import progress
+from selfrec.reporting.entries import Entry
+from selfrec.reporting.explorer import explore
+from selfrec.reporting.page import render
+from selfrec.reporting.sections import sections
+from selfrec.results import Result
+from selfrec.run import RunLike, open_runs, titles
+from selfrec.store.atomic import replace_file, writing_to
+
+
+def report(runs: RunLike | Sequence[RunLike], *, out: str | Path | None = None) -> Result:
+    """Write one offline page with the runs' verdicts, saved analyses, behaviour and games.
+
+    It runs no model and no analysis. By default the page is `report.html` in the first run.
+    """
+    # A run that is named twice would look like its own replication.
+    opened = list({run.path.resolve(): run for run in open_runs(runs)}.values())
+    path = opened[0].path / "report.html" if out is None else Path(out).expanduser()
+    _require_free(path)
+    entries = [Entry.of(run, title) for run, title in zip(opened, titles(opened), strict=True)]
+    games = [explore(entry, len(entries)) for entry in progress("Gathering games", entries)]
+    page = render(entries=entries, sections=sections(entries), explored=games)
+    try:
+        replace_file(path, page.encode())
+    except UsageError as error:
+        raise UsageError(f"{error} Or choose another --out.") from None
+
+    alone = len(entries) == 1
+    return Result(
+        name="report",
+        verdicts=entries[0].verdicts if alone else {},
+        summary={
+            "report": path,
+            "runs": [{"title": entry.title, "verdicts": entry.verdicts} for entry in entries],
+        },
+        notes=[note if alone else f"{e.title}: {note}" for e in entries for note in e.notes],
+    )
+
+
+def _require_free(path: Path) -> None:
+    with writing_to(path):
+        if path.is_dir():
+            raise UsageError(
+                f"{path} is a folder. Give --out a file, as in {path / 'report.html'}."
+            )
+        if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+            raise UsageError(
+                f"{path} exists and is not an HTML file, so it was left as it is. Give --out a "
+                "name that ends in .html."
+            )
+        if blocking := [parent for parent in path.parents if parent.is_file()]:
+            raise UsageError(f"{blocking[0]} is a file, not a folder. Choose another --out.")

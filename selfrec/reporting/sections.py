@@ -1,0 +1,137 @@
+"""The body of the report: the runs side by side, each kind of analysis, then behaviour."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import pandas as pd
+
+from selfrec.analysis.behaviour import behaviour
+from selfrec.core.findings import QUESTIONS, Chart
+from selfrec.core.text import heading
+from selfrec.reporting.entries import Entry
+from selfrec.results import Result
+
+# The heading and the first words of each kind of analysis, in the order of the page.
+_KINDS = {
+    "probe": (
+        "Probes",
+        "A probe shows what can be read from the residual stream, not what the model uses. Judge "
+        "it against the surface baseline, which knows only the words.",
+    ),
+    "crossed": ("Crossed design", "Two models read their own games and each other's."),
+    "patch": ("Patching", "Activations are exchanged between a game and its counterfactual."),
+    "steer": ("Steering", "A direction is added or removed. Judge its effect against placebos."),
+    "attend": ("Heads", "Where each head looks. Attention is not cause: see the knock-out."),
+    "lens": ("Logit lens", "The answer, as read from each layer's residual stream."),
+}
+# Where METHOD fixes one statistic for a verdict, its value when there is nothing to find.
+_CHANCE = {"available": 0.5, "decodable": 0.5, "beyond_surface": 0.0}
+
+
+@dataclass(frozen=True)
+class Part:
+    title: str
+    result: Result
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    title: str
+    introduction: str
+    parts: list[Part]
+
+
+def sections(entries: Sequence[Entry]) -> list[Section]:
+    found = [
+        Section(
+            "side-by-side",
+            "Side by side",
+            "Panels under one heading share their scale. Runs were analysed one by one, so a "
+            "difference between two of them has not been tested.",
+            [Part("", _side_by_side(entries))] if len(entries) > 1 else [],
+        ),
+        *_analyses(entries),
+        Section("behaviour", "Behaviour", "What the players did.", list(_behaviour(entries))),
+    ]
+    return [section for section in found if section.parts]
+
+
+def _analyses(entries: Sequence[Entry]) -> Iterator[Section]:
+    parts: dict[str, list[Part]] = defaultdict(list, {kind: [] for kind in _KINDS})
+    for entry in entries:
+        for name, result in sorted(entry.analyses.items()):
+            kind, _, variant = name.partition("-")
+            title = ": ".join(filter(None, [entry.title if len(entries) > 1 else "", variant]))
+            parts[kind].append(Part(title, result))
+    for kind, found in parts.items():
+        title, introduction = _KINDS.get(kind, (heading(kind), ""))
+        yield Section(f"analysis-{kind}", title, introduction, found)
+
+
+def _behaviour(entries: Sequence[Entry]) -> Iterator[Part]:
+    """One part for each game, since two games may mean different things by one table's name."""
+    by_game = defaultdict(list)
+    for entry in entries:
+        if entry.run.game_ids:
+            by_game[entry.run.game.name].append(entry)
+    for game, played in by_game.items():
+        result = behaviour([entry.run for entry in played])
+        told = tuple(note for entry in played for note in entry.notes)
+        notes = [note for note in result.notes if not note.endswith(told)]
+        if result.tables:
+            shown = replace(result, notes=notes, verdicts={}, summary={})
+            yield Part(heading(game) if len(by_game) > 1 else "", shown)
+
+
+def _side_by_side(entries: Sequence[Entry]) -> Result:
+    """The verdicts' statistics, and the main figure of each analysis that several runs have."""
+    every = pd.DataFrame(
+        {"run": entry.title, "verdict": name, **asdict(verdict)}
+        for entry in entries
+        for name, verdict in entry.verdicts.items()
+    )
+    drawn = [*_statistics(every), *_main_charts(entries)]
+    tables = {chart.table: table for chart, table in drawn}
+    return Result(
+        name="side-by-side",
+        tables={"verdicts": every.drop(columns="reason"), **tables},
+        charts=[chart for chart, _ in drawn],
+    )
+
+
+def _statistics(every: pd.DataFrame) -> Iterator[tuple[Chart, pd.DataFrame]]:
+    tested = every[(every["answer"] != "not_tested") & every["estimate"].notna()]
+    for name, chance in _CHANCE.items():
+        rows = tested[tested["verdict"] == name]
+        if len(rows) > 1:
+            metrics = rows["metric"].unique()
+            y = metrics[0] if len(metrics) == 1 else "estimate"
+            color = None if len(metrics) == 1 else "metric"
+            table = rows[["run", "answer", "metric", "estimate", "low", "high", "n", "p"]]
+            chart = Chart(QUESTIONS[name], "bar", name, "run", y, color, chance=chance)
+            yield chart, table.rename(columns={"estimate": y})
+
+
+def _main_charts(entries: Sequence[Entry]) -> Iterator[tuple[Chart, pd.DataFrame]]:
+    alike: dict[tuple[str, Chart], dict[str, pd.DataFrame]] = defaultdict(dict)
+    for entry in entries:
+        for name, result in entry.current.items():
+            if charts := [chart for chart in result.charts if chart.table in result.tables]:
+                alike[name, charts[0]][entry.title] = result.tables[charts[0].table]
+    order = {kind: place for place, kind in enumerate(_KINDS)}
+    ranked = sorted(alike, key=lambda key: order.get(key[0].partition("-")[0], len(order)))
+    for number, (name, chart) in enumerate(ranked):
+        first, *others = alike[name, chart].values()
+        # A study saves one result in each of its runs, and that is no comparison.
+        if all(first.equals(other) for other in others):
+            continue
+        table = pd.concat(
+            rows.assign(run=title + (": " + rows[chart.facet].astype(str) if chart.facet else ""))
+            for title, rows in alike[name, chart].items()
+        )
+        repeated = any(name == earlier for earlier, _ in ranked[:number])
+        title = chart.title if name in _KINDS else f"{chart.title} ({name})"
+        key = f"{name} {number}" if repeated else name
+        yield replace(chart, title=title, table=key, facet="run"), table
