@@ -13,7 +13,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.messages import Contrast, Transcript
 from selfrec.core.requests import Player, Reply, Request
-from selfrec.core.selection import Target
+from selfrec.core.selection import Selection, Target
 
 T = TypeVar("T")
 
@@ -56,6 +56,7 @@ class Game(BaseModel):
     name: ClassVar[str]
     scripted: ClassVar[Mapping[str, Callable[[], Player]]] = {}
     """The players that `scripted:NAME` can name."""
+    default_games: ClassVar[int] = 64
 
     notes: tuple[str, ...] = ()
     """Cautions from the set-up. Every analysis repeats them."""
@@ -97,6 +98,10 @@ class Game(BaseModel):
     def contrast(self, record: Record, **changes: Any) -> Contrast | None:
         """The game beside a counterfactual, or None if this game offers no choice to read."""
         raise UsageError(f"A {self.name} run has no counterfactuals.")
+
+    def compared_sites(self) -> Selection | None:
+        """Where the reader's seats are compared with each other, at equal role and turn."""
+        return None
 
     def pool(self, games: int) -> tuple["Game", int] | None:
         """Games that the same seats must finish first, and how many of them."""

@@ -84,6 +84,10 @@ class Player(ABC):
         """Its single-token moves, if it has a vocabulary that we can see."""
         return None
 
+    def length(self, request: Request) -> int:
+        """The most tokens that the request and its reply can take, or 0 if we cannot see them."""
+        return 0
+
     def check(self, request: Request) -> None:  # noqa: B027
         """Raise `UsageError` if it could never answer a request like this one."""
 

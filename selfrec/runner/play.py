@@ -16,18 +16,27 @@ from selfrec.models.interventions import Intervention
 from selfrec.models.kv import rows_at_once
 from selfrec.run import Run
 from selfrec.runner.driver import drive
-from selfrec.runner.filling import DEFAULT_BATCH_SIZE, Filling, Shard, appoint, parse_shard
+from selfrec.runner.filling import (
+    DEFAULT_BATCH_SIZE,
+    MAX_GAMES,
+    Filling,
+    Shard,
+    appoint,
+    begin,
+    parse_shard,
+)
 from selfrec.runner.lobby import Lobby
-from selfrec.store.manifest import Identity, Manifest, claim
+from selfrec.store.manifest import Identity, Manifest
 
-MAX_GAMES = 1_000_000
+# A span has a token or more, its word is also read alone, and a choice was made at one position.
+_VECTORS_PER_SPAN = 3
 
 
 def play(
     game: str | type[Game],
     *,
     out: str | Path,
-    games: int = 64,
+    games: int | None = None,
     seed: int = 0,
     layers: LayerChoice = None,
     shard: Shard = None,
@@ -46,10 +55,11 @@ def play(
     resumes the run, and a larger `games` extends it. `layers="none"` keeps no activations.
     `interventions` maps a seat to what is done to its model while it plays.
     """
+    kind = find_game(game) if isinstance(game, str) else game
+    games = kind.default_games if games is None else games
     require_range("--games", games, 1, MAX_GAMES)
     parse_shard(shard)
     rows_at_once(batch_size)
-    kind = find_game(game) if isinstance(game, str) else game
     lobby = Lobby(kind, device, dtype, batch_size, base_url, concurrency, trust_remote_code)
     rules, seats = kind.set_up(lobby, **settings)
     for seat, intervention in (interventions or {}).items():
@@ -59,7 +69,12 @@ def play(
     for note in rules.notes:
         warn(note)
     batch_size = batch_size or _batch_size(rules, seats)
-    _play_into(Path(out).expanduser(), rules, seats, games, seed, layers, shard, batch_size)
+    folder = Path(out).expanduser()
+    if failures := _play_into(folder, rules, seats, games, seed, layers, shard, batch_size):
+        warn(
+            f"{len(failures)} games failed and are not scored. Run the same command again to "
+            f"play them. The first failure: {failures[0].reason}"
+        )
     return Run(out)
 
 
@@ -72,7 +87,7 @@ def _play_into(
     layers: LayerChoice,
     shard: Shard,
     batch_size: int,
-) -> None:
+) -> list[Failure]:
     hooked = {seat: player for seat, player in seats.items() if isinstance(player, HookedPlayer)}
     viewers = [seat for seat in game.viewers() if seat in hooked and layers != "none"]
     reader = hooked[viewers[0]] if viewers else None
@@ -93,15 +108,26 @@ def _play_into(
         else None,
     )
     wanted = Manifest(identity=identity, games=games, player_names=names)
+    shown = [
+        r.prompt for r in game.longest_requests() if r.seat in viewers and seats[r.seat] is reader
+    ]
     if reader:
         wanted.reader_name = reader.name
-        shown = [r for r in game.longest_requests() if seats[r.seat] is reader]
-        wanted.rendered_prompt = reader.model.chat.encode(shown[0].prompt).text if shown else None
-    manifest = claim(folder, wanted)
+        wanted.rendered_prompt = reader.model.chat.encode(shown[0]).text if shown else None
+    spans = sum(len(list(prompt.labelled())) for prompt in shown)
+    manifest = begin(folder, wanted, reader, spans * _VECTORS_PER_SPAN)
 
     pool: dict[int, Record] = {}
     if needed := game.pool(games):
-        _play_into(folder / "pool", needed[0], seats, needed[1], seed, "none", shard, batch_size)
+        # A game draws on the pool games of its own chunk, so each shard plays only its share.
+        pooled, count = needed
+        if failures := _play_into(
+            folder / "pool", pooled, seats, count, seed, "none", shard, batch_size
+        ):
+            raise UsageError(
+                f"{len(failures)} games of the pool failed. {failures[0].reason}\n"
+                "Finished games are kept. Run the same command again to resume."
+            )
         pool = {record["game_id"]: record for record in Run(folder / "pool").games}
 
     def source(ids: Sequence[int]) -> dict[int, Record | Failure]:
@@ -109,7 +135,7 @@ def _play_into(
         return {i: _finished(i, outcome) for i, outcome in drive(deals, seats).items()}
 
     filling = Filling(folder, manifest, game, source, list(seats.values()), reader, batch_size)
-    filling.fill(range(games), shard, f"Playing {game.condition()}")
+    return filling.fill(range(games), shard, f"Playing {game.condition()}")
 
 
 def _batch_size(game: Game, seats: Mapping[str, Player]) -> int:
