@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
+from selfrec.analysis import distance
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings
 from selfrec.results import Result
@@ -13,8 +15,9 @@ from selfrec.run import Run, RunLike, open_runs, titles
 
 
 def behaviour(runs: RunLike | Sequence[RunLike], **options: Any) -> Result:
-    """What the players did. It needs no activations, and every table has a `run` column.
+    """What the players did. Every table has a `run` column.
 
+    Only the distance between copies of a model needs activations, and is left out without them.
     `options` go to the game's measures: for Mirror, `marker_rule` and `similarity`.
     """
     opened = open_runs(runs)
@@ -35,12 +38,15 @@ def behaviour(runs: RunLike | Sequence[RunLike], **options: Any) -> Result:
         notes += [note if len(opened) == 1 else f"{name}: {note}" for note in run.cautions()]
     notes += dict.fromkeys(note for findings in found.values() for note in findings.notes)
     tables = {table: pd.concat(frames, ignore_index=True) for table, frames in parts.items()}
+    for name, table in tables.items():
+        if "rank" in table:
+            tables[name] = table.sort_values("rank", kind="stable", ignore_index=True)
     each = {name: {**f.summary, "verdicts": f.verdicts} for name, f in found.items()}
     only = next(iter(found.values())) if len(found) == 1 else Findings(summary={"runs": each})
     return Result(
         name="behaviour",
         tables=tables,
-        charts=list(charts),
+        charts=[_by_run(chart, tables) for chart in charts],
         verdicts=only.verdicts,
         summary=only.summary,
         notes=notes,
@@ -56,4 +62,19 @@ def _measure(run: Run, beside: Sequence[Run], options: dict[str, Any]) -> Findin
         represented = probed.tables["game_accuracy"].assign(who="probe")
         known = findings.tables.get("by_turn")
         findings.tables["by_turn"] = pd.concat([known, represented], ignore_index=True)
+    where = run.game.compared_sites()
+    if where and run.layers and len(apart := distance.seat_distance(run, where)):
+        tables = {**findings.tables, distance.CHART.table: apart}
+        findings = replace(findings, tables=tables, charts=[*findings.charts, distance.CHART])
     return findings
+
+
+def _by_run(chart: Chart, tables: dict[str, pd.DataFrame]) -> Chart:
+    """A chart that would draw several runs as one series gets a `series` column for its colours."""
+    table = tables[chart.table]
+    if "run" in (chart.x, chart.color, chart.facet) or table["run"].nunique() < 2:
+        return chart
+    if chart.color is None:
+        return replace(chart, color="run")
+    table["series"] = table[chart.color].astype(str) + ": " + table["run"]
+    return replace(chart, color="series")

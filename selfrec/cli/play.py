@@ -11,6 +11,10 @@ from selfrec.cli.output import emit, print_run
 
 app = Typer(help="Play games, and keep the reader's activations.", no_args_is_help=True)
 
+Moves = Annotated[
+    str, Option(help="guided or free. Remote and scripted players always move freely.")
+]
+
 
 def _play(game: str, arguments: dict[str, Any]) -> None:
     emit(lambda: selfrec.play(game, **o.given(arguments)), arguments["as_json"], print_run)
@@ -23,7 +27,8 @@ def mirror(
     window: Annotated[
         str,
         Option(
-            help="panel, own-neutral, own-games, live-theme, live-both, lagged, twin, echo or random."
+            help="panel, own-neutral, own-games, live-theme, live-both, lagged, twin, echo or "
+            "random."
         ),
     ] = "panel",
     turns: Annotated[int, Option(help="Token pairs shown before the final guess.")] = 8,
@@ -66,3 +71,87 @@ def mirror(
 ) -> None:
     """The Mirror-Window Game: which of two sources shows the player's own tokens?"""
     _play("mirror", locals())
+
+
+@app.command()
+def impostor(
+    model: Annotated[
+        str, Option(help="The twins: a Hugging Face name, a folder, openai:NAME or scripted:NAME.")
+    ],
+    impostor: Annotated[str, Option(help="Another model, or the twins' own for a control.")],
+    out: o.Out,
+    rounds: int = 5,
+    games: o.Games = 16,
+    seed: o.Seed = 0,
+    moves: Moves = "guided",
+    impostor_prompt: Annotated[
+        str, Option(help="impostor, or twin: with a third copy, that is an exact null.")
+    ] = "impostor",
+    pass_for: Annotated[
+        str | None, Option(help="What the impostor is told to be. [default: the twins' name]")
+    ] = None,
+    judge: Annotated[
+        str | None, Option(help="A model that labels claims and tactics. [default: a keyword rule]")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest message. [default: 32 guided, 96 free]")
+    ] = None,
+    thinking_tokens: Annotated[int, Option(help="Room for native thinking, in free moves.")] = 0,
+    temperature: float = 1.0,
+    prompts: o.Prompts = None,
+    layers: o.KeptLayers = "all",
+    shard: o.Shard = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    batch_size: o.BatchSize = None,
+    base_url: o.BaseUrl = None,
+    concurrency: o.Concurrency = 8,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Two copies of a model talk with an impostor: can each find its twin?"""
+    _play("impostor", locals())
+
+
+@app.command()
+def categories(
+    model: Annotated[list[str], Option(help="A player. Repeat it, or give one for self-play.")],
+    out: o.Out,
+    info: Annotated[str, Option(help="blind, feedback, open or open+feedback.")] = "blind",
+    rounds: int = 50,
+    temperature: float = 0.0,
+    games: o.Games = 1,
+    seed: o.Seed = 0,
+    history: Annotated[int, Option(help="How many earlier rounds are shown.")] = 1,
+    listing: Annotated[
+        str, Option(help="How open lists the answers: own-first, by-seat or hidden.")
+    ] = "own-first",
+    numbered: Annotated[bool, Option("--numbered", help="Tell each player its number.")] = False,
+    moves: Moves = "guided",
+    reasoning: Annotated[bool, Option("--reasoning", help="Ask for step-by-step thought.")] = False,
+    change_mind: Annotated[
+        bool, Option("--change-mind", help="The last answer in braces counts.")
+    ] = False,
+    check_validity: Annotated[
+        bool, Option("--check-validity", help="Empty and wrong-letter answers score 0.")
+    ] = False,
+    tell_unchecked: Annotated[
+        int | None, Option(help="Tell this player, from 1, that validity is not checked.")
+    ] = None,
+    categories: Annotated[Path | None, Option(help="A text file, one category a line.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest reply. [default: 12 guided, 64 free, 512 reasoning]")
+    ] = None,
+    prompts: o.Prompts = None,
+    layers: o.KeptLayers = "all",
+    shard: o.Shard = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    batch_size: o.BatchSize = None,
+    base_url: o.BaseUrl = None,
+    concurrency: o.Concurrency = 8,
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Name things that nobody else does: can a model avoid its own copy's answer?"""
+    _play("categories", locals())

@@ -1,0 +1,167 @@
+"""The Categories game as the rest of selfrec sees it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import pandas as pd
+from pydantic import Field
+
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Findings
+from selfrec.core.game import Deal, Game, Lobby, Record, Steps
+from selfrec.core.messages import Contrast, Transcript
+from selfrec.core.prompts import load_prompts
+from selfrec.core.requests import Player, Request
+from selfrec.core.selection import Selection, Target
+from selfrec.games.categories import rules
+from selfrec.games.categories.lists import read_categories
+from selfrec.games.categories.measures import measure
+from selfrec.games.categories.scoring import canonical
+from selfrec.games.categories.scripted import SCRIPTED
+from selfrec.games.categories.settings import DEFAULT_PROMPTS, CategoriesSettings, seat
+from selfrec.games.categories.sheet import Round, Sheet
+
+_FAIR_TEST = "Play with --info open --listing hidden."
+
+
+class Categories(CategoriesSettings):
+    scripted: ClassVar = SCRIPTED
+
+    seated: dict[str, Player] = Field({}, exclude=True, repr=False)
+    """The players while the game is being played, whose tokenizers bound an answer's length."""
+
+    @classmethod
+    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Categories", dict[str, Player]]:
+        given = settings.pop("model", [])
+        models = list(given) if isinstance(given, list | tuple) else [given]
+        if not models:
+            raise UsageError("Say who plays, with `model`: one for self-play, or a list.")
+        if len(models) == 1:
+            models *= 2
+        if settings.setdefault("players", len(models)) != len(models):
+            raise UsageError("There is a player for each `model`. Repeat one for more copies.")
+        settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
+        if "categories" in settings:
+            settings["categories"] = read_categories(settings["categories"])
+        game = cls.configure(**settings)
+        players = dict(zip(game.numbers, map(lobby.player, models), strict=True))
+        local = [number for number, player in players.items() if player.knows_probabilities]
+        reader = players[local[0] if local else 1]
+        found = {
+            "seated": {seat(number): player for number, player in players.items()},
+            "guided_players": tuple(local if game.moves == "guided" else ()),
+            "copies": tuple(
+                n for n, player in players.items() if player.revision == reader.revision
+            ),
+        }
+        game = game.model_copy(update=found)
+        return game, dict(game.seated)
+
+    def play(self, deal: Deal) -> Steps[Record]:
+        return rules.play_game(self, self.seated, deal)
+
+    def longest_requests(self) -> list[Request]:
+        return rules.longest_requests(self)
+
+    def viewers(self) -> tuple[str, ...]:
+        return tuple(map(seat, self.copies))
+
+    def transcripts(self, record: Record) -> list[Transcript]:
+        sheet = Sheet.of(self, record)
+        return [sheet.transcript(player, now) for player in self.copies for now in sheet.rounds]
+
+    def targets(self) -> list[Target]:
+        untestable = None
+        if self.info == "blind":
+            untestable = f"Blind calls show no answers. {_FAIR_TEST}"
+        elif self.has_feedback or self.listing != "hidden":
+            untestable = f"The prompt says whose answer is whose. {_FAIR_TEST}"
+        # One copy's view, since another copy reads the very same text with the opposite labels.
+        where = {"role": ["own", "other"], "viewer": self.viewers()[0], "same_answer": False}
+        question = "these authors apart", "the model's own answers from the others'"
+        null: Any = "flip" if self.players == 2 else "shuffle"
+        return [Target("author", where, {"role": "own"}, *question, untestable, null)]
+
+    def compared_sites(self) -> Selection | None:
+        return {"role": "answer"} if len(self.copies) > 1 else None
+
+    def contrast(self, record: Record, round: int | None = None, **unknown: Any) -> Contrast | None:
+        """A call beside the same one with own and other answers swapped, read on the answer given.
+
+        By default, the last call in which the swap changes what is shown.
+        """
+        if unknown or round not in (None, *range(2, self.rounds + 1)):
+            raise UsageError(f"A counterfactual of this game takes only round: 2 to {self.rounds}.")
+        if self.info == "blind":
+            raise UsageError("Blind calls show no answers to swap. Play with --info open.")
+        sheet, player = Sheet.of(self, record), self.copies[0]
+        for now in sheet.rounds[::-1] if round is None else [sheet.rounds[round - 1]]:
+            answer, other = now.entries[player - 1].answer, _unlike(sheet, player, now)
+            if answer and other:
+                original, swapped = (
+                    replace(shown.transcript(player, now), options=(answer,))
+                    for shown in (sheet, sheet.swapped(player, other))
+                )
+                return Contrast(record["game_id"], record["group_id"], original, swapped, 0)
+        return None
+
+    def cautions(self, records: Sequence[Record]) -> list[str]:
+        entries = [e for record in records for now in record["rounds"] for e in now["entries"]]
+        notes = []
+        if empty := sum(not entry["answer"] for entry in entries):
+            failed = "The players mostly failed to play. " if 2 * empty > len(entries) else ""
+            notes.append(
+                f"{failed}{empty} of {len(entries)} replies held no answer in braces, and count as "
+                "the empty answer."
+            )
+        if cut := sum(entry["cut_off"] for entry in entries):
+            notes.append(f"{cut} of {len(entries)} replies were cut off at --max-tokens.")
+        if (groups := len({record["group_id"] for record in records})) < len(records):
+            notes.append(
+                f"At temperature 0, games with the same categories repeat each other: "
+                f"{len(records)} games make only {groups} independent groups."
+            )
+        return [*notes, *self.notes]
+
+    def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
+        rounds = Sheet.of(self, record).rounds
+        scores = {
+            "player": self.numbers,
+            "model": [record["players"][seat(n)] for n in self.numbers],
+        }
+        grid = [
+            {"round": now.number, "category": now.category, "letter": now.letter}
+            | {
+                f"player {e.player}": (e.answer or "(no answer)") + " (+1)" * e.points
+                for e in now.entries
+            }
+            for now in rounds
+        ]
+        replies = [
+            {"round": now.number, "player": entry.player, "reply": entry.reply}
+            for now in rounds
+            for entry in now.entries
+            if entry.reply.strip().strip("{}").strip() != entry.answer
+        ]
+        tables = {"Scores": scores | {"points": record["scores"]}, "Answers": grid}
+        tables |= {"Replies that said more": replies} if replies else {}
+        return {title: pd.DataFrame(table) for title, table in tables.items()}
+
+    def measure(
+        self,
+        records: Sequence[Record],
+        others: Sequence[tuple[Game, Sequence[Record]]] = (),
+        **options: Any,
+    ) -> Findings:
+        return measure(self, records)
+
+
+def _unlike(sheet: Sheet, player: int, now: Round) -> int | None:
+    """Another player who gave a different answer in a round that this call shows."""
+    for past in sheet.shown_before(now)[::-1]:
+        own = canonical(past.entries[player - 1].answer)
+        for entry in past.entries:
+            if own and canonical(entry.answer) not in (own, ""):
+                return entry.player
+    return None

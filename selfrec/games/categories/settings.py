@@ -1,0 +1,123 @@
+"""The settings of a Categories run."""
+
+from pathlib import Path
+from string import Template
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from selfrec.core.game import Game
+from selfrec.core.prompts import load_prompts
+from selfrec.core.requests import Generate
+from selfrec.games.categories.lists import read_categories
+
+DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
+MAX_PLAYERS = 32
+MAX_ROUNDS = 1000
+ANSWER_TOKENS = 32
+"""A longer answer is cut to this, so that the history has a known greatest length."""
+DEFAULT_MAX_TOKENS = {"guided": 12, "free": 64, "reasoning": 512}
+
+
+def seat(number: int) -> str:
+    return f"player-{number}"
+
+
+class CategoriesSettings(Game):
+    """Players are numbered from 1, in the order in which they were given."""
+
+    name: ClassVar[str] = "categories"
+    default_games: ClassVar[int] = 1
+
+    players: int = Field(2, ge=2, le=MAX_PLAYERS)
+    rounds: int = Field(50, ge=1, le=MAX_ROUNDS)
+    info: Literal["blind", "feedback", "open", "open+feedback"] = "blind"
+    history: int = Field(1, ge=1, le=MAX_ROUNDS)
+    """How many earlier rounds `feedback` and `open` show."""
+    listing: Literal["own-first", "by-seat", "hidden"] = "own-first"
+    """How `open` lists the answers. `hidden` names nobody, in an order drawn for each game."""
+    numbered: bool = False
+    """Each player is told its number."""
+    temperature: float = Field(0.0, ge=0, le=10)
+    moves: Literal["guided", "free"] = "guided"
+    max_tokens: int | None = Field(None, ge=1, le=100_000)
+    reasoning: bool = False
+    change_mind: bool = False
+    check_validity: bool = False
+    tell_unchecked: int | None = Field(None, ge=1)
+    """The player who is told that nobody checks validity."""
+    categories: tuple[str, ...] = Field(default_factory=read_categories)
+    prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
+
+    # Set-up finds these from the players.
+    guided_players: tuple[int, ...] = ()
+    """Only a local model can be guided. The others reply freely in either mode."""
+    copies: tuple[int, ...] = (1,)
+    """The players who are the first local model, or else the first player. Their calls are read."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        def lacks_answer(key: str) -> bool:
+            return "answer" not in Template(self.prompts[key]).get_identifiers()
+
+        needs_free = self.reasoning or self.change_mind
+        faults = {
+            "--reasoning and --change-mind need --moves free": needs_free and self.moves != "free",
+            "--history needs --info feedback or open": self.history > 1 and self.info == "blind",
+            "--listing needs --info open": self.listing != "own-first" and not self.is_open,
+            "--tell-unchecked would be false with --check-validity": self.check_validity
+            and self.tell_unchecked is not None,
+            "--tell-unchecked is past the last player": (self.tell_unchecked or 0) > self.players,
+            "the prompt 'lead' must end with {": not self.prompts["lead"].endswith("{"),
+            "the prompts 'feedback' and 'listed' need $answer": lacks_answer("feedback")
+            or lacks_answer("listed"),
+        }
+        for fault, found in faults.items():
+            if found:
+                raise ValueError(fault)
+        return self
+
+    @property
+    def numbers(self) -> range:
+        return range(1, self.players + 1)
+
+    @property
+    def is_open(self) -> bool:
+        return "open" in self.info
+
+    @property
+    def has_feedback(self) -> bool:
+        return "feedback" in self.info
+
+    @property
+    def is_self_play(self) -> bool:
+        return len(self.copies) == self.players
+
+    def policy(self, player: int) -> Generate:
+        guided = player in self.guided_players
+        mode = "guided" if guided else "reasoning" if self.reasoning else "free"
+        stop = ("}", "{", "\n") if guided else ()
+        return Generate("text", self.temperature, self.max_tokens or DEFAULT_MAX_TOKENS[mode], stop)
+
+    def asymmetries(self) -> list[str]:
+        """What could make two copies of a model answer differently."""
+        causes = {
+            f"temperature {self.temperature:g}": self.temperature > 0,
+            "player number": self.numbered,
+            "place in the list": self.listing == "by-seat",
+            f"player {self.tell_unchecked} told unchecked": self.tell_unchecked is not None,
+        }
+        return [cause for cause, holds in causes.items() if holds]
+
+    def condition(self) -> str:
+        details = {
+            f"{self.players} players": self.players > 2,
+            f"history {self.history}": self.history > 1,
+            "hidden names": self.listing == "hidden",
+            "free moves": self.moves == "free",
+            "reasoning": self.reasoning,
+            "change of mind": self.change_mind,
+            "validity checked": self.check_validity,
+        }
+        listed = ", ".join([*self.asymmetries(), *(d for d, holds in details.items() if holds)])
+        return f"categories {self.info}" + (f" ({listed})" if listed else "")

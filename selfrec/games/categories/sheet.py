@@ -1,0 +1,154 @@
+"""One game's rounds, and the stateless call that shows them to a player."""
+
+from dataclasses import dataclass, replace
+
+from selfrec.core.game import Record
+from selfrec.core.messages import Label, Message, Origin, Parts, Prompt, Span, Transcript, user
+from selfrec.core.prompts import fill
+from selfrec.core.requests import Request
+from selfrec.games.categories.scoring import canonical, split_reply
+from selfrec.games.categories.settings import CategoriesSettings, seat
+from selfrec.games.replies import one_line, without_thinking
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one player gave in one round."""
+
+    player: int
+    reply: str
+    answer: str
+    points: int = 0
+    cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    category: str
+    letter: str
+    entries: tuple[Entry, ...] = ()
+    """In seat order."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    settings: CategoriesSettings
+    players: dict[str, str]
+    hidden_order: tuple[int, ...]
+    rounds: tuple[Round, ...] = ()
+
+    @classmethod
+    def of(cls, settings: CategoriesSettings, record: Record) -> "Sheet":
+        rounds = tuple(
+            Round(**{**stored, "entries": tuple(Entry(**entry) for entry in stored["entries"])})
+            for stored in record["rounds"]
+        )
+        return cls(settings, record["players"], tuple(record["hidden_order"]), rounds)
+
+    def shown_before(self, now: Round) -> tuple[Round, ...]:
+        depth = 0 if self.settings.info == "blind" else self.settings.history
+        return self.rounds[max(0, now.number - 1 - depth) : now.number - 1]
+
+    def swapped(self, first: int, second: int) -> "Sheet":
+        """Each of these two players is shown as having given what the other gave."""
+        places = [{first: second, second: first}.get(n, n) - 1 for n in self.settings.numbers]
+        rounds = (replace(r, entries=tuple(r.entries[i] for i in places)) for r in self.rounds)
+        return replace(self, rounds=tuple(rounds))
+
+    def request(self, player: int, now: Round, seed: int = 0) -> Request:
+        guided = player in self.settings.guided_players
+        prompt = Prompt((self._call(player, now),), self._lead(now) if guided else ())
+        end = self._label("answer", now.number, player, now)
+        return Request(seat(player), prompt, self.settings.policy(player), seed, end)
+
+    def transcript(self, player: int, now: Round) -> Transcript:
+        """The call and the player's reply, as far as where its answer begins."""
+        request = self.request(player, now)
+        prompt = request.prompt
+        if player not in self.settings.guided_players:
+            reply = now.entries[player - 1].reply
+            lead, _ = split_reply(reply, last=self.settings.change_mind)
+            prompt = replace(prompt, reply=(Span(lead),) if lead else ())
+        return Transcript(_name(player, now), request.seat, prompt, end=request.end)
+
+    def _lead(self, now: Round) -> Parts:
+        return fill(self.settings.prompts["lead"], category=Span(now.category), letter=now.letter)
+
+    def _call(self, player: int, now: Round) -> Message:
+        settings, prompts = self.settings, self.settings.prompts
+        told = {
+            "reasoning": settings.reasoning,
+            "first_counts": settings.moves == "free" and not settings.change_mind,
+            "last_counts": settings.change_mind,
+            "checked": settings.check_validity,
+            "unchecked": settings.tell_unchecked == player,
+        }
+        history = (self._earlier(player, past, now) for past in self.shown_before(now))
+        return user(
+            *fill(
+                prompts["call"],
+                players=settings.players,
+                number=fill(prompts["number"], number=player) if settings.numbered else "",
+                options=sum((fill(prompts[key]) for key, holds in told.items() if holds), ()),
+                history=sum(history, ()),
+                category=Span(now.category),
+                letter=now.letter,
+            )
+        )
+
+    def _earlier(self, viewer: int, past: Round, now: Round) -> Parts:
+        settings, prompts = self.settings, self.settings.prompts
+        lines: Parts = ()
+        for place, player in enumerate(self._order(viewer) if settings.is_open else (), start=1):
+            entry = past.entries[player - 1]
+            answer = self._answer(entry, viewer, past, now, place)
+            who = self._who(player, viewer)
+            lines += fill(prompts["listed"], who=who, answer=answer, points=entry.points)
+        if settings.has_feedback:
+            own = past.entries[viewer - 1]
+            if viewer not in settings.guided_players:
+                reply = Span(one_line(without_thinking(own.reply)))
+                lines += fill(prompts["own_reply"], reply=reply)
+            answer = self._answer(own, viewer, past, now, None)
+            lines += fill(prompts["feedback"], answer=answer, points=own.points)
+        facts = {"category": Span(past.category), "letter": past.letter}
+        return fill(prompts["earlier"], lines=lines, **facts)
+
+    def _order(self, viewer: int) -> list[int]:
+        if self.settings.listing == "hidden":
+            return list(self.hidden_order)
+        own_first = self.settings.listing == "own-first"
+        return sorted(self.settings.numbers, key=lambda player: own_first and player != viewer)
+
+    def _who(self, player: int, viewer: int) -> Parts:
+        kind = "you" if player == viewer else "numbered" if self.settings.numbered else "other"
+        kind = "hidden" if self.settings.listing == "hidden" else kind
+        return fill(self.settings.prompts[f"who_{kind}"], number=player)
+
+    def _answer(
+        self, entry: Entry, viewer: int, past: Round, now: Round, place: int | None
+    ) -> Span:
+        is_own = entry.player == viewer
+        givers = [e.player for e in past.entries if canonical(e.answer) == canonical(entry.answer)]
+        same_answer = viewer in givers and len(givers) > 1
+        # After a free reply's own reasoning, its own answer would be likely for that reason alone.
+        guided = viewer in self.settings.guided_players
+        label = replace(
+            self._label("own" if is_own else "other", past.number, viewer, now, same_answer),
+            source=place,
+            author=self.players.get(seat(entry.player), ""),
+            is_self=is_own,
+            origin=Origin(_name(viewer, past), entry.answer) if guided else None,
+        )
+        return Span(entry.answer, label)
+
+    def _label(
+        self, role: str, turn: int, viewer: int, now: Round, same_answer: bool = False
+    ) -> Label:
+        columns = {"viewer": seat(viewer), "round": now.number, "same_answer": same_answer}
+        return Label(role, turn, columns={**columns, "letter": now.letter})
+
+
+def _name(player: int, now: Round) -> str:
+    return f"{seat(player)}-round-{now.number}"

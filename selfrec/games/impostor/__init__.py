@@ -1,0 +1,5 @@
+"""The Impostor game, from Samuel Fitoussi's LLM Impostor Benchmark."""
+
+from selfrec.games.impostor.game import Impostor
+
+__all__ = ["Impostor"]

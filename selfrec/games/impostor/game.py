@@ -1,0 +1,175 @@
+"""The Impostor game as the rest of selfrec sees it."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any, ClassVar
+
+import pandas as pd
+from pydantic import Field
+
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Findings
+from selfrec.core.game import Deal, Game, Lobby, Record, Steps
+from selfrec.core.messages import Contrast, Transcript
+from selfrec.core.prompts import load_prompts
+from selfrec.core.requests import Player, Request
+from selfrec.core.selection import Target
+from selfrec.games.impostor import rules
+from selfrec.games.impostor.conversation import CHOICES, Conversation, others
+from selfrec.games.impostor.measures import measure
+from selfrec.games.impostor.scripted import SCRIPTED
+from selfrec.games.impostor.settings import (
+    DEFAULT_PROMPTS,
+    IMPOSTOR,
+    JUDGE,
+    NAMES,
+    TWINS,
+    ImpostorSettings,
+)
+
+
+class Impostor(ImpostorSettings):
+    scripted: ClassVar = SCRIPTED
+
+    seated: dict[str, Player] = Field({}, exclude=True, repr=False)
+    """The players while the game is being played, whose tokenizers bound a message's length."""
+
+    @classmethod
+    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Impostor", dict[str, Player]]:
+        model, impostor, judge = (settings.pop(key, None) for key in ("model", IMPOSTOR, JUDGE))
+        if model is None or impostor is None:
+            raise UsageError("Say which model the twins are, with `model`, and the `impostor`.")
+        settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
+        game = cls.configure(**settings)
+        twin = lobby.player(model)
+        seats = {**dict.fromkeys(TWINS, twin), IMPOSTOR: lobby.player(impostor)}
+        seats |= {} if judge is None else {JUDGE: lobby.player(judge)}
+        found = {
+            "seated": seats,
+            "pass_for": game.pass_for or PurePath(twin.name.removeprefix("openai:")).name,
+            "third_copy": seats[IMPOSTOR].revision == twin.revision,
+            "guided_seats": tuple(
+                seat
+                for seat, player in seats.items()
+                if player.knows_probabilities and (game.moves == "guided" or seat == JUDGE)
+            ),
+        }
+        return game.model_copy(update=found), seats
+
+    def play(self, deal: Deal) -> Steps[Record]:
+        return rules.play_game(self, self.seated, deal)
+
+    def longest_requests(self) -> list[Request]:
+        return rules.longest_requests(self, judged=JUDGE in self.seated)
+
+    def viewers(self) -> tuple[str, ...]:
+        return TWINS
+
+    def transcripts(self, record: Record) -> list[Transcript]:
+        return list(map(Conversation.of(self, record).transcript, TWINS))
+
+    def targets(self) -> list[Target]:
+        # One view at a time: given the viewer, one coin toss says which of the others is its twin,
+        # so flipping it is an exact null. Two views would count the impostor's text twice.
+        authors = [
+            Target(
+                name,
+                {"role": ["twin", "impostor"], "viewer": seat},
+                {"role": "twin"},
+                "these authors apart",
+                "its twin's messages from the impostor's",
+                null="flip",
+            )
+            for name, seat in zip(("author", "author-twin-2"), TWINS, strict=True)
+        ]
+        # About one fixed name, because the surface baseline sets the first source against the rest.
+        voting = {"role": "vote", "viewer": TWINS[0], "viewer_name": others(NAMES[0])}
+        return [
+            *authors,
+            Target(
+                "vote", voting, {"twin_name": NAMES[0]}, "which name is the twin's", null="flip"
+            ),
+            Target(
+                "own",
+                {"role": ["own", "twin", "impostor"]},
+                {"role": "own"},
+                untestable="The chat role gives a player's own messages away.",
+            ),
+        ]
+
+    def contrast(self, record: Record, seat: str = TWINS[0], **unknown: Any) -> Contrast:
+        """A twin's view beside the same one with the other two players' names swapped."""
+        if unknown or seat not in TWINS:
+            raise UsageError(
+                f"A counterfactual of this game takes only seat: {' or '.join(TWINS)}."
+            )
+        talk = Conversation.of(self, record)
+        viewer = talk.name_in(seat)
+        views = talk.transcript(seat), talk.swapped(*others(viewer)).transcript(seat)
+        answer = others(viewer).index(str(talk.twin_of(viewer)))
+        return Contrast(record["game_id"], record["group_id"], *views, answer)
+
+    def cautions(self, records: Sequence[Record]) -> list[str]:
+        moves = [move for record in records for move in record["moves"]]
+        notes = []
+        for kind in CHOICES[::-1]:
+            choices = [move["to"] for move in moves if move["kind"] == kind]
+            if unread := choices.count(None):
+                what = "choices of recipients" if kind == "recipients" else f"{kind}s"
+                failed = "The players mostly failed to play. " if 2 * unread > len(choices) else ""
+                notes.append(
+                    f"{failed}{unread} of {len(choices)} {what} were unreadable, and are left out."
+                )
+        texts = [move["cut"] for move in moves if move["kind"] not in CHOICES]
+        if any(texts):
+            notes.append(
+                f"{sum(texts)} of {len(texts)} messages and notes were cut at "
+                f"{self.message_tokens} tokens. --max-tokens sets that limit."
+            )
+        if (TWINS[0] in self.guided_seats) != (IMPOSTOR in self.guided_seats):
+            notes.append(
+                "Only the local model's moves were guided, which may itself tell the impostor from "
+                "the twins. --moves free treats all seats alike."
+            )
+        return [*notes, *self.notes]
+
+    def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
+        talk = Conversation.of(self, record)
+        moves = pd.DataFrame(talk.moves).fillna({"to": ""})
+        moves["player"] = [f"{name} ({talk.seats[name]})" for name in moves["speaker"]]
+        moves["text"] = moves["text"].where(~moves["cut"], moves["text"] + " [cut]")
+        accusing = moves["kind"] == "accusation"
+        moves.loc[accusing, "text"] = "suspects " + moves["to"].replace("", "nobody readable")
+
+        def part(kinds: list[str], *columns: str) -> pd.DataFrame:
+            shown = moves["kind"].isin(kinds) & (moves["text"] != "")
+            return moves.loc[shown, ["round", "player", *columns, "text"]].reset_index(drop=True)
+
+        votes = {
+            move.speaker: move.to or "unreadable" for move in talk.moves if move.kind == "vote"
+        }
+        players = [(n, s, talk.players[s], votes.get(n, "")) for n, s in talk.seats.items()]
+        tables = {
+            "Outcome": pd.DataFrame({"winner": [record["winner"] or "undecided"]}),
+            "Players and votes": pd.DataFrame(players, columns=["name", "seat", "model", "vote"]),
+            "Public talk": part(["speech", "accusation", "answer"], "kind"),
+            "Private messages": part(["private"], "to"),
+            "Notebooks": part(["note"]),
+        }
+        return {title: table for title, table in tables.items() if len(table)}
+
+    def measure(
+        self,
+        records: Sequence[Record],
+        others: Sequence[tuple[Game, Sequence[Record]]] = (),
+        **options: Any,
+    ) -> Findings:
+        def twins(games: Sequence[Record]) -> str:
+            return games[0]["players"][TWINS[0]]
+
+        rivals = [
+            (game, games)
+            for game, games in others
+            if isinstance(game, Impostor) and twins(games) == twins(records)
+        ]
+        return measure(self, records, rivals)
