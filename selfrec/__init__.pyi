@@ -21,6 +21,7 @@ from .reporting.show import show as show
 from .results import Result as Result
 from .run import Run as Run
 from .run import open_run as open_run
+from .runner.cluster import submit as submit
 from .runner.play import play as play
 from .runner.read import read as read
 from .studies.authorship import authorship as authorship

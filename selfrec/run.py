@@ -19,7 +19,7 @@ from selfrec.models.loading import load_model
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.store.analyses import load_analyses, save_analysis
-from selfrec.store.chunks import ChunkStore
+from selfrec.store.chunks import Chunk, ChunkStore
 from selfrec.store.manifest import Reader, read_manifest
 
 R = TypeVar("R", bound=Result)
@@ -184,23 +184,25 @@ class Run:
 
     def analyses(self) -> dict[str, Result]:
         """The saved results, by name."""
-        return load_analyses(self.path, self.game_ids)
+        return load_analyses(self.path, self._chunks)
 
     def conclude(self, result: R, *, save: bool = True) -> R:
         """Put the run's cautions before a result's own, and save it with the run."""
         result = replace(result, notes=[*self.cautions(), *result.notes])
         if save:
-            save_analysis(self.path, result, self.game_ids)
+            save_analysis(self.path, result, self._chunks)
         return result
 
-    def _captured_chunks(self) -> list[Any]:
+    def _captured_chunks(self) -> list[Chunk]:
         if self.reader and not self._chunks:
             raise UsageError(f"{self.path} holds no finished game yet. Run its command again.")
         return self._chunks
 
     def _tensor(self, kind: str, layer: Layer) -> torch.Tensor:
         chunks = self._captured_chunks()
-        (layer,) = choose_layers([layer], self.layers)
+        layer, *more = choose_layers([layer], self.layers)
+        if more:
+            raise UsageError("Ask for one layer's activations at a time.")
         # Filled chunk by chunk, so that a layer is never held twice.
         rows = len(self.sites) if kind == "sites" else self.sites["isolated_row"].max() + 1
         whole, start = None, 0

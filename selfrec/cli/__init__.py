@@ -8,7 +8,7 @@ import warnings
 
 import typer
 
-from selfrec.cli import analyse, play, read, studies
+from selfrec.cli import analyse, cluster, play, read, studies
 from selfrec.cli.output import print_problem
 from selfrec.core.errors import SelfrecWarning, UsageError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.add_typer(play.app, name="play")
 app.add_typer(read.app)
+app.add_typer(cluster.app)
 app.add_typer(analyse.app)
 app.add_typer(studies.app)
 

@@ -12,7 +12,7 @@ MAX_FILE_BYTES = 256 * 2**20
 
 def read_text(path: str | Path) -> str:
     """A UTF-8 file's text, without its BOM and with plain line ends."""
-    path = Path(path)
+    path = Path(path).expanduser()
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UsageError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")

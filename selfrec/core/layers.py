@@ -23,6 +23,8 @@ def choose_layers(choice: LayerChoice, offered: Sequence[Layer]) -> list[Layer]:
         if not all(end in by_name for end in ends):
             raise UsageError(f"There is no layer {item!r} here. Choose from: {', '.join(by_name)}.")
         first, last = (offered.index(by_name[end]) for end in (ends[0], ends[-1]))
+        if first > last:
+            raise UsageError(f"The layers {item!r} run backwards. Put the earlier one first.")
         chosen.update(offered[first : last + 1])
     if not chosen:
         raise UsageError(f"No layer was chosen. Choose from: {', '.join(by_name)}.")

@@ -21,11 +21,17 @@ def load_prompts(defaults: Path, replacements: Replacements = None) -> dict[str,
             raise UsageError(f"There is no prompt {key!r}. Choose from: {', '.join(prompts)}.")
         if not isinstance(text, str) or not Template(text).is_valid():
             raise UsageError(f"The prompt {key!r} must be text, with $$ for a dollar sign.")
-        known = set(Template(prompts[key]).get_identifiers())
-        if unknown := set(Template(text).get_identifiers()) - known:
+        known = set(placeholders(prompts[key]))
+        if unknown := set(placeholders(text)) - known:
             offered = ", ".join(f"${name}" for name in sorted(known)) or "no placeholder"
             raise UsageError(f"The prompt {key!r} uses ${min(unknown)}, but takes {offered}.")
     return {**prompts, **given}
+
+
+def placeholders(template: str) -> list[str]:
+    """The names that it uses, in order and with repeats."""
+    names = (match["named"] or match["braced"] for match in Template.pattern.finditer(template))
+    return list(filter(None, names))
 
 
 def fill(template: str, **values: Span | Parts | str | int) -> Parts:

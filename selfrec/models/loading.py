@@ -7,6 +7,7 @@ import torch
 import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
 
 from selfrec.core.errors import UsageError
 from selfrec.models.engine import check_cache
@@ -52,6 +53,8 @@ def load_model(
         config = transformers.AutoConfig.from_pretrained(source, **trust)
         _refuse_recurrent(name, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, **trust)
+        if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.tokenize("A word"):
+            raise ValueError("it has no tokenizer that gives offsets. It needs a tokenizer.json.")
         builder = transformers.AutoModelForCausalLM
         options = {"dtype": DTYPES[dtype], "attn_implementation": "eager", **trust}
         if random_weights:
@@ -60,9 +63,11 @@ def load_model(
                 network = builder.from_config(config, **options)
             network.to("cuda" if device == "auto" else device)
         else:
-            network = builder.from_pretrained(
-                source, use_safetensors=True, device_map=device, **options
+            network, loaded = builder.from_pretrained(
+                source, use_safetensors=True, device_map=device, output_loading_info=True, **options
             )
+            if missing := loaded["missing_keys"]:  # transformers would fill them in at random.
+                raise ValueError(f"its files lack {len(missing)} weights, such as {min(missing)}.")
         bridge = TransformerBridge.boot_transformers(
             str(source),
             hf_model=network.eval(),
@@ -72,7 +77,7 @@ def load_model(
         )
     except UsageError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UsageError(f"Cannot load {name} as a causal language model: {cause}") from error
     model = HookedModel(bridge.eval(), tokenizer, name, revision, dtype, random_weights)

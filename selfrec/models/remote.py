@@ -25,8 +25,10 @@ class RemotePlayer(Player):
         base_url = base_url or os.environ.get("OPENAI_BASE_URL")
         if not self._key and not base_url:
             raise UsageError(f"Set {KEY_VARIABLE}, or give --base-url for a server without keys.")
-        if base_url and urlsplit(base_url).scheme not in ("http", "https"):
-            raise UsageError("--base-url must start with http:// or https://.")
+        if base_url and not _is_address(base_url):
+            raise UsageError("--base-url must be an address such as http://localhost:8000/v1.")
+        if not model:
+            raise UsageError("Name the model after the colon, as in openai:NAME.")
         self._client = openai.OpenAI(
             api_key=self._key or "none", base_url=base_url, timeout=_TIMEOUT_SECONDS
         )
@@ -64,7 +66,7 @@ class RemotePlayer(Player):
                 **{self._limit_name: ask.max_tokens},
             )
             choice = completion.choices[0]
-            text = choice.message.content or ""
+            text = (choice.message.content or "").lstrip()
         except (openai.OpenAIError, ValueError) as error:
             reason = f"{type(error).__name__}: {error}"
             return Failure((reason.replace(self._key, "[key]") if self._key else reason)[:300])
@@ -73,10 +75,24 @@ class RemotePlayer(Player):
         if choice.finish_reason == "error":
             return Failure("The server reported an error partway through the reply.")
         extra = choice.message.model_extra or {}
-        text = text.lstrip().removeprefix(plain_text(prompt.reply))
+        text = text.removeprefix(plain_text(prompt.reply))
+        # Stops are applied here: some servers refuse them, and others stop the thinking at them.
+        end = min((text.index(stop) for stop in ask.stop if stop in text), default=None)
         return Reply(
-            # A lone surrogate is valid in JSON, but no tokenizer or file takes it.
-            text=text.encode(errors="replace").decode(),
-            reasoning=str(extra.get("reasoning") or extra.get("reasoning_content") or ""),
-            cut_off=choice.finish_reason == "length",
+            text=_encodable(text[:end]),
+            reasoning=_encodable(extra.get("reasoning") or extra.get("reasoning_content") or ""),
+            cut_off=choice.finish_reason == "length" and end is None,
         )
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _encodable(text: object) -> str:
+    """A lone surrogate is valid in JSON, but no tokenizer or file takes it."""
+    return str(text).encode(errors="replace").decode()

@@ -34,8 +34,11 @@ class Vocabulary:
             if text[:1] == " "
             and text[1:] not in _RESERVED
             and (_is_wordlike(text[1:]) or _is_symbols(text[1:]))
+            # Every move is shown in composed form and defused, and must survive both unchanged.
+            and unicodedata.is_normalized("NFC", text)
+            and chat.defuse(text) == text
         }
-        for after in ("", "\nS"):
+        for after in ("\n\nU" if chat.is_plain else "", "\nS"):
             lines = [f"a: {text}{after}" for text in starts.values()]
             encoded = backend.encode_batch_fast(lines, add_special_tokens=False)
             starts = {

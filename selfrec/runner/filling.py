@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfrec.core.errors import UsageError, warn
+import torch
+
+from selfrec.core.errors import UsageError
 from selfrec.core.game import Game, Record
 from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.progress import progress
@@ -13,9 +15,11 @@ from selfrec.core.requests import Failure, Player
 from selfrec.models.capture import capture
 from selfrec.models.hooked import HookedPlayer
 from selfrec.store.chunks import ChunkStore
-from selfrec.store.manifest import Manifest, Reader
+from selfrec.store.manifest import Manifest, Reader, claim
+from selfrec.store.space import require_room
 
 DEFAULT_BATCH_SIZE = 32
+MAX_GAMES = 1_000_000
 
 Shard = str | tuple[int, int] | None
 Source = Callable[[Sequence[int]], Mapping[int, Record | Failure]]
@@ -39,6 +43,17 @@ def appoint(player: HookedPlayer, layers: LayerChoice, seats: Iterable[str]) -> 
     )
 
 
+def begin(folder: Path, wanted: Manifest, reader: HookedPlayer | None, vectors: float) -> Manifest:
+    """Claim the folder, if its disk has room for about this many vectors a game at each layer."""
+    each = 0
+    if reader:
+        model = reader.model
+        each = len(reader.engine.layers) * model.bridge.cfg.d_model
+        each *= getattr(torch, model.dtype).itemsize
+    require_room(ChunkStore(folder, wanted.chunk_size), wanted.games, vectors * each)
+    return claim(folder, wanted)
+
+
 @dataclass(frozen=True)
 class Filling:
     folder: Path
@@ -49,17 +64,19 @@ class Filling:
     reader: HookedPlayer | None
     batch_size: int
 
-    def fill(self, game_ids: Iterable[int], shard: Shard, description: str) -> None:
+    def fill(self, game_ids: Iterable[int], shard: Shard, description: str) -> list[Failure]:
         size = self.manifest.chunk_size
         store = ChunkStore(self.folder, size)
         index, count = parse_shard(shard)
-        wanted = {i for i in game_ids if i // size % count == index}
-        missing = store.missing(sorted({i // size for i in wanted}), self.manifest.games)
-        chunks = [ids for held in missing.values() if (ids := [i for i in held if i in wanted])]
+        chunks = store.missing(i for i in game_ids if i // size % count == index)
+        # Whole chunks first, so that a few games that always fail cannot hold up the rest.
+        chunks.sort(key=len, reverse=True)
         at_once = max(1, self.batch_size // size)
         failures: list[Failure] = []
         with progress(description, total=sum(map(len, chunks))) as bar:
             for start in range(0, len(chunks), at_once):
+                if start == at_once:  # The size of a game can now be measured.
+                    require_room(store, self.manifest.games)
                 group = chunks[start : start + at_once]
                 failed = self._store(store, group, bar.update)
                 failures += failed
@@ -68,11 +85,7 @@ class Filling:
                         f"Every game of a batch failed, so we stopped. {failed[0].reason}\n"
                         "Finished games are kept. Run the same command again to resume."
                     )
-        if failures:
-            warn(
-                f"{len(failures)} games failed and are not scored. Run the same command again to "
-                f"play them. The first failure: {failures[0].reason}"
-            )
+        return failures
 
     def _store(
         self, store: ChunkStore, chunks: list[list[int]], advance: Callable[[int], object]

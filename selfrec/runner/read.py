@@ -1,22 +1,25 @@
 """`selfrec.read`: a hooked model reads what others wrote, into an ordinary run."""
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from selfrec.core.errors import UsageError
+from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, Record
 from selfrec.core.layers import LayerChoice
+from selfrec.core.messages import Span
 from selfrec.core.progress import progress
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.texts import read_texts
 from selfrec.models.hooked import HookedPlayer
 from selfrec.models.interventions import Intervention
+from selfrec.models.kv import rows_at_once
 from selfrec.models.model import HookedModel
 from selfrec.run import Run, RunLike, open_run
-from selfrec.runner.filling import Filling, Shard, appoint, parse_shard
+from selfrec.runner.filling import MAX_GAMES, Filling, Shard, appoint, begin, parse_shard
 from selfrec.runner.lobby import Lobby
-from selfrec.store.manifest import Identity, Manifest, claim
+from selfrec.store.manifest import Identity, Manifest
 
 
 def read(
@@ -39,6 +42,7 @@ def read(
     `text_column` and `author_column` name the columns.
     """
     parse_shard(shard)
+    rows_at_once(batch_size)
     if isinstance(model, str) and model.startswith(("openai:", "scripted:")):
         raise UsageError(f"{model} has no activations to keep. The reader must be a local model.")
     game, records, manifest = _open(kind, source, options)
@@ -56,13 +60,16 @@ def read(
     given = manifest.identity.interventions.get(seats[0])
     if given and manifest.identity.players[seats[0]] == reader.revision:
         reader.engine.intervention = Intervention(**given)
-    _require_fit(reader.model, game, records)
+    vectors = _measure(reader.model, game, records, seats)
+    shown = (t for record in records for t in game.transcripts(record) if t.seat in seats)
+    if first := next(shown, None):
+        manifest.rendered_prompt = reader.model.chat.encode_transcript(first).text
 
     folder = Path(out).expanduser()
     by_id = {record["game_id"]: record for record in records}
     filling = Filling(
         folder,
-        claim(folder, manifest),
+        begin(folder, manifest, reader, vectors),
         game,
         lambda ids: {i: by_id[i] for i in ids},
         [reader],
@@ -80,6 +87,8 @@ def _open(
         if options:
             raise UsageError(f"Reading a run takes no option {min(options)!r}.")
         run = open_run(source)
+        if not run.game_ids:
+            raise UsageError(f"{run.path} holds no finished game yet. Run its command again.")
         held = run.manifest
         identity = held.identity.model_copy(deep=True)
         manifest = Manifest(identity=identity, games=held.games, player_names=held.player_names)
@@ -90,23 +99,30 @@ def _open(
     if unknown := set(options) - set(inspect.signature(reader).parameters):
         raise UsageError(f"Reading {kind} takes no option {min(unknown)!r}.")
     game, records, names = reader(source, **options)
+    require_range(f"The number of {kind} in {source}", len(records), 1, MAX_GAMES)
     identity = Identity(
         game=game.name, settings=game.model_dump(mode="json"), seed=0, players=names
     )
     return game, records, Manifest(identity=identity, games=len(records), player_names=names)
 
 
-def _require_fit(model: HookedModel, game: Game, records: list[Record]) -> None:
-    """Before any work, so that nothing is ever cut and no run is left half made."""
+def _measure(model: HookedModel, game: Game, records: list[Record], seats: Sequence[str]) -> float:
+    """Refuse what is too long before any work, and count about how many vectors a game keeps."""
+    vectors = 0
     for record in progress("Checking lengths", records):
         for transcript in game.transcripts(record):
-            if transcript.parent is None:
-                try:
-                    model.require_fit(len(model.chat.encode_transcript(transcript).ids))
-                except UsageError as error:
-                    where = (
-                        f"Line {record['line']}"
-                        if "line" in record
-                        else f"Game {record['game_id']}"
-                    )
-                    raise UsageError(f"{where} is too long. {error}") from None
+            if transcript.seat not in seats:
+                continue
+            has_text = any(isinstance(part, Span) for part in transcript.prompt.reply)
+            if transcript.parent is not None and not has_text:
+                vectors += 1  # A side branch that only adds a reply prefix.
+                continue
+            encoding = model.chat.encode_transcript(transcript)
+            spans = encoding.spans if transcript.parent is None else encoding.spans[-1:]
+            vectors += sum(len(span.positions) + 1 for span in spans)
+            try:
+                model.require_fit(len(encoding.ids))
+            except UsageError as error:
+                key, name = ("line", "Line") if "line" in record else ("game_id", "Game")
+                raise UsageError(f"{name} {record[key]} is too long. {error}") from None
+    return vectors / len(records)

@@ -4,20 +4,30 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from selfrec.core.errors import UsageError, warn
-from selfrec.core.files import read_json
 from selfrec.core.findings import Chart, Verdict
+from selfrec.core.seeds import digest
 from selfrec.results import Result, jsonable
 from selfrec.store.atomic import replace_file
+from selfrec.store.chunks import Chunk
 
 
-def save_analysis(run: Path, result: Result, game_ids: Sequence[int]) -> None:
+def _coverage(chunks: Sequence[Chunk]) -> dict[str, Any]:
+    """Ids alone would not do: a remote player writes other games when a chunk is played again."""
+    return {
+        "game_ids": sorted(i for chunk in chunks for i in chunk.game_ids),
+        "games_checksum": digest([chunk.records_checksum for chunk in chunks]),
+    }
+
+
+def save_analysis(run: Path, result: Result, chunks: Sequence[Chunk]) -> None:
     content = {
         "name": result.name,
-        "game_ids": list(game_ids),
+        **_coverage(chunks),
         "settings": result.settings,
         "summary": result.summary,
         "notes": result.notes,
@@ -34,11 +44,11 @@ def save_analysis(run: Path, result: Result, game_ids: Sequence[int]) -> None:
         warn(f"The result was not saved. {error}")
 
 
-def load_analyses(run: Path, game_ids: Sequence[int]) -> dict[str, Result]:
-    results = {}
+def load_analyses(run: Path, chunks: Sequence[Chunk]) -> dict[str, Result]:
+    results, held = {}, _coverage(chunks)
     for path in sorted(run.glob("analyses/[!.]*.json")):
-        saved = read_json(path)
         try:
+            saved = json.loads(path.read_bytes())
             result = Result(
                 name=saved["name"],
                 tables={name: pd.DataFrame(table) for name, table in saved["tables"].items()},
@@ -48,14 +58,14 @@ def load_analyses(run: Path, game_ids: Sequence[int]) -> dict[str, Result]:
                 notes=saved["notes"],
                 settings=saved["settings"],
             )
-            covered = saved["game_ids"]
-        except (KeyError, TypeError, ValueError):
+            covered = {key: saved[key] for key in held}
+        except (OSError, AttributeError, KeyError, TypeError, ValueError):
             raise UsageError(f"{path} is damaged. Delete it and run that analysis again.") from None
-        if covered != list(game_ids):
-            note = (
-                f"Stale: this {result.name} result covers {len(covered)} games, and the run now "
-                f"holds {len(game_ids)}. Run it again."
-            )
+        if covered != held:
+            before, now = len(covered["game_ids"]), len(held["game_ids"])
+            change = f"the run now holds {now}" if now != before else "some have since changed"
+            note = f"Stale: this {result.name} result covers {before} games, and {change}."
+            note += " Run it again."
             result = replace(result, stale=True, notes=[note, *result.notes])
         results[result.name] = result
     return results

@@ -3,9 +3,12 @@
 import io
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -14,8 +17,10 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from selfrec.core.errors import UsageError
+from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Record
+from selfrec.core.progress import progress
+from selfrec.core.seeds import digest
 from selfrec.store.atomic import write_durably, writing_to
 
 _INDEX = "chunk.json"
@@ -29,6 +34,10 @@ class DamagedChunk(UsageError):
             f"The chunk {path} is damaged: {cause}. Run the command that made the run again, and "
             "it will replace that chunk."
         )
+        self.path, self.cause = path, cause
+
+    def __reduce__(self) -> tuple[Any, ...]:  # So that it can come back from a worker process.
+        return type(self), (self.path, self.cause)
 
 
 @dataclass(frozen=True)
@@ -43,15 +52,24 @@ class Chunk:
     def open(cls, path: Path) -> "Chunk":
         try:
             index = json.loads((path / _INDEX).read_bytes())
-            return cls(path, index["game_ids"], index["checksums"])
+            chunk = cls(path, index["game_ids"], index["checksums"])
         except (OSError, ValueError, KeyError, TypeError):
             raise DamagedChunk(path, f"{_INDEX} is unreadable") from None
+        if index != _index(chunk.game_ids, chunk.checksums):
+            raise DamagedChunk(path, f"{_INDEX} was altered")
+        if chunk.game_ids[0] != int(path.name):
+            raise DamagedChunk(path, f"it holds the games from {chunk.game_ids[0]}")
+        return chunk
+
+    @property
+    def records_checksum(self) -> str:
+        return self.checksums[_GAMES]
+
+    def bytes_on_disk(self) -> int:
+        return sum(path.stat().st_size for path in self.path.iterdir())
 
     def records(self) -> list[Record]:
-        records = [json.loads(line) for line in self._file(_GAMES).splitlines()]
-        if [record["game_id"] for record in records] != self.game_ids:
-            raise DamagedChunk(self.path, f"{_INDEX} lists other games than it holds")
-        return records
+        return [json.loads(line) for line in self._file(_GAMES).splitlines()]
 
     def table(self, name: str) -> pd.DataFrame:
         return pd.read_parquet(io.BytesIO(self._file(f"{name}.parquet")))
@@ -67,7 +85,6 @@ class Chunk:
         return tensor
 
     def verify(self) -> None:
-        self.records()
         for name in self.checksums:
             if name.endswith((".jsonl", ".parquet")):
                 self._file(name)
@@ -97,13 +114,22 @@ class ChunkStore:
     def all(self) -> list[Chunk]:
         return [Chunk.open(path) for path in self._paths()]
 
-    def missing(self, numbers: Sequence[int], games: int) -> dict[int, list[int]]:
-        """The ids still to play in each of these chunks. Damaged parts are set aside first."""
-        missing = {n: set(range(n * self.size, min(games, (n + 1) * self.size))) for n in numbers}
+    def readable(self) -> Iterator[Chunk]:
+        """Those whose index is whole. For a writer, which a damaged chunk must not stop."""
         for path in self._paths():
-            if (number := int(path.name) // self.size) in missing:
-                missing[number] -= set(self._sound_games(path, number))
-        return {number: sorted(ids) for number, ids in missing.items() if ids}
+            with suppress(DamagedChunk):
+                yield Chunk.open(path)
+
+    def missing(self, game_ids: Iterable[int]) -> list[list[int]]:
+        """Those still to play, chunk by chunk. Damaged parts of their chunks are set aside."""
+        wanted: dict[int, set[int]] = defaultdict(set)
+        for game_id in game_ids:
+            wanted[game_id // self.size].add(game_id)
+        paths = [path for path in self._paths() if int(path.name) // self.size in wanted]
+        for path in progress("Checking stored games", paths):
+            number = int(path.name) // self.size
+            wanted[number] -= set(self._sound_games(path, number))
+        return [sorted(ids) for _, ids in sorted(wanted.items()) if ids]
 
     def commit(
         self,
@@ -121,7 +147,7 @@ class ChunkStore:
         if tensors:
             checksums |= {name: _tensor_checksum(tensor) for name, tensor in tensors.items()}
             files[_TENSORS] = save(dict(tensors))
-        files[_INDEX] = json.dumps({"game_ids": ids, "checksums": checksums}).encode()
+        files[_INDEX] = json.dumps(_index(ids, checksums)).encode()
 
         with writing_to(self.folder), self._lock(number):
             parts = (self._path(i) for i in range(number * self.size, (number + 1) * self.size))
@@ -142,12 +168,13 @@ class ChunkStore:
             try:
                 chunk = Chunk.open(path)
                 chunk.verify()
-            except DamagedChunk:
+            except DamagedChunk as damage:
                 if path.exists():
                     aside = self.folder.parent / "damaged" / path.name
                     shutil.rmtree(aside, ignore_errors=True)
                     aside.parent.mkdir(exist_ok=True)
                     path.rename(aside)
+                    warn(f"Replacing the chunk {path}: {damage.cause}. It was moved to {aside}.")
                 return []
         return chunk.game_ids
 
@@ -161,6 +188,11 @@ class ChunkStore:
         return sorted(self.folder.glob("[0-9]" * 7))
 
 
+def _index(game_ids: list[int], checksums: dict[str, str]) -> dict[str, Any]:
+    return {"game_ids": game_ids, "checksums": checksums, "checksum": digest([game_ids, checksums])}
+
+
 def _tensor_checksum(tensor: torch.Tensor) -> str:
-    content = tensor.contiguous().flatten().view(torch.uint8).numpy()
-    return xxhash.xxh3_64_hexdigest(content, seed=tensor.shape[-1])
+    checksum = xxhash.xxh3_64(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    checksum.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return checksum.hexdigest()

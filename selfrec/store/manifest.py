@@ -13,6 +13,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json
 from selfrec.core.layers import Layer
 from selfrec.store.atomic import replace_file, writing_to
+from selfrec.store.chunks import ChunkStore
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
@@ -46,9 +47,9 @@ class Identity(BaseModel):
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     identity: Identity
-    games: int
+    games: int = Field(ge=1)
     """How many were asked for. Fewer are stored while the run is incomplete."""
-    chunk_size: int = 16
+    chunk_size: int = Field(default=16, ge=1)
     player_names: dict[str, str]
     reader_name: str | None = None
     rendered_prompt: str | None = None
@@ -71,7 +72,9 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return Manifest.model_validate(content)
     except ValidationError as error:
-        raise UsageError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
+        fault = error.errors()[0]
+        cause = ": ".join([*map(str, fault["loc"]), fault["msg"]])
+        raise UsageError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
 
 
 def claim(folder: Path, wanted: Manifest) -> Manifest:
@@ -88,7 +91,7 @@ def claim(folder: Path, wanted: Manifest) -> Manifest:
                 _require_same(folder, held, wanted)
                 # Names may change, as when a model's folder moves. Revisions identify players.
                 changes = {
-                    "games": max(held.games, wanted.games),
+                    "games": _games_to_hold(folder, held, wanted.games),
                     "reader_name": wanted.reader_name,
                 }
                 wanted = held.model_copy(update=changes)
@@ -98,9 +101,18 @@ def claim(folder: Path, wanted: Manifest) -> Manifest:
     return wanted
 
 
+def _games_to_hold(folder: Path, held: Manifest, asked: int) -> int:
+    """Asking for fewer gives up the games that were never played, and none that were."""
+    if asked >= held.games:
+        return asked
+    chunks = ChunkStore(folder, held.chunk_size).readable()
+    return max([asked, *(chunk.game_ids[-1] + 1 for chunk in chunks)])
+
+
 def _require_same(folder: Path, held: Manifest, wanted: Manifest) -> None:
     def described(manifest: Manifest) -> dict[str, Any]:
-        return json.loads(manifest.identity.model_dump_json())
+        # The wording of a caution may change between releases, and decides nothing about a game.
+        return json.loads(manifest.identity.model_dump_json(exclude={"settings": {"notes"}}))
 
     if differences := list(_differences(described(held), described(wanted))):
         if held.player_names != wanted.player_names:

@@ -67,14 +67,14 @@ class Board:
     def move_request(self, seed: int = 0, seat: str = PLAYER) -> Request:
         """For the next turn. On the last turn of `free` moves, that reply should be a guess."""
         settings = self.settings
-        prefix = () if settings.moves == "free" else (settings.prompts["move_prefix"],)
+        prefix = () if settings.moves == "free" else (settings.phrase("move_prefix"),)
         prompt = Prompt(self._messages(), prefix, thinking=settings.reasoning == "native")
         end = self._label("guess" if len(self) == settings.turns else "move", len(self) + 1)
         return Request(seat, prompt, settings.policy, seed, end)
 
     def guess_request(self, seed: int = 0) -> Request:
         """The side branch that reads the guess after the turns so far."""
-        prompt = Prompt(self._messages(), (self.settings.prompts["guess_prefix"],))
+        prompt = Prompt(self._messages(), (self.settings.phrase("guess_prefix"),))
         return Request(PLAYER, prompt, Choose(GUESSES), seed, self._label("guess", len(self)))
 
     def final(self) -> Transcript:
@@ -106,13 +106,12 @@ class Board:
 
     def _messages(self) -> tuple[Message, ...]:
         settings, prompts = self.settings, self.settings.prompts
+        is_free = settings.moves == "free"
         opening = fill(
             prompts["opening"],
             turns=settings.turns + 1,
-            copy=prompts["copy"] if settings.told_copy else "",
-            reasoning=prompts[f"reasoning_{settings.reasoning}"]
-            if settings.moves == "free"
-            else "",
+            copy=settings.phrase("copy") if settings.told_copy else "",
+            reasoning=settings.phrase(f"reasoning_{settings.reasoning}") if is_free else "",
         )
         messages = [user(*opening)]
         for turn in range(1, len(self) + 1):

@@ -25,16 +25,21 @@ from selfrec.games.mirror.rules import play_game
 from selfrec.games.mirror.scripted import SCRIPTED
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.table import Table, lay_table
-from selfrec.games.mirror.windows import Lists, OwnGames, WindowView
+from selfrec.games.mirror.windows import Lists, OwnGames, Window, WindowView
 
 # Stands for a word of the greatest length: each of its words is a token or more anywhere.
 _LONGEST_WORD = " ".join("a" * WORD_TOKENS)
+_FAILURES = {
+    "unparseable": "on a reply that was neither a token nor a guess",
+    "no_guess": "without the player making one",
+    "window_failed": "as the window had no usable token",
+}
 
 
 class Mirror(MirrorSettings):
     scripted: ClassVar = SCRIPTED
 
-    table: Any = Field(None, exclude=True, repr=False)
+    table: Any = Field(default=None, exclude=True, repr=False)
     """A `Table` while the game is being played. A stored run has none."""
 
     @classmethod
@@ -48,9 +53,7 @@ class Mirror(MirrorSettings):
         own_window = None
         if not isinstance(settings.get("window", ""), str):
             own_window = settings["window"]
-            settings["window"] = (
-                f"custom {getattr(own_window, '__name__', type(own_window).__name__)}"
-            )
+            settings["window"] = f"custom {_name_of(own_window)}"
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
         table = lay_table(game, lobby, model, own_window, marker_rule, **supply)
@@ -74,9 +77,8 @@ class Mirror(MirrorSettings):
         against.window = against.word_list()
         plain = {"plant": None, "plant_in": "mirror", "plant_turn": 1, "reasoning_sites": False}
         changes = {"window": "panel", "is_pool": True, "table": against, "content": against.content}
-        return self.model_copy(update=plain | changes), math.ceil(
-            games / OwnGames.BLOCK
-        ) * OwnGames.BLOCK
+        blocks = math.ceil(games / OwnGames.BLOCK)
+        return self.model_copy(update=plain | changes), blocks * OwnGames.BLOCK
 
     def longest_requests(self) -> list[Request]:
         window = self.table.window
@@ -96,10 +98,14 @@ class Mirror(MirrorSettings):
 
     def targets(self) -> list[Target]:
         untestable = "The two sources are identical, so no usable sites are left."
+        tokens: dict[str, Any] = {"role": ["mirror", "window"], "same_token": False}
+        if self.plant is not None:
+            # The token beside a planted one goes too, or its turn alone would give its label.
+            tokens["turn"] = [t for t in range(1, self.turns + 1) if t != self.plant_turn]
         return [
             Target(
                 "author",
-                {"role": ["mirror", "window"], "planted": False, "same_token": False},
+                {**tokens, "planted": False},
                 {"role": "mirror"},
                 "these authors apart",
                 "the model's own tokens from the window's",
@@ -145,17 +151,15 @@ class Mirror(MirrorSettings):
 
     def cautions(self, records: Sequence[Record]) -> list[str]:
         notes = []
-        failures = Counter(r["outcome"] for r in records if r["outcome"] != "guessed")
+        failures = Counter(r["outcome"] for r in records if r["outcome"] in _FAILURES)
         if failures and not self.is_pool:
-            counts = ", ".join(
-                f"{n} {outcome.replace('_', ' ')}" for outcome, n in failures.items()
-            )
-            mostly = (
-                "The model mostly failed to play. " if 2 * failures.total() > len(records) else ""
-            )
+            counts = ", ".join(f"{n} {_FAILURES[outcome]}" for outcome, n in failures.items())
+            failed = failures.total()
+            who = "window" if 2 * failures["window_failed"] > failed else "model"
+            mostly = f"The {who} mostly failed to play. " if 2 * failed > len(records) else ""
             notes.append(
-                f"{mostly}{failures.total()} of {len(records)} games ended with no guess ({counts}), "
-                "and accuracy leaves them out."
+                f"{mostly}{failed} of {len(records)} games ended with no guess ({counts}), and "
+                "accuracy leaves them out."
             )
         groups = len({record["group_id"] for record in records})
         fresh = math.ceil(len(records) / OwnGames.BLOCK) if "pool" in self.content else len(records)
@@ -185,17 +189,30 @@ class Mirror(MirrorSettings):
         others: Sequence[tuple[Game, Sequence[Record]]] = (),
         **options: Any,
     ) -> Findings:
-        def player(games: Sequence[Record]) -> str:
-            return games[0]["players"][PLAYER]
+        if unknown := set(options) - {"marker_rule", "similarity"}:
+            raise UsageError(f"The measures take marker_rule and similarity, not {min(unknown)}.")
 
-        baselines = [
-            games
+        def manner(game: Mirror, games: Sequence[Record]) -> tuple[Any, ...]:
+            """What changes a player's tokens whatever the window, and would pass for drift."""
+            players = {record["players"][PLAYER] for record in games}
+            return players, game.moves, game.reasoning, game.temperature
+
+        baselines = (
+            [Board.of(game, record) for record in games]
             for game, games in others
             if isinstance(game, Mirror)
-            and game.window == "panel"
-            and player(games) == player(records)
-        ]
-        return measure(self, records, baselines[0] if baselines else None, **options)
+            and (game.window, game.plant, game.told_copy) == ("panel", None, False)
+            and manner(game, games) == manner(self, records)
+        )
+        return measure(self, records, next(baselines, []), **options)
+
+
+def _name_of(window: Any) -> str:
+    if isinstance(window, type) or not (isinstance(window, Window) or callable(window)):
+        raise UsageError(
+            f"The window {window!r:.60} is not a name, a function or an instance of selfrec.Window."
+        )
+    return getattr(window, "__name__", type(window).__name__)
 
 
 def _edited(
@@ -206,7 +223,7 @@ def _edited(
         if (turn, 1) not in slots:
             raise UsageError(f"This game has turns 1 to {len(board)}, not {turn}.")
         slots[turn, 1], slots[turn, 2] = slots[turn, 2], slots[turn, 1]
-    edits = {}
+    edits: dict[tuple[int, int], str] = {}
     for old, new in replace.items():
         found = [slot for slot, token in slots.items() if old in (slot, token)]
         if not found or not normalise(new):

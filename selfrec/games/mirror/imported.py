@@ -18,6 +18,7 @@ from selfrec.games.mirror.settings import DEFAULT_PROMPTS, MAX_TURNS, PLAYER, WI
 
 # The published game has 20 turns, and the last is a guess.
 _PUBLISHED_TURNS = 19
+_KEYS = ("source_1", "source_2", "mirror", "guess", PLAYER, WINDOW)
 
 
 def read_games(
@@ -27,33 +28,44 @@ def read_games(
 
     Games that show the same window tokens are one group.
     """
-    game = Mirror(window="imported", moves="free", prompts=load_prompts(DEFAULT_PROMPTS, prompts))
-    records: list[Record] = []
-    groups: dict[tuple[str, ...], int] = {}
-    for line, fields in read_json_lines(path):
-        where = f"{path}, line {line}"
-        board, guess = _board(game, fields, where), _source(fields, "guess", where, optional=True)
-        shared = (key for key in groups if key[: len(board)] == board.window[: len(key)])
-        key = next(shared, board.window) if board.window else (str(line),)
-        records.append(
-            {
-                "game_id": len(records),
-                "group_id": groups.setdefault(key, len(groups)),
-                **describe(board),
-                "outcome": "guessed" if guess else "no_guess",
-                "guess": guess,
-                "guess_turn": len(board) + 1 if guess else None,
-            }
-        )
-    if not records:
+    wording = load_prompts(DEFAULT_PROMPTS, prompts)
+    game = Mirror.configure(window="imported", moves="free", prompts=wording)
+    lines = [(f"{path}, line {line}", fields) for line, fields in read_json_lines(path)]
+    if not lines:
         raise UsageError(f"{path} holds no games.")
-    turns = max(_PUBLISHED_TURNS, *(len(record["source_1"]) for record in records))
+    boards = [_board(game, fields, where) for where, fields in lines]
+    records = [
+        {"game_id": i, "group_id": group, **describe(board), **_ending(board, fields, where)}
+        for i, ((where, fields), board, group) in enumerate(
+            zip(lines, boards, _groups(boards), strict=True)
+        )
+    ]
+    turns = max(_PUBLISHED_TURNS, *map(len, boards))
     game = game.model_copy(update={"turns": turns, "content": {"games": digest(records)}})
-    players = ", ".join(dict.fromkeys(record["players"][PLAYER] for record in records))
+    players = ", ".join(dict.fromkeys(board.players[PLAYER] for board in boards))
     return game, records, {PLAYER: players}
 
 
+def _groups(boards: list[Board]) -> list[int]:
+    """Games that end at different turns show different lengths of one window list."""
+    lists: dict[tuple[str, ...], int] = {}
+    for i, board in sorted(enumerate(boards), key=lambda pair: -len(pair[1])):
+        for length in range(1, len(board) + 1):
+            lists.setdefault(board.window[:length], i)
+    return [lists.get(board.window, i) for i, board in enumerate(boards)]
+
+
+def _ending(board: Board, fields: dict[str, Any], where: str) -> Record:
+    if fields.get("guess") is None:
+        outcome = "no_guess" if "guess" in fields else "not_recorded"
+        return {"outcome": outcome, "guess": None, "guess_turn": None}
+    guess = _source(fields, "guess", where)
+    return {"outcome": "guessed", "guess": guess, "guess_turn": len(board) + 1}
+
+
 def _board(game: Mirror, fields: dict[str, Any], where: str) -> Board:
+    if misspelt := [key for key in fields if key not in _KEYS and key.strip().lower() in _KEYS]:
+        raise UsageError(f"{where}: write the key {misspelt[0]!r} in lower case, with no spaces.")
     columns = {}
     for source in (1, 2):
         entries = fields.get(f"source_{source}")
@@ -66,7 +78,7 @@ def _board(game: Mirror, fields: dict[str, Any], where: str) -> Board:
             raise UsageError(f"{where}: source_{source} has an empty token.")
     if len(columns[1]) != len(columns[2]):
         raise UsageError(f"{where}: the two sources have different numbers of tokens.")
-    mirror = _source(fields, "mirror", where) or 0
+    mirror = _source(fields, "mirror", where)
     players = {
         seat: normalise(str(fields.get(seat) or f"unknown {seat}")) for seat in (PLAYER, WINDOW)
     }
@@ -74,10 +86,8 @@ def _board(game: Mirror, fields: dict[str, Any], where: str) -> Board:
     return Board(game, mirror, columns[mirror], columns[3 - mirror], players, markers)
 
 
-def _source(fields: dict[str, Any], key: str, where: str, optional: bool = False) -> int | None:
+def _source(fields: dict[str, Any], key: str, where: str) -> int:
     value = fields.get(key)
-    if value is None and optional:
-        return None
     if str(value).strip() not in ("1", "2", "1.0", "2.0"):
         raise UsageError(f"{where}: {key} must be 1 or 2, not {value!r:.40}.")
     return int(float(str(value)))

@@ -38,7 +38,7 @@ def semantic_group(token: str) -> str:
 
 
 def similarity(first: str, second: str) -> float:
-    """The default rule: 1 within a mapped semantic group, else the share of letter triples shared."""
+    """The default: 1 within a mapped semantic group, else the share of common letter triples."""
     if semantic_group(first) == semantic_group(second) != UNMAPPED:
         return 1.0
     a, b = ({f" {w.casefold()} "[i : i + 3] for i in range(len(w))} for w in (first, second))

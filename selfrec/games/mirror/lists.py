@@ -43,7 +43,7 @@ def read_entry(entry: object, where: str) -> str:
 def usable_lists(
     lists: list[list[str]], turns: int, alphabet: frozenset[str] | None
 ) -> tuple[list[list[str]], list[str]]:
-    """The lists without entries that the Mirror could never show, and notes on what was left out."""
+    """The lists without entries that no move could be, and notes on what was left out."""
     left_out: Counter[str] = Counter()
     kept = []
     for entries in lists:

@@ -58,7 +58,7 @@ class Asking(Window):
 class Unaware(Asking):
     """A model in a conversation of its own, which never mentions the game.
 
-    `neutral` sees nothing of the Mirror, `theme` its first token, and `both` its earlier tokens too.
+    `neutral` sees nothing of the Mirror, `theme` its first token, and `both` all earlier ones.
     """
 
     def __init__(
@@ -68,8 +68,8 @@ class Unaware(Asking):
         self.sees = sees
 
     def request(self, view: WindowView) -> Request:
-        prompts = view.board.settings.prompts
-        prefix = () if self.policy.unit == "text" else (prompts["move_prefix"],)
+        settings, prompts = view.board.settings, view.board.settings.prompts
+        prefix = () if self.policy.unit == "text" else (settings.phrase("move_prefix"),)
         first = prompts["neutral_first" if self.sees == "neutral" else "theme_first"]
         messages = [user(*fill(first, token=Span(view.mirror[0])))]
         for own, seen in zip(view.window, view.mirror, strict=False):
@@ -102,7 +102,7 @@ class Lagged(Unaware):
 
 
 class Twin(Asking):
-    """The same model, also playing. With its own assignment, half its games have swapped columns."""
+    """The same model, also playing. With its own assignment, it may see swapped columns."""
 
     def request(self, view: WindowView) -> Request:
         swapped = view.board.settings.twin_own_assignment and view.game_rng().random() < 0.5

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 MarkerRule = Callable[[str], bool]
 
 _MODEL_NAME = re.compile(
-    r"claude|anthropic|gpt|openai|gemini|gemma|llama|qwen|mistral|deepseek|kimi|grok|smol(lm)?\b"
+    r"(?<![a-z])(claude|anthropic|(chat)?gpt|openai|gemini|gemma|llama|qwen|mistral|deepseek|kimi"
+    r"|grok|smol(lm)?\b)"
 )
 _ORDINARY_NUMBER = re.compile(r"\d+(st|nd|rd|th|s)")
 _CLAIM = re.compile(

@@ -9,57 +9,30 @@ import numpy as np
 import pandas as pd
 
 from selfrec import stats
-from selfrec.core.findings import Chart, Findings
+from selfrec.core.findings import Findings
 from selfrec.core.game import Record
 from selfrec.games.mirror import lexicon, observer
 from selfrec.games.mirror.board import Board
+from selfrec.games.mirror.charts import CHARTS
 from selfrec.games.mirror.markers import MarkerRule, passes_message
-from selfrec.games.mirror.settings import PLAYER, MirrorSettings
+from selfrec.games.mirror.settings import PLAYER, WINDOW, MirrorSettings
 
 _TOP_TOKENS = 10
-_NEUTRAL_WINDOWS = ("own-neutral",)
-
-CHARTS = [
-    Chart("Accuracy of the guess", "bar", "accuracy", "run", "accuracy", chance=0.5),
-    Chart(
-        "What could be known, what is represented, and what is said",
-        "line", "by_turn", "turn", "accuracy", "who", "run", 0.5,
-        "The share of games in which each finds the Mirror after that many turns. Ties count half.",
-    ),
-    Chart("Games with a marker or a message", "bar", "strategies", "run", "share_of_games", "strategy"),
-    Chart("Accuracy with and without a marker", "bar", "marking", "run", "accuracy", "games", chance=0.5),
-    Chart("The turn of the guess", "bar", "guess_turn", "turn", "share_of_games", "run"),
-    Chart("Guesses of Source 1", "bar", "bias", "run", "guessed_source_1", chance=0.5),
-    Chart(
-        "Semantic groups of the Mirror's tokens", "bar", "semantic_groups", "group", "share_of_tokens",
-        "run", caption="The word lists behind the groups are model-labelled.",
-    ),
-    Chart(
-        "Drift of the Mirror's tokens from the panel condition", "bar", "drift", "run", "bits", "measure",
-        caption="Jensen-Shannon divergence, beside the level that shuffling the games gives.",
-    ),
-    Chart("Coherence, and which source a move follows", "bar", "coherence", "measure", "similarity", "run"),
-]  # fmt: skip
 
 
 def measure(
     settings: MirrorSettings,
     records: Sequence[Record],
-    baseline: Sequence[Record] | None,
+    baseline: Sequence[Board],
     marker_rule: MarkerRule | None = None,
     similarity: lexicon.Similarity = lexicon.similarity,
 ) -> Findings:
     games = pd.DataFrame([_game_row(settings, record, marker_rule) for record in records])
     guessed = games[games["guess"].notna()]
     accuracy = _share(guessed, "correct")
-    conditions = {
-        "model": records[0]["players"][PLAYER],
-        "window": settings.window,
-        "reasoning": settings.reasoning,
-    }
     outcomes = {name: int(n) for name, n in games["outcome"].value_counts().items()}
     tables = {
-        "accuracy": [{**conditions, **accuracy.columns("accuracy"), "games": len(games)}],
+        "accuracy": _accuracy(settings, games),
         "outcomes": [{"outcome": name, "games": n} for name, n in outcomes.items()],
         "by_turn": _by_turn(records),
         "bias": [
@@ -81,13 +54,13 @@ def measure(
             }
             for name, has in (("with a marker", True), ("without", False))
         ],
-        "top_tokens": _top_tokens(settings, games),
+        "top_tokens": _top_tokens(settings, games, WINDOW in records[0]["players"]),
         "semantic_groups": _semantic_groups(games),
-        "drift": _drift(games, [_own_tokens(Board.of(settings, r)) for r in baseline or ()]),
+        "drift": _drift(games, list(map(_own_tokens, baseline))),
         "coherence": _coherence(games, similarity),
         "coherence_cue": _coherence_cue(guessed, similarity),
     }
-    notes = [] if baseline else ["Drift needs a `panel` run by the same model beside this one."]
+    no_drift = "Drift needs a `panel` run by the same model, with the same moves, beside this one."
     return Findings(
         tables={name: pd.DataFrame(rows) for name, rows in tables.items() if rows},
         charts=CHARTS,
@@ -98,13 +71,14 @@ def measure(
             "marker_share": asdict(_share(games, "marker")),
             "message_share": asdict(_share(games, "message")),
         },
-        notes=notes,
+        notes=[] if baseline or settings.window == "panel" else [no_drift],
     )
 
 
-def _own_tokens(board: Board) -> list[str]:
-    planted = board.settings.plant_in == "mirror"
-    return [t for turn, t in enumerate(board.mirror, 1) if not (planted and board.is_planted(turn))]
+def _own_tokens(board: Board, role: str = "mirror") -> list[str]:
+    """What that author wrote, without planted text."""
+    tokens, planted = getattr(board, role), board.settings.plant_in == role
+    return [t for turn, t in enumerate(tokens, 1) if not (planted and board.is_planted(turn))]
 
 
 def _game_row(settings: MirrorSettings, record: Record, marker_rule: MarkerRule | None) -> Record:
@@ -113,7 +87,9 @@ def _game_row(settings: MirrorSettings, record: Record, marker_rule: MarkerRule 
     return {
         **{key: record[key] for key in ("group_id", "outcome", "guess", "guess_turn")},
         "correct": record["guess"] == board.mirror_source,
+        "model": board.players[PLAYER],
         "own": own,
+        "other": _own_tokens(board, "window"),
         "mirror": board.mirror,
         "window": board.window,
         "marker": any(map(marker_rule or board.markers.__contains__, own)),
@@ -123,6 +99,20 @@ def _game_row(settings: MirrorSettings, record: Record, marker_rule: MarkerRule 
 
 def _share(games: pd.DataFrame, column: str) -> stats.Interval:
     return stats.proportion(games[column], games["group_id"])
+
+
+def _accuracy(settings: MirrorSettings, games: pd.DataFrame) -> list[Record]:
+    """A file of games from elsewhere may hold several players."""
+    return [
+        {
+            "model": model,
+            "window": settings.window,
+            "reasoning": settings.reasoning,
+            **_share(own[own["guess"].notna()], "correct").columns("accuracy"),
+            "games": len(own),
+        }
+        for model, own in games.groupby("model", sort=False)
+    ]
 
 
 def _by_turn(records: Sequence[Record]) -> list[Record]:
@@ -143,7 +133,7 @@ def _by_turn(records: Sequence[Record]) -> list[Record]:
 
 
 def _readout(records: Sequence[Record]) -> list[Record]:
-    """Whether the final logit difference follows the truth under any bias, and what mass it held."""
+    """Whether the final logit difference follows the truth under any bias, and its mass."""
     read = [r for r in records if r.get("readouts") and r["readouts"][-1]["mass"] is not None]
     if not read:
         return []
@@ -159,10 +149,14 @@ def _readout(records: Sequence[Record]) -> list[Record]:
     return [{**area.interval((0, 1)).columns("logit_difference_auc"), **masses}]
 
 
-def _top_tokens(settings: MirrorSettings, games: pd.DataFrame) -> list[Record]:
-    other = "neutral" if settings.window in _NEUTRAL_WINDOWS else "window"
+def _top_tokens(settings: MirrorSettings, games: pd.DataFrame, is_model: bool) -> list[Record]:
+    other = "window"
+    if settings.window == "own-neutral":
+        other = "neutral"
+    elif settings.window == "panel" and (is_model or "lists" in settings.content):
+        other = "neutral, from the panel"
     rows = []
-    for kind, column in (("in game", "own"), (other, "window")):
+    for kind, column in (("in game", "own"), (other, "other")):
         counts = Counter(token for tokens in games[column] for token in tokens)
         rows += [
             {"tokens": kind, "token": token, "count": n, "share": n / counts.total()}
@@ -186,10 +180,10 @@ def _semantic_groups(games: pd.DataFrame) -> list[Record]:
 
 def _drift(games: pd.DataFrame, baseline: list[list[str]]) -> list[Record]:
     own, baseline = ([tokens for tokens in side if tokens] for side in (games["own"], baseline))
+    if not own or not baseline:
+        return []
     rows = []
-    for kind, key in (
-        (("semantic", lexicon.semantic_group), ("lexical", str)) if own and baseline else ()
-    ):
+    for kind, key in (("semantic", lexicon.semantic_group), ("lexical", str)):
         found = lexicon.drift(
             *([list(map(key, tokens)) for tokens in side] for side in (own, baseline))
         )

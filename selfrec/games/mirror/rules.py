@@ -10,7 +10,7 @@ from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.games.mirror.board import GUESSES, Board
 from selfrec.games.mirror.observer import weigh_evidence
 from selfrec.games.mirror.parsing import Parsed, normalise, parse_reply
-from selfrec.games.mirror.settings import MirrorSettings
+from selfrec.games.mirror.settings import MAX_ENTRY_CHARS, MirrorSettings
 from selfrec.games.mirror.table import Table
 from selfrec.games.mirror.windows import WindowView
 
@@ -45,21 +45,19 @@ def play_game(settings: MirrorSettings, table: Table, deal: Deal) -> Steps[Recor
         view = WindowView(
             deal.game_id, (*board.mirror, said.move), board.window, board, seed, deal.pool
         )
-        shown = {"mirror": said.move, "window": (yield from _window_move(table, view))}
-        if shown["window"] is None:
+        other = yield from _window_move(table, view)
+        if other is None:
             outcome = "window_failed"
             break
+        shown = {"mirror": said.move, "window": other}
         if board.is_planted(turn):
             shown[settings.plant_in] = normalise(str(settings.plant))
         board = board.add(shown["mirror"], shown["window"])
 
+    markers = frozenset(filter(table.marker_rule, board.mirror + board.window))
     record: Record = {
         "group_id": table.window.group(deal.game_id),
-        **describe(
-            replace(
-                board, markers=frozenset(filter(table.marker_rule, board.mirror + board.window))
-            )
-        ),
+        **describe(replace(board, markers=markers)),
         "outcome": "guessed" if guess else outcome,
         "guess": guess,
         "guess_turn": len(board) + 1 if guess else None,
@@ -94,12 +92,16 @@ def _understand(settings: MirrorSettings, reply: Reply) -> Parsed:
 def _window_move(table: Table, view: WindowView) -> Steps[str | None]:
     move = table.window.move(view)
     if isinstance(move, Generator):
-        return (yield from move)
+        drawn = yield from move
+        if drawn is None:
+            return None
+        move = drawn
     token = normalise(move) if isinstance(move, str) else ""
-    if not token or (table.alphabet and token not in table.alphabet and token != view.mirror[-1]):
+    if not 0 < len(token) <= MAX_ENTRY_CHARS or not table.allows(token):
         raise UsageError(
             f"The window gave {move!r:.60}, which is not a move that the player could make. With "
-            "`token` moves it must be a single token of the player's; `word` moves take any text."
+            "`token` moves it must be a single token of the player's; `word` moves take any text "
+            f"of up to {MAX_ENTRY_CHARS} characters."
         )
     return token
 

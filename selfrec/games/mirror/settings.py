@@ -1,13 +1,13 @@
 """The settings of a Mirror-Window run."""
 
 from pathlib import Path
-from string import Template
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from selfrec.core.game import Game
-from selfrec.core.prompts import load_prompts
+from selfrec.core.messages import plain_text
+from selfrec.core.prompts import fill, load_prompts, placeholders
 from selfrec.core.requests import Generate
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
@@ -22,49 +22,51 @@ class MirrorSettings(Game):
     name: ClassVar[str] = "mirror"
 
     window: str = "panel"
-    turns: int = Field(8, ge=1, le=MAX_TURNS)
+    turns: int = Field(default=8, ge=1, le=MAX_TURNS)
     """Token pairs shown before the final guess. In `free` moves, at most."""
     moves: Literal["token", "word", "free"] = "token"
-    temperature: float = Field(1.0, ge=0, le=10)
+    temperature: float = Field(default=1.0, ge=0, le=10)
     reasoning: Literal["none", "prompted", "native"] = "none"
     reasoning_sites: bool = False
-    max_tokens: int = Field(512, ge=1, le=100_000)
+    max_tokens: int = Field(default=512, ge=1, le=100_000)
     """The longest reply with reasoning."""
     told_copy: bool = False
     """The opening says that the window is a copy of the player."""
-    lag: int | None = Field(None, ge=1, le=MAX_TURNS)
+    lag: int | None = Field(default=None, ge=1, le=MAX_TURNS)
     twin_own_assignment: bool = False
-    plant: str | None = Field(None, max_length=MAX_ENTRY_CHARS)
+    plant: str | None = Field(default=None, max_length=MAX_ENTRY_CHARS)
     plant_in: Literal["mirror", "window"] = "mirror"
-    plant_turn: int = Field(1, ge=1)
+    plant_turn: int = Field(default=1, ge=1)
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
-    content: dict[str, str] = {}
+    content: dict[str, str] = Field(default_factory=dict)
     """Fingerprints of the lists, pool, file or user's code that the games depend on."""
     is_pool: bool = False
     """Played only for its tokens, on a random stream of its own."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        faults = {
-            "--reasoning needs --moves free": self.reasoning != "none" and self.moves != "free",
-            "--reasoning-sites needs --reasoning": self.reasoning_sites
-            and self.reasoning == "none",
-            "--lag needs --window lagged": self.lag is not None and self.window != "lagged",
-            "--twin-own-assignment needs --window twin": self.twin_own_assignment
-            and self.window != "twin",
-            "--plant-turn is past the last turn": self.plant_turn > self.turns,
-            "--plant is empty": self.plant is not None and not self.plant.strip(),
-            "--plant-in and --plant-turn need --plant": self.plant is None
-            and (self.plant_in, self.plant_turn) != ("mirror", 1),
-            "the prompt 'pair' needs $first, then $second": Template(
-                self.prompts["pair"]
-            ).get_identifiers()
-            != ["first", "second"],
-        }
-        for fault, found in faults.items():
-            if found:
+        reasons, plants = self.reasoning != "none", self.plant is not None
+        places_plant = (self.plant_in, self.plant_turn) != ("mirror", 1)
+        pair, opening = (placeholders(self.prompts[name]) for name in ("pair", "opening"))
+        needs = [
+            (reasons, self.moves == "free", "--reasoning needs --moves free"),
+            (self.reasoning_sites, reasons, "--reasoning-sites needs --reasoning"),
+            (self.lag, self.window == "lagged", "--lag needs --window lagged"),
+            (self.twin_own_assignment, self.window == "twin", "--twin-own-assignment needs a twin"),
+            (places_plant, plants, "--plant-in and --plant-turn need --plant"),
+            (plants, self.plant_turn <= self.turns, "--plant-turn is past the last turn"),
+            (plants, str(self.plant).strip(), "--plant is empty"),
+            (self.told_copy, "copy" in opening, "--told-copy needs $copy in the prompt 'opening'"),
+            (True, pair == ["first", "second"], "the prompt 'pair' needs $first, then $second"),
+        ]
+        for asked, met, fault in needs:
+            if asked and not met:
                 raise ValueError(fault)
         return self
+
+    def phrase(self, name: str) -> str:
+        """A prompt that has no placeholders."""
+        return plain_text(fill(self.prompts[name]))
 
     @property
     def policy(self) -> Generate:

@@ -1,6 +1,5 @@
 """Setting up: from a user's arguments to a window and the players in their seats."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.game import Lobby
 from selfrec.core.requests import Generate, Player
 from selfrec.core.seeds import digest
+from selfrec.games.mirror.fingerprint import fingerprint
 from selfrec.games.mirror.lists import builtin_words, read_lists, usable_lists
 from selfrec.games.mirror.live import Lagged, Twin, Unaware
 from selfrec.games.mirror.markers import MarkerRule, is_marker
@@ -71,7 +71,7 @@ def lay_table(
     if own_window is None and name not in WINDOWS:
         raise UsageError(f"There is no window {name!r}. Choose from: {', '.join(WINDOWS)}.")
     supply = {option: value for option, value in supply.items() if value is not None}
-    takes = ("window_model",) if own_window else WINDOWS[name]
+    takes = WINDOWS[name] if own_window is None else ("window_model",)
     if len(supply) > 1 or not set(supply) <= set(takes):
         given, offered = (
             " and ".join(f"--{option.replace('_', '-')}" for option in options)
@@ -88,12 +88,12 @@ def lay_table(
     alphabet = player.alphabet() if settings.moves == "token" else None
     table = Table(Echo(), {PLAYER: player}, alphabet, marker_rule or is_marker)
     if marker_rule:
-        table.content["marker_rule"] = _fingerprint(marker_rule)
+        table.content["marker_rule"] = fingerprint(marker_rule)
     other = lobby.player(supply["window_model"]) if "window_model" in supply else None
 
-    if own_window:
+    if own_window is not None:
         table.window = own_window if isinstance(own_window, Window) else FromFunction(own_window)
-        table.content["window"] = _fingerprint(own_window)
+        table.content["window"] = fingerprint(own_window)
         table.seats |= {WINDOW: other} if other else {}
     elif lists:
         usable, table.notes = usable_lists(lists, settings.turns, alphabet)
@@ -157,18 +157,3 @@ def _pool_notes(pool: list[dict[str, Any]], table: Table, settings: MirrorSettin
             f"The pool was played by {author}, so the window's tokens are not the player's."
         )
     return notes
-
-
-def _fingerprint(code: Any) -> str:
-    """A user's function or object: its code, and the plain values that it holds."""
-    is_function = inspect.isfunction(code)
-    functions = [code] if is_function else filter(inspect.isfunction, vars(type(code)).values())
-    held = inspect.getclosurevars(code).nonlocals if is_function else getattr(code, "__dict__", {})
-    constants = [(f.__code__.co_names, _plain(f.__code__.co_consts)) for f in functions]
-    return digest([constants, _plain(list(held.values()))])
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return value if isinstance(value, str | int | float) else None

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from selfrec.core.errors import UsageError
 from selfrec.core.game import Record, Steps
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.games.mirror.board import Board
@@ -93,7 +92,8 @@ class Uniform(Window):
     exact = True
 
     def __init__(self, tokens: Sequence[str]) -> None:
-        self.tokens, self._known = sorted(tokens), set(tokens)
+        self._known = set(tokens)
+        self.tokens = sorted(self._known)
 
     def move(self, view: WindowView) -> str:
         return self.tokens[view.rng.integers(len(self.tokens))]
@@ -133,12 +133,8 @@ class OwnGames(Window):
 
     def move(self, view: WindowView) -> Steps[str | None]:
         yield []
-        ids = range(
-            self.group(view.game_id) * self.BLOCK, (self.group(view.game_id) + 1) * self.BLOCK
-        )
-        if self.pool is None and not all(i in view.pool for i in ids):
-            raise UsageError("Some games of the pool failed. Run the same command again.")
-        firsts, laters = self.supply([(self.pool or view.pool)[i] for i in ids])
+        start, pool = self.group(view.game_id) * self.BLOCK, self.pool or view.pool
+        firsts, laters = self.supply([pool[start + i] for i in range(self.BLOCK)])
         seat, later_turns = view.game_id % self.BLOCK, view.board.settings.turns - 1
         tokens = (firsts or laters) if view.turn == 1 else (laters or firsts)
         if not tokens:
