@@ -1,6 +1,7 @@
 """Tables into plotly figures."""
 
 import textwrap
+from dataclasses import replace
 from html import escape
 from itertools import cycle
 from typing import Any
@@ -18,14 +19,23 @@ Spec = dict[str, Any]
 
 # The Okabe-Ito colours, which stay distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-# Fewer dashes and patterns than colours, so that a colour comes round again in another form.
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+# Fewer dashes than colours, so that a colour comes round again in another form.
+_DASHES = ("solid", "8px,4px", "3px,3px", "8px,3px,2px,3px", "14px,4px")
+_MOST_BARS_ABREAST = 5
 _DIVERGING = [[0, PALETTE[0]], [0.5, "#F7F7F7"], [1, PALETTE[1]]]
 _SEQUENTIAL = [[0, "#F7F7F7"], [1, "#004C78"]]
 _GREY = "#666666"
 _NULL = "null, "
 """A line whose name starts so is the limit of what chance gives, and is drawn as a band."""
 _LABEL_WIDTH = 24
+
+
+def can_draw(chart: Chart, table: pd.DataFrame) -> bool:
+    """Not if it has no number, or if it is a histogram of one bin."""
+    if _measure(chart) not in table or table[_measure(chart)].isna().all():
+        return False
+    x = table[chart.x]
+    return not (chart.kind == "bar" and pd.api.types.is_numeric_dtype(x) and x.nunique() == 1)
 
 
 def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
@@ -35,7 +45,7 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
     figure = make_subplots(
         rows=len(heights),
         row_heights=heights,
-        subplot_titles=[_text(name) for name in drawn] if chart.facet else None,
+        subplot_titles=[_text(name) for name in drawn] if any(drawn) else None,
         vertical_spacing=0.3 / len(heights),
     )
     named: set[str] = set()
@@ -49,8 +59,7 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
         figure.update_yaxes(layout.pop("yaxis"), row=row, col=1)
         for shape in layout.pop("shapes"):
             figure.add_shape(shape, row=row, col=1)
-        # The top belongs to the title here, and a notebook has room at the side.
-        figure.update_layout({key: value for key, value in layout.items() if key != "legend"})
+        figure.update_layout(layout)
     return figure.update_layout(
         template="none",
         title={"text": _text(chart.title), "font": {"size": 15}, "x": 0, "xref": "paper"},
@@ -61,21 +70,33 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
 
 def panels(chart: Chart, table: pd.DataFrame) -> dict[str, Spec]:
     """A figure for each value of the facet. They share their scale and their colours."""
-    measure = str(chart.color) if chart.kind == "heatmap" else chart.y
+    measure = _measure(chart)
     numbers = [column for column in (measure, "low", "high") if column in table]
     table = table.astype(dict.fromkeys(numbers, float))
+    facets = _split(table, chart.facet)
     if chart.kind == "heatmap":
         scale = _colour_scale(chart, table[measure])
-        return {n: _heatmap(chart, rows, scale) for n, rows in _split(table, chart.facet).items()}
+        return {name: _heatmap(chart, rows, scale) for name, rows in facets.items()}
+    # Bars need a lane for each series only if two series meet at one place.
+    grouped = table.dropna(subset=measure).duplicated([*filter(None, (chart.x, chart.facet))]).any()
+    names = _split(table, chart.color)
+    if chart.kind == "bar" and grouped and len(names) > _MOST_BARS_ABREAST and not chart.facet:
+        return panels(replace(chart, color=None, facet=chart.color), table)
+    styles = dict(zip(names, zip(cycle(PALETTE), cycle(_DASHES)), strict=False))
     span = _span(chart, table[numbers].to_numpy())
-    styles = dict(
-        zip(_split(table, chart.color), zip(cycle(PALETTE), cycle(_DASHES)), strict=False)
-    )
-    return {n: _series(chart, rows, span, styles) for n, rows in _split(table, chart.facet).items()}
+    return {n: _series(chart, rows, span, styles, grouped) for n, rows in facets.items()}
+
+
+def _measure(chart: Chart) -> str:
+    return str(chart.color) if chart.kind == "heatmap" else chart.y
 
 
 def _series(
-    chart: Chart, table: pd.DataFrame, span: list[float], styles: dict[str, tuple[str, str]]
+    chart: Chart,
+    table: pd.DataFrame,
+    span: list[float],
+    styles: dict[str, tuple[str, str]],
+    grouped: bool,
 ) -> Spec:
     ordered = pd.api.types.is_numeric_dtype(table[chart.x])
     # Names need room, so their bars lie on their side.
@@ -83,6 +104,8 @@ def _series(
     along, value = ("y", "x") if sideways else ("x", "y")
     series, data = _split(table, chart.color), []
     for name, rows in series.items():
+        if rows[chart.y].isna().all():
+            continue
         color, dash = styles[name]
         named = {"name": _text(name, 40), "legendgroup": _text(name)}
         if chart.kind == "bar":
@@ -100,14 +123,15 @@ def _series(
     if sideways:
         axis |= {"autorange": "reversed", "title": {"text": ""}, "dtick": 1}
     lines = max(str(name).count("<br>") + 1 for name in _values(table[chart.x]))
-    height = 80 + places * (max(16 * lines, 16 * len(series)) + 14) if sideways else 290
-    legend = chart.color is not None and len(styles) + (chart.color != "run") > 1
+    lanes = len(series) if grouped else 1
+    height = 70 + places * (max(15 * lines, 12 * lanes) + 10)
     layout = {
         f"{along}axis": axis,
         f"{value}axis": {**_axis(chart.y), "range": span, "showgrid": True},
         "shapes": [] if chart.chance is None else [_chance_line(chart.chance, along, value)],
-        "showlegend": legend,
-        "height": height + (20 * ((len(series) + 1) // 2) if legend else 0),
+        "barmode": "group" if grouped else "overlay",
+        "showlegend": len(styles) > 1 or chart.color not in (None, "run"),
+        "height": height if sideways else 270,
     }
     return _figure(data, layout)
 
@@ -166,10 +190,17 @@ def _heatmap(chart: Chart, rows: pd.DataFrame, scale: Spec) -> Spec:
     x, y = rows[chart.x], rows[chart.y]
     cells = {"x": _values(x), "y": _values(y), "z": rows[chart.color].tolist()}
     data = [{"type": "heatmap", **cells, "coloraxis": "coloraxis", "xgap": 1, "ygap": 1}]
+    if chart.chance is not None and {"low", "high"} <= set(rows):
+        # The colours stretch over whatever is there, so noise alone would look like a pattern.
+        unsure = rows[~((rows["low"] > chart.chance) | (rows["high"] < chart.chance))]
+        dots = {"x": _values(unsure[chart.x]), "y": _values(unsure[chart.y]), "mode": "markers"}
+        marker = {"size": 3, "color": "#222222"}
+        data.append({"type": "scatter", **dots, "marker": marker, "hoverinfo": "skip"})
     row = max(name.count("<br>") * 14 + 26 for name in map(str, cells["y"]))
     layout = {
-        "xaxis": _axis(chart.x, x),
-        "yaxis": _axis(chart.y, y),
+        "xaxis": _axis(chart.x, x) | {"range": [-0.5, x.nunique() - 0.5]},
+        "yaxis": _axis(chart.y, y) | {"range": [y.nunique() - 0.5, -0.5]},
+        "showlegend": False,
         "coloraxis": scale,
         "shapes": [],
         "height": int(np.clip(110 + row * y.nunique(), 220, 520)),
@@ -207,14 +238,14 @@ def _figure(data: list[Spec], layout: Spec) -> Spec:
     common = {
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#222222"},
         "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+        "bargap": 0.35,
         "hoverlabel": {"namelength": -1},
     }
     return {"data": data, "layout": common | layout}
 
 
 def _axis(column: str, values: pd.Series | None = None, numeric: bool = False) -> Spec:
-    title = {"text": _text(label(column), 44), "standoff": 8}
+    title = {"text": _text(label(column), 36), "standoff": 8, "font": {"size": 12}}
     axis = {"title": title, "automargin": True, "zeroline": False, "showgrid": False}
     if values is None:
         return axis

@@ -1,8 +1,8 @@
 """What every analysis returns."""
 
+import json
 import math
-from dataclasses import asdict, astuple, dataclass, is_dataclass
-from html import escape
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -11,12 +11,15 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Findings
-from selfrec.plots import draw
+from selfrec.core.findings import Chart, Findings, Verdict
+from selfrec.core.markup import html_table, tag
+from selfrec.core.text import evidence, heading, visible
+from selfrec.plots import can_draw, draw
 
 # Tables with a value for every token are large, and are left out of the JSON output.
 PER_TOKEN = "token"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_NOTEBOOK_ROWS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,24 +35,47 @@ class Result(Findings):
         return _pick(self.tables, table, "table", self.notes).copy()
 
     def plot(self, table: str | None = None) -> Figure:
-        """The chart of a table, or the main one."""
-        charts: dict[str, Any] = {}
-        for chart in self.charts:
-            charts.setdefault(chart.table, chart)
-        chart = _pick(charts, table, "chart", self.notes)
+        """The chart of a table, or the main one. A table's further charts go by their titles."""
+        chart = _pick(self.drawable(), table, "chart", self.notes)
         return draw(chart, self.tables[chart.table])
+
+    def drawable(self) -> dict[str, Chart]:
+        """The charts that have something to show, by the names that `plot` takes."""
+        named: dict[str, Chart] = {}
+        for chart in self.charts:
+            if chart.table in self.tables and can_draw(chart, self.tables[chart.table]):
+                named[chart.title if chart.table in named else chart.table] = chart
+        return named
 
     def to_csv(self, table: str | None = None) -> str:
         """A table as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
         return safe_csv(self.to_frame(table))
 
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        display({"text/html": self._repr_html_(), "text/plain": repr(self)}, raw=True)
+        if self.drawable():
+            # Not `Figure.show`, which may open a browser or fetch plotly.js from the network.
+            figure = json.loads(self.plot().to_json())
+            fallback = "Call .plot() for the figure."
+            display({"application/vnd.plotly.v1+json": figure, "text/plain": fallback}, raw=True)
+
     def _repr_html_(self) -> str:
-        answers = [(name, *astuple(verdict)[:2]) for name, verdict in self.verdicts.items()]
-        frames = [pd.DataFrame(answers, columns=["verdict", "answer", "reason"])] if answers else []
-        with pd.option_context("display.max_colwidth", None):
-            shown = [f.to_html(index=False, max_rows=20) for f in (*frames, *self.tables.values())]
-        notes = [f"<p><em>{escape(note)}</em></p>" for note in self.notes]
-        return "".join([*notes, *shown[: len(frames) + 1]])
+        notes = [tag("p", f"Note: {note}") for note in self.notes]
+        # These classes keep a notebook from reading text between dollar signs as TeX.
+        page = "".join([*notes, *self._html_body()])
+        return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
+
+    def _html_body(self) -> list[str]:
+        runs = self.summary["runs"] if "report" in self.summary else []
+        judged = {run["title"]: run["verdicts"] for run in runs} or {"Verdicts": self.verdicts}
+        page = [html_table(title, _verdict_rows(found)) for title, found in judged.items() if found]
+        for name, table in list(self.tables.items())[:1]:
+            page.append(html_table(heading(name), table, _NOTEBOOK_ROWS))
+        for method, names in (("to_frame", self.tables), ("plot", self.drawable())):
+            page += [tag("p", f".{method}() takes: {', '.join(names)}")] if names else []
+        return [*page, tag("p", f"Report: {self.summary['report']}")] if runs else page
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -70,12 +96,23 @@ def _pick(items: dict[str, Any], name: str | None, kind: str, notes: list[str]) 
     return items[name or next(iter(items))]
 
 
+def _verdict_rows(verdicts: dict[str, Verdict]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"verdict": name, "answer": v.answer, "reason": v.reason, "evidence": evidence(v)}
+        for name, v in verdicts.items()
+    )
+
+
 def safe_csv(table: pd.DataFrame) -> str:
     def inert(cell: Any) -> Any:
-        runs = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
-        return f"'{cell}" if runs else cell
+        if not isinstance(cell, str):
+            return cell
+        return "'" * cell.lstrip().startswith(_FORMULA_STARTS) + visible(cell)
 
-    return table.astype(object).map(inert).rename(columns=inert).to_csv(index=False)
+    # Row by row, since `DataFrame.map` would turn whole numbers beside a blank into floats.
+    rows = [list(map(inert, row)) for row in table.astype(object).to_numpy()]
+    safe = pd.DataFrame(rows, columns=list(map(inert, table.columns)), dtype=object)
+    return safe.to_csv(index=False)
 
 
 def jsonable(value: Any) -> Any:

@@ -1,10 +1,10 @@
 """Printing. Whatever came from a user or a model is shown as text, never as markup or an escape."""
 
 import json
-import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -12,12 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from selfrec.core.text import cells, evidence, heading, label, visible
+
 if TYPE_CHECKING:
     import pandas as pd
 
     from selfrec import Result, Run, Verdict
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _ANSWER_STYLES = {"yes": "bold green", "not_detected": "bold", "not_tested": "dim"}
 _ROLE_STYLES = ("black on cyan", "black on yellow", "black on green", "white on magenta")
 _MAX_ROWS = 16
@@ -25,7 +26,7 @@ _WIDTH_IN_A_FILE = 120
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
+    return Text(visible(value), style)
 
 
 def say(*things: Any, problem: bool = False) -> None:
@@ -64,20 +65,23 @@ def printing(*tables: str) -> Callable[["Result"], None]:
         _print_notes(result.notes)
         for name in tables:
             if name in result.tables:
-                say(frame(name.replace("_", " ").capitalize(), result.tables[name], _MAX_ROWS))
+                say(frame(heading(name), result.tables[name], _MAX_ROWS))
         if result.verdicts:
             say(_verdicts("Verdicts", result.verdicts))
         for key in ("model_folder", "report"):
             if key in result.summary:
-                say(plain(f"{key.replace('_', ' ').capitalize()}: {result.summary[key]}"))
+                say(plain(f"{heading(key)}: {result.summary[key]}"))
 
     return print_result
 
 
 def print_report(report: "Result") -> None:
     _print_notes(report.notes)
-    for run in report.summary["runs"]:
+    runs = report.summary["runs"]
+    for run in runs:
         say(_verdicts(run["title"], run["verdicts"]))
+    if len(runs) > 1:
+        say(*_overview(runs))
     say(plain(f"Report: {report.summary['report']}"))
 
 
@@ -85,7 +89,7 @@ def print_game(shown: "Result") -> None:
     _print_notes(shown.notes)
     if (tokens := shown.tables.get("read")) is not None:
         roles = list(filter(None, tokens["role"].unique()))
-        styles = {role: _ROLE_STYLES[i % len(_ROLE_STYLES)] for i, role in enumerate(roles)}
+        styles = dict(zip(roles, cycle(_ROLE_STYLES)))
         text = Text()
         for piece, role in zip(tokens["text"], tokens["role"], strict=True):
             # Without colour, brackets mark the sites.
@@ -96,9 +100,9 @@ def print_game(shown: "Result") -> None:
 
 
 def frame(title: str, rows: "pd.DataFrame", limit: int | None = None) -> Table:
-    table = _table(title, *rows.columns)
-    for row in rows.iloc[:limit].itertuples(index=False):
-        table.add_row(*(plain(_number(cell) if isinstance(cell, float) else cell) for cell in row))
+    table = _table(title, *map(label, rows.columns))
+    for row in cells(rows.iloc[:limit]):
+        table.add_row(*map(Text, row))
     if limit and len(rows) > limit:
         table.caption = (
             f"The first {limit} of {len(rows)} rows. --json and the report have them all."
@@ -107,18 +111,30 @@ def frame(title: str, rows: "pd.DataFrame", limit: int | None = None) -> Table:
 
 
 def _verdicts(title: str, verdicts: Mapping[str, "Verdict"]) -> Table:
-    table = _table(title, "verdict", "answer", "estimate [95%]", "n", "p", "reason")
+    table = _table(title, "verdict", "answer", "reason")
     for column in table.columns[:-1]:
         column.no_wrap = True
-    for name, v in verdicts.items():
-        interval = (
-            ""
-            if v.estimate is None
-            else f"{v.estimate:.2f} [{_number(v.low, 2)}, {_number(v.high, 2)}]"
-        )
-        answer = Text(v.answer, _ANSWER_STYLES[v.answer])
-        table.add_row(name, answer, Text(interval), str(v.n or ""), _number(v.p), plain(v.reason))
+    for name, verdict in verdicts.items():
+        lines = plain(verdict.reason), plain(evidence(verdict), "dim")
+        table.add_row(plain(name), _answer(verdict), Text("\n").join(filter(None, lines)))
     return table
+
+
+def _overview(runs: list[dict[str, Any]]) -> Iterator[Text]:
+    """Each run's name has a line of its own, since five answers fill a narrow terminal."""
+
+    def row(parts: Iterable[Text]) -> Text:
+        return Text.assemble("  ", *(part + " " * (15 - len(part)) for part in parts))
+
+    yield Text("Side by side", "bold")
+    yield row(map(Text, runs[0]["verdicts"]))
+    for run in runs:
+        yield plain(run["title"])
+        yield row(map(_answer, run["verdicts"].values()))
+
+
+def _answer(verdict: "Verdict") -> Text:
+    return Text(verdict.answer, _ANSWER_STYLES[verdict.answer])
 
 
 def _table(title: str, *columns: str) -> Table:
@@ -128,10 +144,6 @@ def _table(title: str, *columns: str) -> Table:
     for column in columns:
         table.add_column(plain(column), overflow="fold")
     return table
-
-
-def _number(value: float | None, digits: int = 3) -> str:
-    return "" if value is None or value != value else f"{value:.{digits}f}"
 
 
 def _print_notes(notes: list[str]) -> None:

@@ -12,8 +12,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.text import cells, label, visible
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.page import pack
-from selfrec.reporting.tokens import attention_of, probe_scores, score_limit
-from selfrec.results import Result
+from selfrec.reporting.tokens import attention_of, probe_caption, probe_scores
 from selfrec.run import Run
 
 MAX_GAMES = 200
@@ -28,7 +27,7 @@ class Explored:
     """Packed, by id."""
     total: int
     about: dict[str, Any]
-    """The roles, how to read each probe's scores, and the games that have attention."""
+    """How to read each probe's scores, and the games that have attention."""
 
 
 def explore(entry: Entry, runs_on_page: int) -> Explored:
@@ -56,7 +55,7 @@ def explore(entry: Entry, runs_on_page: int) -> Explored:
             break
         games[game_id] = packed
     about = {
-        "probes": {name: _about_probe(run, entry.current[name], s) for name, s in scores.items()},
+        "probes": {name: probe_caption(run, entry.current[name]) for name in scores},
         "attended": sorted(attended & set(games)),
     }
     return Explored(entry.title, dict(sorted(games.items())), len(run.game_ids), about)
@@ -100,22 +99,3 @@ def _sites(run: Run, game_ids: list[int]) -> list[dict[str, Any]]:
     except UsageError:  # No game got as far as a first token, and its replies show why.
         return []
     return sites[sites["game_id"].isin(game_ids)].to_dict("records")
-
-
-def _about_probe(run: Run, result: Result, scores: pd.Series) -> dict[str, Any]:
-    targets = {target.name: target for target in run.game.targets()}
-    target = targets.get(result.settings.get("target", ""))
-    positive = ", ".join(f"{label(k)} {v}" for k, v in target.positive.items()) if target else ""
-    verdict = result.verdicts.get("decodable")
-    warning = (
-        ""
-        if verdict and verdict.answer == "yes"
-        else " This probe did not beat chance, so the colours may be noise."
-    )
-    return {
-        "limit": score_limit(scores),
-        "caption": visible(
-            f"Held-out scores, at the layer that each game's training folds chose. Higher means "
-            f"{positive or 'the positive class'}.{warning}"
-        ),
-    }

@@ -5,6 +5,7 @@ import json
 from base64 import b64encode
 from collections import defaultdict
 from hashlib import sha256
+from html import unescape
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -16,7 +17,7 @@ from plotly.offline import get_plotlyjs
 
 from selfrec.analysis.verdicts import NEXT
 from selfrec.core import text
-from selfrec.core.findings import ALPHA, QUESTIONS, Chart
+from selfrec.core.findings import ALPHA, QUESTIONS
 from selfrec.plots import PALETTE, Spec, panels
 from selfrec.reporting.entries import Entry
 from selfrec.results import PER_TOKEN, Result, jsonable, safe_csv
@@ -33,7 +34,7 @@ def render(**content: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else text.visible(value),
     )
-    filters = pack, safe_csv, flat, figures, shown_tables, alike
+    filters = pack, safe_csv, flat, panels, legend, shown_tables, alike
     wording = text.cells, text.evidence, text.heading, text.label
     environment.filters |= {function.__name__: function for function in (*filters, *wording)}
     environment.filters["is_number"] = pd.api.types.is_numeric_dtype
@@ -61,15 +62,14 @@ def pack(value: Any) -> str:
     return b64encode(gzip.compress(content.encode(), mtime=0)).decode()
 
 
-def figures(result: Result) -> list[tuple[Chart, dict[str, Spec]]]:
-    """The charts with their panels. One that has no number to draw is left out."""
-    found = []
-    for chart in result.charts:
-        table = result.tables.get(chart.table, pd.DataFrame())
-        measure = chart.color if chart.kind == "heatmap" else chart.y
-        if measure in table and table[measure].notna().any():
-            found.append((chart, panels(chart, table)))
-    return found
+def legend(drawn: dict[str, Spec]) -> dict[str, Spec]:
+    """A trace for each name. The page sets its own legends: plotly's crush a narrow figure."""
+    return {
+        unescape(trace["legendgroup"]): trace
+        for panel in drawn.values()
+        for trace in panel["data"]
+        if panel["layout"]["showlegend"] and trace.get("showlegend", True)
+    }
 
 
 def shown_tables(result: Result) -> dict[str, pd.DataFrame]:

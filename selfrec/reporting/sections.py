@@ -25,7 +25,7 @@ _KINDS = {
     "attend": ("Heads", "Where each head looks. Attention is not cause: see the knock-out."),
     "lens": ("Logit lens", "The answer, as read from each layer's residual stream."),
 }
-# Where METHOD fixes one statistic for a verdict, its value when there is nothing to find.
+# The value of these verdicts' statistics when there is nothing to find.
 _CHANCE = {"available": 0.5, "decodable": 0.5, "beyond_surface": 0.0}
 
 
@@ -63,8 +63,14 @@ def _analyses(entries: Sequence[Entry]) -> Iterator[Section]:
     for entry in entries:
         for name, result in sorted(entry.analyses.items()):
             kind, _, variant = name.partition("-")
-            title = ": ".join(filter(None, [entry.title if len(entries) > 1 else "", variant]))
-            parts[kind].append(Part(title, result))
+            words = [entry.title] if len(entries) > 1 else []
+            words += [f"{heading(kind)} ({variant})"] if variant else []
+            if variant and result.verdicts:
+                aside = "These verdicts belong to this analysis alone. They are not the run's."
+                result = replace(result, notes=[*result.notes, aside])
+            elif not words:  # They are just above.
+                result = replace(result, verdicts={})
+            parts[kind].append(Part(": ".join(words), result))
     for kind, found in parts.items():
         title, introduction = _KINDS.get(kind, (heading(kind), ""))
         yield Section(f"analysis-{kind}", title, introduction, found)
@@ -118,7 +124,7 @@ def _main_charts(entries: Sequence[Entry]) -> Iterator[tuple[Chart, pd.DataFrame
     alike: dict[tuple[str, Chart], dict[str, pd.DataFrame]] = defaultdict(dict)
     for entry in entries:
         for name, result in entry.current.items():
-            if charts := [chart for chart in result.charts if chart.table in result.tables]:
+            if charts := list(result.drawable().values()):
                 alike[name, charts[0]][entry.title] = result.tables[charts[0].table]
     order = {kind: place for place, kind in enumerate(_KINDS)}
     ranked = sorted(alike, key=lambda key: order.get(key[0].partition("-")[0], len(order)))

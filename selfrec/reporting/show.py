@@ -1,50 +1,142 @@
 """`selfrec.show`."""
 
 from dataclasses import dataclass
-from html import escape
+from itertools import cycle
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from selfrec.core.errors import UsageError
+from selfrec.core.markup import html_table, tag
 from selfrec.plots import PALETTE
+from selfrec.reporting.tokens import attention_of, probe_caption, probe_scores
 from selfrec.results import Result
 from selfrec.run import Run, RunLike, open_run
+
+_DEEPEST = 165
+"""Opacity, out of 255, at which the text is still easy to read."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shown(Result):
     """The game's own tables, and `read`: each token that the reader read, with its site's role."""
 
-    def _repr_html_(self) -> str:
-        tables = {title: table for title, table in self.tables.items() if title != "read"}
-        page = [f"<h4>{escape(title)}</h4>{t.to_html(index=False)}" for title, t in tables.items()]
-        if (tokens := self.tables.get("read")) is not None:
-            tints = dict(zip(filter(None, tokens["role"].unique()), PALETTE, strict=False))
-            spans = (
-                f'<span title="{escape(role)}" style="background:{tints.get(role, "#ffffff")}44">'
-                f"{escape(text)}</span>"
-                for text, role in zip(tokens["text"], tokens["role"], strict=True)
-            )
-            page.append(f'<pre style="white-space:pre-wrap">{"".join(spans)}</pre>')
-        return "".join(page)
+    def _html_body(self) -> list[str]:
+        page = [html_table(title, rows) for title, rows in self.tables.items() if title != "read"]
+        if (tokens := self.tables.get("read")) is None:
+            return page
+        key, tints = _by_value(tokens) if "value" in tokens else _by_role(tokens)
+        spans = [
+            tag("span", text, f"background:{tint}" + (";font-weight:bold" if role else ""))
+            for text, role, tint in zip(tokens["text"], tokens["role"], tints, strict=True)
+        ]
+        caption = tag("span", self.summary.get("caption", ""))
+        return [
+            *page,
+            f'<p>{key} {caption}</p><pre style="white-space:pre-wrap">',
+            *spans,
+            "</pre>",
+        ]
 
 
-def show(run: RunLike, game: int | None = None, *, transcript: str | None = None) -> Shown:
-    """A game as the reader saw it, template and all. By default, the first transcript of the first."""
+def _by_role(tokens: pd.DataFrame) -> tuple[str, list[str]]:
+    roles = sorted(set(tokens["role"]) - {""})
+    tints = {role: f"{colour}55" for role, colour in zip(roles, cycle(PALETTE))}
+    key = " ".join(tag("span", role, f"background:{tint}") for role, tint in tints.items())
+    return key, [tints.get(role, "none") for role in tokens["role"]]
+
+
+def _by_value(tokens: pd.DataFrame) -> tuple[str, list[str]]:
+    values = tokens["value"].fillna(0)
+    # The first token is an attention sink, and would leave every other one white.
+    limit = values.iloc[1:].abs().max() or 1
+
+    def tint(value: float) -> str:
+        return f"{PALETTE[int(value > 0)]}{round(_DEEPEST * min(abs(value) / limit, 1)):02x}"
+
+    ends = (-limit, 0, limit) if values.min() < 0 else (0, limit)
+    key = " ".join(tag("span", f"{end:.3g}", f"background:{tint(end)}") for end in ends)
+    return key, list(map(tint, values))
+
+
+def show(
+    run: RunLike,
+    game: int | None = None,
+    *,
+    transcript: str | None = None,
+    probe: str | None = None,
+    head: tuple[int, int] | None = None,
+) -> Shown:
+    """A game as the reader saw it, template and all. By default, the first game's first transcript.
+
+    A notebook colours its tokens by role, by the scores of a saved probe (`probe="probe"`), or by
+    the attention that `selfrec.attend` saved for `head=(layer, head)`.
+    """
     run = open_run(run)
+    if probe is not None and head is not None:
+        raise UsageError("A game is coloured by a probe or by a head. Give one of the two.")
+    attention = {} if head is None else _attention(run, game, transcript, head)
+    for transcript_id in attention:
+        game = int(run.transcripts.loc[transcript_id, "game_id"])
+        transcript = transcript_id.partition("/")[2]
     game_id = game if game is not None else next(iter(run.game_ids), 0)
     record = run.record(game_id)
-    tables, summary = run.game.tabulate(record), {"game": record}
-    if run.layers:
+    tables = run.game.tabulate(record)
+    summary: dict[str, Any] = {"game": record}
+    if run.layers or probe is not None:
         own = run.transcripts.index[run.transcripts["game_id"] == game_id]
         names = [transcript_id.partition("/")[2] for transcript_id in own]
         if transcript is not None and transcript not in names:
             raise UsageError(
                 f"There is no transcript {transcript!r}. Choose from: {', '.join(names)}."
             )
-        tables["read"] = read_tokens(run, f"{game_id}/{transcript or names[0]}")
-        summary |= {"transcripts": names, "text": "".join(tables["read"]["text"])}  # type: ignore[dict-item]
+        transcript_id = f"{game_id}/{transcript or names[0]}"
+        tables["read"] = tokens = read_tokens(run, transcript_id)
+        summary |= {"transcripts": names, "text": "".join(tokens["text"])}
+        if head is not None:
+            tokens["value"] = attention[transcript_id]
+            summary["caption"] = (
+                f"Attention from the last position by head {head[1]} of layer {head[0]}. The first "
+                f"token takes {tokens['value'].iloc[0]:.3g}, and is left out of the scale."
+            )
+        elif probe is not None:
+            tokens["value"], summary["caption"] = _scores(run, probe, transcript_id)
     return Shown(name="show", tables=tables, summary=summary, notes=run.cautions())
+
+
+def _scores(run: Run, probe: str, transcript_id: str) -> tuple[pd.Series, str]:
+    saved = run.analyses()
+    if probe not in (scores := probe_scores(saved)):
+        raise UsageError(
+            f"{run.path} has no current probe called {probe!r}. Run `selfrec probe`, or choose "
+            f"from: {', '.join(scores) or 'none yet'}."
+        )
+    own = scores[probe].get(transcript_id, pd.Series(dtype=float))
+    return own, probe_caption(run, saved[probe])
+
+
+def _attention(
+    run: Run, game: int | None, transcript: str | None, head: tuple[int, int]
+) -> dict[str, np.ndarray]:
+    """The weights in the first transcript that has any and fits the choice, under its id."""
+    held = attention_of(run.analyses())
+    if not held:
+        raise UsageError(f"{run.path} has no current attention. Run `selfrec attend` first.")
+    for transcript_id, rows in held.items():
+        game_id, _, name = transcript_id.partition("/")
+        if game in (None, int(game_id)) and transcript in (None, name):
+            heads = dict(
+                zip(zip(rows["layer"], rows["head"], strict=True), rows["attention"], strict=True)
+            )
+            if not isinstance(head, tuple) or head not in heads:
+                layers = ", ".join(map(str, rows["layer"].unique()))
+                raise UsageError(
+                    f"No attention was kept for {head}. Give (layer, head), with a layer among "
+                    f"{layers} and a head from 0 to {rows['head'].max()}."
+                )
+            return {transcript_id: np.asarray(heads[head])}
+    raise UsageError(f"Attention was kept only for these games and transcripts: {', '.join(held)}.")
 
 
 def read_tokens(run: Run, transcript_id: str) -> pd.DataFrame:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from selfrec.core.text import label
 from selfrec.results import Result
+from selfrec.run import Run
 
 
 def probe_scores(analyses: Mapping[str, Result]) -> dict[str, pd.Series]:
@@ -16,9 +18,21 @@ def probe_scores(analyses: Mapping[str, Result]) -> dict[str, pd.Series]:
     }
 
 
-def score_limit(scores: pd.Series) -> float:
-    """The score of the deepest colour. It is one for the run, so that a weak game looks weak."""
-    return float(scores.abs().quantile(0.95)) or 1.0
+def probe_caption(run: Run, result: Result) -> str:
+    """How to read a probe's scores, and whether they are worth reading."""
+    targets = {target.name: target.positive for target in run.game.targets()}
+    positive = targets.get(result.settings.get("target", ""), {})
+    meaning = " and ".join(label(f"{column} = {value}") for column, value in positive.items())
+    passed = {name for name, verdict in result.verdicts.items() if verdict.answer == "yes"}
+    caption = (
+        f"Held-out probe scores, scaled to this transcript. Higher means "
+        f"{meaning or 'the positive class'}."
+    )
+    if "decodable" not in passed:
+        return f"{caption} This probe did not beat chance, so the colours may be noise."
+    if "beyond_surface" not in passed:
+        return f"{caption} This probe was not shown to know more than which words they are."
+    return caption
 
 
 def attention_of(analyses: Mapping[str, Result]) -> dict[str, pd.DataFrame]:

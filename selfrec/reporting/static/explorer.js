@@ -35,6 +35,7 @@ function tokensOf(transcript, transcripts) {
 const tint = (colour, depth) =>
   `color-mix(in srgb, ${colour} ${Math.round(65 * Math.min(depth, 1))}%, transparent)`;
 
+const largest = (values) => values.reduce((most, x) => Math.max(most, Math.abs(x ?? 0)), 0) || 1;
 const short = (number) => String(Number(number.toPrecision(3)));
 
 function scale(low, colours, high) {
@@ -57,14 +58,15 @@ function byRole(tokens) {
   };
 }
 
-function byScore(tokens, name, { limit, caption }) {
+function byScore(tokens, name, caption) {
   const values = tokens.map(({ scores }) => scores?.[name]);
+  const limit = largest(values);
   const colour = (score) => score && tint(score > 0 ? ORANGE : BLUE, Math.abs(score) / limit);
   const scored = values.some((score) => score != null);
   return {
     colours: values.map(colour),
     values,
-    key: [scale(-limit, [colour(-limit), "white", colour(limit)], limit)],
+    key: scored ? [scale(-limit, [colour(-limit), "white", colour(limit)], limit)] : [],
     caption: scored ? caption : "This probe scores no token of this transcript.",
   };
 }
@@ -73,7 +75,7 @@ function byAttention(heads, head) {
   const chosen = head === "mean" ? Object.values(heads) : [heads[head]];
   const values = chosen[0].map((_, at) => chosen.reduce((sum, row) => sum + row[at], 0) / chosen.length);
   // The first token is a sink that would leave every other one white.
-  const limit = values.slice(1).reduce((most, weight) => Math.max(most, weight), 0) || 1;
+  const limit = largest(values.slice(1));
   return {
     colours: values.map((weight) => tint(ORANGE, weight / limit)),
     values,

@@ -7,16 +7,23 @@ function unpack(element) {
   return new Response(stream).json();
 }
 
+/** Wide enough for plotly's own legend, which a file needs. */
+async function save(plot) {
+  const figure = await unpack(plot);
+  const height = Math.max(figure.layout.height, 320);
+  await Plotly.downloadImage(figure, { format: "svg", filename: plot.ariaLabel, width: 860, height });
+}
+
 async function draw(plot) {
   const { data, layout } = await unpack(plot);
   // A drag that zooms would trap a finger that means to scroll.
   if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
-  await Plotly.newPlot(plot, data, layout, {
+  const saving = { name: "Download as SVG", icon: Plotly.Icons.camera, click: save };
+  await Plotly.newPlot(plot, data, { ...layout, showlegend: false }, {
     responsive: true,
     displaylogo: false,
     // Named one by one, since plotly's own set may offer to upload the figure.
-    modeBarButtons: [["toImage", "resetScale2d"]],
-    toImageButtonOptions: { format: "svg", filename: plot.ariaLabel },
+    modeBarButtons: [[saving, "resetScale2d"]],
   });
   plot.classList.add("drawn");
 }

@@ -1,0 +1,21 @@
+"""HTML for notebooks. Whatever came from a user or a model stays text."""
+
+from html import escape
+
+import pandas as pd
+
+from selfrec.core.text import cells, label, visible
+
+
+def tag(name: str, text: object, style: str = "") -> str:
+    """An HTML element whose content stays text."""
+    return f'<{name} style="{style}">{escape(visible(text))}</{name}>'
+
+
+def html_table(title: str, table: pd.DataFrame, limit: int | None = None) -> str:
+    style = "text-align:left;white-space:pre-wrap"
+    rows = ["".join(tag("th", label(column), style) for column in table.columns)]
+    rows += ["".join(tag("td", text, style) for text in row) for row in cells(table.iloc[:limit])]
+    if limit and len(table) > limit:
+        title += f": the first {limit} of {len(table)} rows"
+    return f"{tag('h4', title)}<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"

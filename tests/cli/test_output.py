@@ -1,0 +1,57 @@
+import json
+
+import pandas as pd
+import pytest
+
+from selfrec import Result, Verdict
+from selfrec.cli.output import emit, print_problem, print_report, printing
+from selfrec.core.findings import QUESTIONS
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("[bold]x[/bold]", "[bold]x[/bold]"),
+        (":smile:", ":smile:"),
+        ("\x1b[2J\x9b2J", "\\x1b[2J\\x9b2J"),
+        ("a\rb\u202e", "a\\rb\\u202e"),
+    ],
+)
+def test_text_is_printed_as_text_wherever_it_stands(capsys, text, shown):
+    verdicts = {"decodable": Verdict("yes", text, text, 0.5)}
+    result = Result(name="", tables={"t": pd.DataFrame({text: [text]})}, notes=[text])
+    printing("t")(result)
+    runs = [{"title": text, "verdicts": verdicts}] * 2
+    print_report(Result(name="report", summary={"runs": runs, "report": text}))
+    print_problem("Error", text)
+    out, err = capsys.readouterr()
+    # A note, a column and a cell; each run's title, reason, metric and overview row; the path.
+    assert (out.count(shown), err.count(shown)) == (3 + 2 * 4 + 1, 1)
+
+
+def test_a_small_number_is_never_printed_as_zero(capsys):
+    verdict = Verdict("yes", "It adds.", "gain", 0.004, 0.0002, 0.008, 40, 0.00003)
+    printing()(Result(name="", verdicts={"beyond_surface": verdict}))
+    expected = "gain: 0.004 (95% interval 2.0e-04 to 0.008), n = 40, p = 3.0e-05"
+    assert expected in capsys.readouterr().out
+
+
+def test_a_cut_table_says_so(capsys):
+    printing("t")(Result(name="", tables={"t": pd.DataFrame({"a" * 90: range(100, 150)})}))
+    out = capsys.readouterr().out
+    assert "115" in out and "116" not in out and "The first 16 of 50 rows" in out
+
+
+def test_the_overview_of_several_runs_fits_80_columns(capsys):
+    verdicts = dict.fromkeys(QUESTIONS, Verdict("not_detected", "No."))
+    runs = [{"title": "SmolLM2-135M-Instruct, own-neutral", "verdicts": verdicts}] * 2
+    print_report(Result(name="report", summary={"runs": runs, "report": "report.html"}))
+    overview = capsys.readouterr().out.partition("Side by side")[2]
+    assert overview.count("not_detected") == 10
+    assert max(map(len, overview.splitlines())) <= 80
+
+
+def test_json_has_standard_output_to_itself(capsys):
+    emit(lambda: print("Working") or Result(name="probe"), True, printing())
+    out, err = capsys.readouterr()
+    assert (json.loads(out)["analysis"], err) == ("probe", "Working\n")

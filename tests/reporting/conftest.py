@@ -1,0 +1,69 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+
+import selfrec
+from selfrec.core.findings import Chart
+
+
+@pytest.fixture(scope="session")
+def hostile():
+    return [
+        "</script><script>window.ran=1</script>",
+        "<img onerror=window.ran=1 src=x>",
+        "[bold]x",
+        "\x1b[31mred",
+        "=1+1",
+    ]
+
+
+@pytest.fixture(scope="session")
+def hostile_run(made_once, model, hostile):
+    """Its moves, its player's name and a saved analysis are all text that tries to act."""
+
+    def make(folder):
+        folder.mkdir()
+        game = {"source_1": hostile, "source_2": hostile[::-1], "guess": 1}
+        games = [{**game, "mirror": source, "player": " ".join(hostile)} for source in (1, 2)]
+        (folder / "games.jsonl").write_text("\n".join(map(json.dumps, games)))
+        run = selfrec.read("games", folder / "games.jsonl", model=model, out=folder / "run")
+        names = [*hostile, '<a href="https://example.invalid">link</a>']
+        table = pd.DataFrame({"move": names, "by": names, "share": 0.7})
+        chart = Chart(hostile[1], "bar", "moves", "move", "share", "by", caption=hostile[0])
+        tables = {"moves": table}
+        run.conclude(selfrec.Result(name="odd", tables=tables, charts=[chart], notes=hostile))
+
+    return selfrec.open_run(made_once("hostile", make) / "run")
+
+
+@pytest.fixture
+def probed(made_once, model, tmp_path):
+    """A private copy of a probed run. In game 5, head h of layer l attends to token 10l + h + 1."""
+
+    def make(folder):
+        run = selfrec.play("mirror", model=model, turns=2, games=24, out=folder)
+        selfrec.probe(run, permutations=19)
+        length = len(run.token_ids("5/main"))
+        heads = pd.DataFrame(
+            {
+                "transcript_id": "5/main",
+                "layer": layer,
+                "head": head,
+                "attention": [0.9] + [0.1 * (at == 10 * layer + head) for at in range(length - 1)],
+            }
+            for layer in (0, 2)
+            for head in range(4)
+        )
+        run.conclude(selfrec.Result(name="attend", tables={"token_attention": heads}))
+
+    return selfrec.open_run(shutil.copytree(made_once("probed", make), tmp_path / "probed run"))
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """A run with no activations."""
+    return selfrec.play(
+        "mirror", model="scripted:marker", moves="word", turns=6, games=8, out=tmp_path / "scripted"
+    )

@@ -1,0 +1,102 @@
+import html
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import selfrec
+from selfrec.core.findings import QUESTIONS
+from selfrec.reporting import explorer
+
+
+def words(result, section="verdicts"):
+    """What a section of the page says."""
+    page = result.summary["report"].read_text()
+    (body,) = re.findall(f'<section id="{section}".*?</section>', page, re.DOTALL)
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
+
+
+def test_one_run_gives_its_five_verdicts_in_json_and_in_sentences(cli, probed):
+    printed = cli("report", probed.path, "--json")
+    assert printed["report"] == str(probed.path / "report.html")
+    assert list(printed["verdicts"]) == list(QUESTIONS)
+    assert printed["runs"] == [{"title": probed.title, "verdicts": printed["verdicts"]}]
+    decodable = probed.analyses()["probe"].verdicts["decodable"]
+    assert printed["verdicts"]["decodable"]["estimate"] == decodable.estimate
+    said = words(selfrec.report(probed))
+    assert decodable.reason in said
+    assert f"selfrec steer {shlex.quote(str(probed.path))}" in said
+
+
+def test_the_command_for_an_untested_verdict_tests_it(cli, probed):
+    (probed.path / "analyses" / "probe.json").unlink()
+    reason = selfrec.report(probed).verdicts["decodable"].reason
+    cli(*shlex.split(reason.partition("Next: selfrec ")[2]), "--permutations", 19)
+    assert selfrec.report(probed).verdicts["decodable"].answer != "not_tested"
+
+
+def test_a_stale_yes_is_never_shown(probed, model):
+    yes = {"decodable": selfrec.Verdict("yes", "It was found.")}
+    probed.conclude(replace(probed.analyses()["probe"], verdicts=yes))
+    assert selfrec.report(probed).verdicts["decodable"].answer == "yes"
+    selfrec.play("mirror", model=model, turns=2, games=26, out=probed.path)
+    result = selfrec.report(probed.path)
+    assert result.verdicts["decodable"].answer == "not_tested"
+    assert "It was found." not in result.summary["report"].read_text()
+    assert "stale" in words(result, "analysis-probe")
+
+
+def test_a_probe_of_another_target_does_not_give_the_run_its_verdict(probed):
+    (probed.path / "analyses" / "probe.json").unlink()
+    yes = {"decodable": selfrec.Verdict("yes", "It was found.")}
+    probed.conclude(selfrec.Result(name="probe-guess", verdicts=yes))
+    result = selfrec.report(probed)
+    assert "It was found." not in words(result)
+    assert "They are not the run's" in words(result, "analysis-probe")
+
+
+def test_an_analysis_warns_beside_its_verdict(probed):
+    probed.conclude(replace(probed.analyses()["probe"], notes=["Possible leak."]))
+    result = selfrec.report(probed)
+    assert "Possible leak." in result.notes
+    assert "Possible leak." in words(result)
+
+
+def test_runs_of_any_game_and_state_share_a_page(probed, scripted, model, tmp_path):
+    (tmp_path / "texts.csv").write_text("prompt,text,author\nHi,One,a\nHi,Two,b\n")
+    texts = selfrec.read(
+        "texts", tmp_path / "texts.csv", model=model, self_author="a", out=tmp_path / "texts"
+    )
+    empty = shutil.copytree(probed.path, tmp_path / "empty", ignore=shutil.ignore_patterns("0*"))
+    result = selfrec.report([probed, scripted, texts, empty, probed.path])
+    _, no_activations, no_answer, no_games = (run["verdicts"] for run in result.summary["runs"])
+    assert "selfrec read run" in no_activations["decodable"].reason
+    assert "Next" not in no_answer["used"].reason
+    assert {verdict.answer for verdict in no_games.values()} == {"not_tested"}
+    assert "Incomplete run: 0 of 24" in words(result)
+    assert result.verdicts == {}
+
+
+@pytest.mark.parametrize(("limit", "value", "held"), [("MAX_GAMES", 3, 3), ("MAX_BYTES", 10, 1)])
+def test_the_page_says_when_it_holds_some_games(probed, monkeypatch, limit, value, held):
+    assert "it holds" not in words(selfrec.report(probed), "explorer")
+    monkeypatch.setattr(explorer, limit, value)
+    result = selfrec.report(probed)
+    assert f"it holds {held} of this run's 24 games" in words(result, "explorer")
+    assert '<data value="5"' in result.summary["report"].read_text(), "It has attention."
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [
+        (".", "is a folder"),
+        ("manifest.json", "is not an HTML file"),
+        ("manifest.json/report.html", "is a file, not a folder"),
+        ("x" * 300, "Cannot write"),
+    ],
+)
+def test_a_bad_out_is_refused_and_harms_nothing(cli, scripted, out, cause):
+    assert cause in cli("report", scripted.path, "--out", scripted.path / out, status=2)
+    assert selfrec.open_run(scripted.path).manifest == scripted.manifest
