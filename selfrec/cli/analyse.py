@@ -124,7 +124,7 @@ def steer(
     sites: o.Sites = None,
     layers: o.Layers = None,
     probe: Annotated[Path | None, Option(help="A saved probe whose direction to use.")] = None,
-    strengths: str = "-1,0.25,0.5,1,2",
+    strengths: str = "-1,0.5,1,2",
     placebos: Annotated[int, Option(help="Directions of each kind of placebo.")] = 5,
     games: o.SomeGames = 32,
     seed: o.Seed = 0,
@@ -142,7 +142,7 @@ def steer(
     emit(
         lambda: selfrec.steer(**arguments | {"probe": probe and selfrec.load_probe(probe)}),
         as_json,
-        printing("doses", "placebos"),
+        printing("doses", "placebos", "parts"),
     )
 
 

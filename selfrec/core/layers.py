@@ -29,3 +29,9 @@ def choose_layers(choice: LayerChoice, offered: Sequence[Layer]) -> list[Layer]:
     if not chosen:
         raise UsageError(f"No layer was chosen. Choose from: {', '.join(by_name)}.")
     return [layer for layer in offered if layer in chosen]
+
+
+def evenly_spaced(layers: Sequence[Layer], count: int) -> list[Layer]:
+    """Up to `count` of them, with the first and the last."""
+    places = {round(i * (len(layers) - 1) / (count - 1)) for i in range(count)}
+    return [layers[place] for place in sorted(places)]

@@ -175,10 +175,9 @@ class Engine:
             kept.append(stream.flatten(0, 1)[indices.to(stream.device)].to(indices.device))
 
         hooks: list[tuple[str, Hook]] = []
-        if intervention := self.intervention:
-            strengths = torch.tensor([r.strengths + [0.0] * (width - len(r.ids)) for r in batch])
-            name = residual_hook(intervention.layer)
-            hooks.append((name, lambda stream: intervention.apply(stream, strengths)))
+        if self.intervention:
+            strengths = [row.strengths + [0.0] * (width - len(row.ids)) for row in batch]
+            hooks.append(self.intervention.hook(strengths))
         if wanted:
             hooks += [(residual_hook(layer), keep) for layer in self.layers]
         with self.model.hooks(hooks):

@@ -1,12 +1,15 @@
 """Changes to the residual stream, as data."""
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.models.chat import Encoding
+from selfrec.models.model import Hook, residual_hook
 
 Floats = tuple[float, ...]
 
@@ -45,6 +48,20 @@ class Intervention(BaseModel):
     read: Floats | None = None
     offset: float = 1.0
 
+    @classmethod
+    def adding(
+        cls, direction: torch.Tensor, layer: Layer, strength: float = 1.0, **sites: Any
+    ) -> "Intervention":
+        """Add a vector at the sites with this `role`, `source`, `turn` or `is_self`."""
+        if unknown := set(sites) - set(Dose.model_fields):
+            raise UsageError(f"Play knows role, source, turn and is_self, not {min(unknown)}.")
+        doses = (Dose(strength=strength, **sites),)
+        return cls(layer=layer, operation="add", doses=doses, write=tuple(direction.tolist()))
+
+    def scaled(self, factor: float) -> "Intervention":
+        doses = (d.model_copy(update={"strength": d.strength * factor}) for d in self.doses)
+        return self.model_copy(update={"doses": tuple(doses)})
+
     def strengths(self, encoding: Encoding) -> dict[int, float]:
         """The strength at each position that it touches."""
         found = {}
@@ -62,3 +79,7 @@ class Intervention(BaseModel):
             level = stream.float() @ amount.new_tensor(self.read) + self.offset
         change = (amount * level)[..., None] * amount.new_tensor(self.write)
         return (stream + change).to(stream.dtype)
+
+    def hook(self, strengths: list[list[float]]) -> tuple[str, Hook]:
+        """For one pass, given the strength at each of its rows' tokens."""
+        return residual_hook(self.layer), partial(self.apply, strengths=torch.tensor(strengths))

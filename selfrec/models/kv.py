@@ -1,6 +1,7 @@
 """Keys and values kept once for each token, and the forward pass that reads and extends them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,8 +17,9 @@ MAX_BATCH_SIZE = 4096
 _PADDING = 0
 # Starting one more pass costs about as much as this many tokens of padding.
 _PASS_COST = {"cpu": 64, "other": 2048}
-# Bounds on one pass, for its memory: new tokens, and new tokens times the keys they attend to.
+# Bounds on one pass, for its memory: new tokens, keys, and new tokens times their keys.
 _MAX_TOKENS = {"cpu": 1536, "other": 16384}
+_MAX_KEYS = {"cpu": 2**16, "other": 2**19}
 _MAX_SCORES = 2**25
 
 
@@ -47,6 +49,15 @@ class KVPool:
         fresh = range(self.size, self.size + count - len(reused))
         self.size += len(fresh)
         return [*reused, *fresh]
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """The slots that are added meanwhile are given back at the end."""
+        size = self.size
+        try:
+            yield
+        finally:
+            self.size = size
 
     def clear(self) -> None:
         self.size, self.free = 1, []
@@ -164,6 +175,7 @@ def batches(model: HookedModel, rows: Sequence[R], size: int) -> Iterator[list[R
             # The rows to come are no longer than this one, so each would be padded as much.
             padding = (width - len(rows[end].ids)) * (min(len(rows), start + size) - end)
             crowded = tokens > _MAX_TOKENS[kind] or tokens * (past + width) > _MAX_SCORES
+            crowded |= (end - start + 1) * (past + width) > _MAX_KEYS[kind]
             if crowded or padding > _PASS_COST[kind] or past + width > model.context:
                 break
             end += 1

@@ -57,6 +57,13 @@ class HookedModel:
             raise self.overflow()
         return logits
 
+    def final_norm(self, stream: torch.Tensor) -> torch.Tensor:
+        """What lies between the last block and the unembedding, for `[row, d_model]`."""
+        norm = getattr(self.bridge, "ln_final", None)
+        if norm is None:
+            return stream
+        return norm(stream[:, None].to(self.bridge.unembed.original_component.weight))[:, 0]
+
     def overflow(self) -> UsageError:
         return UsageError(
             f"{self.name} gave values that are not finite in {self.dtype}. "

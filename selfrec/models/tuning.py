@@ -58,11 +58,11 @@ def fused_attention(bridge: Any) -> Iterator[None]:
 
 
 @contextmanager
-def skipping_blocks(bridge: Any, count: int) -> Iterator[None]:
-    """Make the first blocks the identity, for a caller who overwrites the stream after them."""
+def skipping_blocks(bridge: Any, count: int, stream: torch.Tensor | None) -> Iterator[None]:
+    """Have the first blocks do no work, and give `stream` as their output."""
     with ExitStack() as stack:
         for block in bridge.blocks[:count]:
-            stack.enter_context(replaced(block, "forward", lambda hidden, *_, **__: hidden))
+            stack.enter_context(replaced(block, "forward", lambda *_, **__: stream))
         yield
 
 

@@ -1,0 +1,1 @@
+"""Where attention goes from the answer position, and what cutting it does."""

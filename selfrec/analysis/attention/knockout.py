@@ -1,0 +1,73 @@
+"""Attention is not cause: knocking out heads, and cutting the edges to the tokens they look at."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+from torch import Tensor
+
+from selfrec import stats
+from selfrec.analysis.attention.looks import authored
+from selfrec.analysis.causal.edits import Cut, Edit, Overwrite, head_columns
+from selfrec.analysis.causal.pairs import Side
+from selfrec.analysis.causal.trials import UNCHANGED
+from selfrec.core.layers import Layer
+from selfrec.core.selection import Target
+
+Head = tuple[Layer, int]
+
+TOP, RANDOM = "top-ranked", "random (median)"
+RANDOM_SETS = 9
+
+
+def head_sets(
+    ranked: Sequence[Head], top: int, rng: np.random.Generator
+) -> dict[Hashable, list[Head]]:
+    """The first k heads for k up to `top`, and for each k, sets of as many drawn from them all."""
+    sets: dict[Hashable, list[Head]] = {}
+    for count in np.unique(np.geomspace(1, top, min(top, 5)).round().astype(int)).tolist():
+        sets[TOP, count, 0] = list(ranked[:count])
+        for draw in range(RANDOM_SETS):
+            sets[RANDOM, count, draw] = [ranked[i] for i in rng.permutation(len(ranked))[:count]]
+    return sets
+
+
+def knock_out(side: Side, heads: Sequence[Head], means: Mapping[Layer, Tensor]) -> list[Edit]:
+    """Give each head, at the answer position, its mean output over other games."""
+    count, answer = side.model.bridge.cfg.n_heads, [side.answering[0]]
+    return [
+        Overwrite(
+            "head", layer, answer, means[layer][None], head_columns(head, count, means[layer])
+        )
+        for layer, head in heads
+    ]
+
+
+def cut_edges(
+    side: Side, heads: Sequence[Head], target: Target, column: str, control: bool
+) -> list[Edit]:
+    """Cut the edges to the spans with that column set, or to as many tokens of the nearest others."""
+    spans = authored(side, target)
+    marked, plain = (
+        [p for span in spans["positions"][spans[column] == v] for p in span] for v in (True, False)
+    )
+    keys = marked
+    if control:
+        plain.sort(key=lambda p: min((abs(p - m) for m in marked), default=0))
+        keys = plain[: len(marked)]
+    return [Cut("scores", layer, [side.answering[0]], [head], keys) for layer, head in heads]
+
+
+def outcome(games: pd.DataFrame) -> dict[str, float]:
+    score = stats.mean(games["score"], games["group"]).interval()
+    rest = {"probability": expit(games["score"]).mean(), "accuracy": games["accuracy"].mean()}
+    return score.columns("swap_balanced_score") | rest
+
+
+def knockout_table(found: Mapping[Hashable, pd.DataFrame]) -> pd.DataFrame:
+    rows = [(kind, 0, outcome(found[UNCHANGED])) for kind in (TOP, RANDOM)]
+    rows += [(*key[:2], outcome(games)) for key, games in found.items() if isinstance(key, tuple)]
+    table = pd.DataFrame({"heads": kind, "knocked_out": count, **row} for kind, count, row in rows)
+    medians = table.groupby(["heads", "knocked_out"], sort=False).median().reset_index()
+    return medians.astype({"n": int}).sort_values(["heads", "knocked_out"], ascending=[False, True])

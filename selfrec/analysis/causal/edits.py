@@ -1,0 +1,88 @@
+"""The changes that can be made inside one forward pass."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from selfrec.core.layers import Layer
+from selfrec.models.interventions import Intervention
+from selfrec.models.model import residual_hook
+
+Component = Literal["residual", "attention", "mlp", "head"]
+
+_HOOKS = {
+    "attention": "hook_attn_out",
+    "mlp": "hook_mlp_out",
+    "head": "attn.hook_z",
+    "scores": "attn.hook_attn_scores",
+    "pattern": "attn.hook_pattern",
+}
+
+
+def hook_name(component: str, layer: Layer) -> str:
+    return (
+        residual_hook(layer) if component == "residual" else f"blocks.{layer}.{_HOOKS[component]}"
+    )
+
+
+def depth(layer: Layer) -> int:
+    return -1 if layer == "embed" else layer
+
+
+@dataclass(frozen=True)
+class Edit:
+    component: str
+    layer: Layer
+    positions: Sequence[int]
+
+    @property
+    def entry(self) -> int:
+        """The last block whose output can be taken from the unedited pass."""
+        return depth(self.layer) - (self.component != "residual")
+
+    def change(self, row: Tensor, rows: list[int], padding: int) -> None:
+        """In place. `rows` index our positions in the pass, whose keys start after `padding`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Overwrite(Edit):
+    values: Tensor
+    """`[position, width]`, of which only `columns` are used."""
+    columns: range | None = None
+
+    def change(self, row: Tensor, rows: list[int], padding: int) -> None:
+        part = slice(self.columns.start, self.columns.stop) if self.columns else slice(None)
+        row.flatten(1)[rows, part] = self.values[:, part].to(row)
+
+
+@dataclass(frozen=True)
+class Steer(Edit):
+    intervention: Intervention
+    strengths: Sequence[float]
+
+    def change(self, row: Tensor, rows: list[int], padding: int) -> None:
+        row[rows] = self.intervention.apply(row[rows], torch.tensor(self.strengths))
+
+
+@dataclass(frozen=True)
+class Cut(Edit):
+    """Stop these heads attending to these keys. What they would have had is shared out."""
+
+    heads: Sequence[int]
+    keys: Sequence[int]
+
+    def change(self, row: Tensor, rows: list[int], padding: int) -> None:
+        for head in self.heads:
+            for query in rows:
+                row[head, query, [padding + key for key in self.keys]] = -math.inf
+
+
+def head_columns(head: int, heads: int, values: Tensor) -> range:
+    """Where one head lies among all the heads' outputs. Its width need not be d_model / heads."""
+    width = values.shape[-1] // heads
+    return range(head * width, (head + 1) * width)

@@ -1,0 +1,106 @@
+"""The effect of patching each cell of a sweep in one pair: exactly, or to first order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfrec.analysis.causal.edits import Component, Overwrite, head_columns, hook_name
+from selfrec.analysis.causal.pairs import Pair, Side, balanced
+from selfrec.analysis.causal.readouts import Readout
+from selfrec.analysis.causal.tracer import Tracer, Variant, shared_length
+from selfrec.core.errors import UsageError
+from selfrec.core.layers import Layer
+from selfrec.models.interventions import Intervention
+from selfrec.models.kv import final_hidden
+from selfrec.models.model import residual_hook
+
+
+@dataclass(frozen=True)
+class Cell:
+    layer: Layer
+    head: int | None
+    site: str
+
+
+Patches = dict[Cell, Sequence[tuple[int, int]]]
+"""Each cell's positions in the original, paired with the counterfactual's."""
+
+Effects = tuple[float, np.ndarray]
+"""The pair's swap-balanced score, and `[cell, side]`: how much of it patching that side removes."""
+
+
+@torch.no_grad()
+def exact(
+    tracer: Tracer, pair: Pair, readouts: Sequence[Readout], component: Component, patches: Patches
+) -> Effects:
+    heads, shared = tracer.model.bridge.cfg.n_heads, shared_length(*pair.readings)
+    with tracer.traces(pair.readings) as traces:
+        variants = []
+        for side, readout in enumerate(readouts):
+            variants.append(Variant(traces[side], [], readout.positions, readout.layer))
+            for cell, aligned in patches.items():
+                # Within the shared opening a token would only be given its own value.
+                moved = [both for both in aligned if both[0] != both[1] or both[0] >= shared]
+                into, origin = ([both[i] for both in moved] for i in (side, 1 - side))
+                values = traces[1 - side].kept[hook_name(component, cell.layer)][origin]
+                columns = None if cell.head is None else head_columns(cell.head, heads, values)
+                edit = Overwrite(component, cell.layer, into, values, columns)
+                variants.append(Variant(traces[side], [edit], readout.positions, readout.layer))
+        read = tracer.rerun(variants)
+    original = readouts[0].score(torch.stack(read[: len(read) // 2]))
+    other = readouts[1].score(torch.stack(read[len(read) // 2 :]))
+    removed = balanced(original[0], original[1:]), balanced(other[1:], other[0])
+    return float(balanced(original[0], other[0])), np.stack(removed, axis=1)
+
+
+def attributed(
+    done: Intervention | None,
+    pair: Pair,
+    readouts: Sequence[Readout],
+    component: Component,
+    patches: Patches,
+) -> Effects:
+    """The gradient times the change: one backward pass for each side, however many cells."""
+    names = list(dict.fromkeys(hook_name(component, cell.layer) for cell in patches))
+    passes = [_gradients(*side, names, done) for side in zip(pair.sides, readouts, strict=True)]
+    heads = pair.sides[0].model.bridge.cfg.n_heads if component == "head" else 1
+    by_head: dict[tuple[Layer, str], np.ndarray] = {}
+    for cell, aligned in patches.items():
+        if (cell.layer, cell.site) not in by_head:
+            name, positions = hook_name(component, cell.layer), torch.tensor(aligned).T
+            values, slopes = (
+                torch.stack([found[kind][name][positions[i]] for i, found in enumerate(passes)])
+                for kind in (1, 2)
+            )
+            products = (slopes * (values[0] - values[1]) / 2).unflatten(2, (heads, -1))
+            by_head[cell.layer, cell.site] = products.sum((1, 3)).T.cpu().numpy()
+    effects = np.array([by_head[cell.layer, cell.site][cell.head or 0] for cell in patches])
+    return float(balanced(passes[0][0], passes[1][0])), effects
+
+
+@torch.enable_grad()
+def _gradients(
+    side: Side, readout: Readout, names: Sequence[str], done: Intervention | None
+) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+    """The score, then the values and the gradients at each hook, as `[position, width]`."""
+    model, reading = side.model, side.reading
+    kept: dict[str, Tensor] = {}
+    read = [] if readout.layer is None else [residual_hook(readout.layer)]
+    hooks = [(residual_hook("embed"), lambda stream: stream.detach().requires_grad_())]
+    if done:
+        hooks.append(done.hook([[reading.strengths.get(i, 0.0) for i in range(len(reading.ids))]]))
+    with model.hooks([*hooks, *((n, partial(kept.__setitem__, n)) for n in [*names, *read])]):
+        hidden = final_hidden(model, torch.tensor([reading.ids], device=model.device))
+    if silent := set(names) - set(kept):
+        raise UsageError(f"The hook {min(silent)} never fires in {model.name}.")
+    (score,) = readout.score((kept[read[0]] if read else hidden)[:, list(readout.positions)])
+    if not score.requires_grad:
+        raise UsageError("Attribution needs a metric that returns a tensor with its gradient.")
+    slopes = torch.autograd.grad(score, [kept[name] for name in names], materialize_grads=True)
+    values = {name: kept[name].detach()[0].flatten(1).float() for name in names}
+    gradients = {n: slope[0].flatten(1).float() for n, slope in zip(names, slopes, strict=True)}
+    return score.detach(), values, gradients

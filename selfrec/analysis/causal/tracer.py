@@ -1,0 +1,200 @@
+"""Running a sequence once, then many edited versions of it for the least work."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from selfrec.analysis.causal.edits import Edit, Overwrite, depth, hook_name
+from selfrec.core.errors import UsageError
+from selfrec.core.layers import Layer
+from selfrec.models.chat import common_length
+from selfrec.models.engine import Reading
+from selfrec.models.interventions import Intervention
+from selfrec.models.kv import KVPool, Row, batches, forward, rows_at_once
+from selfrec.models.model import Hook, HookedModel, residual_hook
+from selfrec.models.tuning import skipping_blocks
+
+FINAL = "final"
+"""The name under which a trace keeps the input of the unembedding."""
+
+# Rows this short cost less to run through every block than a pass of their own does.
+_SHORT = 4
+
+
+@dataclass(frozen=True)
+class Trace:
+    reading: Reading
+    slots: list[int]
+    kept: dict[str, Tensor]
+    """`[position, width]` by hook name."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An edited pass, and where to read it: at a layer, or else just before the unembedding."""
+
+    trace: Trace
+    edits: Sequence[Edit]
+    positions: Sequence[int]
+    layer: Layer | None = None
+
+    def unedited(self) -> Tensor:
+        name = FINAL if self.layer is None else residual_hook(self.layer)
+        return self.trace.kept[name][list(self.positions)]
+
+
+@dataclass
+class _Job(Row):
+    reading: Reading
+    number: int = 0
+
+
+class Tracer:
+    """An edited pass starts at the first edited token and block. What comes before is reused."""
+
+    def __init__(
+        self,
+        model: HookedModel,
+        opening: Reading,
+        keep: Sequence[str] = (),
+        intervention: Intervention | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        """Later traces reuse as much of `opening` as they share. `keep` names further hooks."""
+        self.model, self.intervention = model, intervention
+        self.batch_size, self.pool = rows_at_once(batch_size), KVPool()
+        self.names = list(dict.fromkeys([*map(residual_hook, model.layers), *keep]))
+        self.anchor = Trace(Reading([]), [], {})
+        (self.anchor,) = self._trace([opening])
+        self._check_skipping()
+
+    @contextmanager
+    def traces(self, readings: Sequence[Reading]) -> Iterator[list[Trace]]:
+        with self.pool.scratch():
+            yield self._trace(readings)
+
+    def rerun(self, variants: Sequence[Variant]) -> list[Tensor]:
+        """What each variant reads, as `[position, d_model]`."""
+        found = [variant.unedited() for variant in variants]
+        by_entry: dict[int, list[_Job]] = defaultdict(list)
+        for number, variant in enumerate(variants):
+            start = min((p for edit in variant.edits for p in edit.positions), default=None)
+            if start is not None and start <= max(variant.positions):
+                job = _job(variant.trace, start, max(variant.positions) + 1, number)
+                entry = min(edit.entry for edit in variant.edits)
+                if variant.layer is not None:
+                    entry = min(entry, depth(variant.layer) - 1)
+                by_entry[max(entry, -1) if len(job.ids) > _SHORT else -1].append(job)
+        for entry, jobs in by_entry.items():
+            for batch in batches(self.model, jobs, self.batch_size):
+                self._rerun(batch, [variants[job.number] for job in batch], entry, found)
+        return found
+
+    def attention(self, trace: Trace, position: int, layers: Sequence[Layer]) -> Tensor:
+        """`[layer, head, key]` from one position. No other query's row is ever computed."""
+        rows: list[Tensor] = []
+        hooks = [
+            (hook_name("pattern", layer), lambda pattern: rows.append(pattern[0, :, 0].cpu()))
+            for layer in layers
+        ]
+        with self.pool.scratch():
+            self._forward([_job(trace, position, position + 1)], hooks)
+        if len(rows) != len(layers):
+            raise UsageError(f"{self.model.name} does not show its attention patterns.")
+        return torch.stack(rows).float()
+
+    def _trace(self, readings: Sequence[Reading]) -> list[Trace]:
+        jobs = []
+        for number, reading in enumerate(readings):
+            self.model.require_fit(len(reading.ids))
+            shared = min(shared_length(reading, self.anchor.reading), len(reading.ids) - 1)
+            jobs.append(_job(Trace(reading, self.anchor.slots, {}), shared, None, number))
+        traces = {}
+        for batch in batches(self.model, jobs, self.batch_size):
+            kept: dict[str, Tensor] = {}
+            hooks = [(name, partial(kept.__setitem__, name)) for name in self.names]
+            kept[FINAL] = self._forward(batch, hooks)
+            if silent := set(self.names) - set(kept):
+                raise UsageError(f"The hook {min(silent)} never fires in {self.model.name}.")
+            if not kept[FINAL].isfinite().all():
+                raise self.model.overflow()
+            for i, job in enumerate(batch):
+                whole = {}
+                for name, rows in kept.items():
+                    own = rows[i, : len(job.ids)].flatten(1)
+                    before = self.anchor.kept.get(name, own)[: len(job.past)]
+                    whole[name] = torch.cat([before, own])
+                traces[job.number] = Trace(job.reading, [*job.past, *job.slots], whole)
+        return [traces[number] for number in range(len(jobs))]
+
+    def _rerun(
+        self, batch: list[_Job], variants: list[Variant], entry: int, found: list[Tensor]
+    ) -> None:
+        edits: dict[str, list[tuple[int, Edit]]] = defaultdict(list)
+        for i, variant in enumerate(variants):
+            for edit in variant.edits:
+                edits[hook_name(edit.component, edit.layer)].append((i, edit))
+
+        def edited(name: str, tensor: Tensor) -> Tensor:
+            tensor, past = tensor.contiguous().clone(), max(len(job.past) for job in batch)
+            for i, edit in edits.pop(name, ()):
+                start = len(batch[i].past)
+                edit.change(tensor[i], [p - start for p in edit.positions], past - start)
+            return tensor
+
+        stream = None
+        if entry >= 0:
+            name = residual_hook(entry)
+            rows = [v.trace.kept[name][len(j.past) :] for v, j in zip(variants, batch, strict=True)]
+            stream = edited(name, torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
+            stream = stream[:, : max(len(job.ids) for job in batch)]
+        read: dict[Layer | None, Tensor] = {}
+        hooks: list[tuple[str, Hook]] = [(name, partial(edited, name)) for name in edits]
+        for layer in {variant.layer for variant in variants if variant.layer is not None}:
+            hooks.append((residual_hook(layer), partial(read.__setitem__, layer)))
+        with self.pool.scratch(), skipping_blocks(self.model.bridge, entry + 1, stream):
+            read[None] = self._forward(batch, hooks)
+        if edits:
+            raise UsageError(f"The hook {min(edits)} never fires in {self.model.name}.")
+        for i, (job, variant) in enumerate(zip(batch, variants, strict=True)):
+            rows_read = torch.tensor(variant.positions) - len(job.past)
+            found[job.number][rows_read >= 0] = read[variant.layer][i, rows_read[rows_read >= 0]]
+
+    def _forward(self, batch: list[_Job], hooks: Sequence[tuple[str, Hook]]) -> Tensor:
+        for job in batch:
+            job.slots = self.pool.take(len(job.ids))
+        steering = []
+        if self.intervention:
+            width = max(len(job.ids) for job in batch)
+            strengths = [
+                [job.reading.strengths.get(len(job.past) + i, 0.0) for i in range(width)]
+                for job in batch
+            ]
+            steering.append(self.intervention.hook(strengths))
+        with self.model.hooks([*steering, *hooks]):
+            return forward(self.model, self.pool, batch)
+
+    def _check_skipping(self) -> None:
+        """Some architectures pass more than the stream between blocks. Those must be refused."""
+        layer = self.model.layers[len(self.model.layers) // 2]
+        positions = list(range(len(self.anchor.slots)))[-2 * _SHORT :]
+        values = self.anchor.kept[residual_hook(layer)][positions]
+        same = Variant(self.anchor, [Overwrite("residual", layer, positions, values)], positions)
+        error = (self.rerun([same])[0] - same.unedited()).norm() / same.unedited().norm()
+        if not error < (1e-3 if self.model.dtype == "float32" else 0.2):
+            raise UsageError(f"{self.model.name} cannot be restarted from a layer's stream.")
+
+
+def shared_length(first: Reading, second: Reading) -> int:
+    """How many opening tokens give the same activations in both."""
+    differing = {position for position, _ in first.strengths.items() ^ second.strengths.items()}
+    return min([common_length(first.ids, second.ids), *differing])
+
+
+def _job(trace: Trace, start: int, stop: int | None, number: int = 0) -> _Job:
+    return _Job(trace.slots[:start], trace.reading.ids[start:stop], (), trace.reading, number)

@@ -1,0 +1,90 @@
+"""Trying edits on games: the score that is left, and the damage done."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from selfrec import stats
+from selfrec.analysis.causal.edits import Edit, Steer
+from selfrec.analysis.causal.pairs import Pair, Side, balanced
+from selfrec.analysis.causal.tracer import Tracer, Variant
+from selfrec.core.messages import Contrast, Prompt, Span, user
+from selfrec.core.progress import progress
+from selfrec.core.prompts import fill
+from selfrec.models.interventions import Intervention
+
+UNCHANGED = "unchanged"
+UNRELATED = "Set that aside. Of these two, which is written first: $first or $second?"
+UNRELATED_REPLY = "The one written first is"
+
+Trial = Callable[[Side], Sequence[Edit]]
+
+
+@torch.no_grad()
+def try_on(
+    tracer: Tracer, pairs: Sequence[Pair], trials: Mapping[Hashable, Trial], description: str
+) -> dict[Hashable, pd.DataFrame]:
+    """For each trial, and for `UNCHANGED`, a row for each game."""
+    rows: dict[Hashable, list[dict[str, float]]] = {key: [] for key in (UNCHANGED, *trials)}
+    for pair in progress(description, pairs):
+        with tracer.traces(pair.readings) as traces:
+            variants = [
+                Variant(trace, edits, side.answering)
+                for side, trace in zip(pair.sides, traces, strict=True)
+                for edits in ([], *(trial(side) for trial in trials.values()))
+            ]
+            read = tracer.rerun(variants)
+        halves = read[: len(rows)], read[len(rows) :]
+        logits = [
+            side.logits(torch.stack(half)) for side, half in zip(pair.sides, halves, strict=True)
+        ]
+        original, other = (side.margin(x) for side, x in zip(pair.sides, logits, strict=True))
+        measures = {
+            "score": balanced(original, other),
+            "accuracy": (stats.correct(original.tolist()) + stats.correct((-other).tolist())) / 2,
+            "damage": (sum(map(_damage, pair.sides, logits)) / 2).tolist(),
+        }
+        for i, games in enumerate(rows.values()):
+            games.append(
+                {"group": pair.contrast.group_id, **{k: v[i] for k, v in measures.items()}}
+            )
+    return {key: pd.DataFrame(games) for key, games in rows.items()}
+
+
+def unrelated(contrast: Contrast) -> Contrast:
+    """The same game and options, under a question that has nothing to do with authorship."""
+    original = contrast.original
+
+    def asking(first: str, second: str) -> Prompt:
+        question = user(*fill(UNRELATED, first=Span(first.strip()), second=Span(second.strip())))
+        return Prompt((*original.prompt.messages, question), (UNRELATED_REPLY,))
+
+    options = tuple(f" {option.strip()}" for option in original.options)
+    asked, turned = (
+        replace(original, prompt=asking(*order), options=options)
+        for order in (options, options[::-1])
+    )
+    return replace(contrast, original=asked, counterfactual=turned, answer=0)
+
+
+def steering(interventions: Mapping[Any, Intervention]) -> dict[Hashable, Trial]:
+    def edits(intervention: Intervention, side: Side) -> list[Edit]:
+        doses = intervention.strengths(side.encoding)
+        return [Steer("residual", intervention.layer, [*doses], intervention, [*doses.values()])]
+
+    return {key: partial(edits, intervention) for key, intervention in interventions.items()}
+
+
+def _damage(side: Side, logits: Tensor) -> Tensor:
+    """KL divergence from the first variant's next token. The options count as one outcome, so
+    that moving the answer is not damage."""
+    log_probs = logits[:, 0].log_softmax(-1)
+    is_option = torch.zeros_like(log_probs[0], dtype=torch.bool)
+    is_option[[tail[0] for tail in side.encoding.tails]] = True
+    merged = torch.cat([log_probs[:, ~is_option], log_probs[:, is_option].logsumexp(1, True)], 1)
+    return (merged[0].exp() * (merged[0] - merged)).nansum(1).clamp(min=0)

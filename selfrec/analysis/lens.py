@@ -1,0 +1,81 @@
+"""`selfrec.lens`."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from selfrec import stats
+from selfrec.analysis.causal.pairs import contrasts
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Chart
+from selfrec.core.layers import LayerChoice, choose_layers
+from selfrec.core.progress import progress
+from selfrec.models.model import HookedModel
+from selfrec.results import Result
+from selfrec.run import Run, RunLike, open_run
+
+_ROWS_AT_ONCE = 256
+
+CHART = Chart(
+    "The logit lens of the answer", "heatmap", "lens", "layer", "turn", "auc", chance=0.5,
+    caption="How well the options' logit difference, read at that layer, ranks games by their "
+    "true answer. It ignores any bias toward one option, and is not corrected for many cells.",
+)  # fmt: skip
+
+
+@torch.no_grad()
+def lens(
+    run: RunLike,
+    *,
+    layers: LayerChoice = None,
+    model: HookedModel | str | Path | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    save: bool = True,
+) -> Result:
+    """Unembed the stored stream at each answer position, for every layer and turn."""
+    run = open_run(run)
+    chosen = choose_layers(layers, run.reader.layers)
+    model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    sites = _answer_sites(run, model)
+    options = torch.tensor(sites["options"].tolist())
+    rows = []
+    for layer in progress("Logit lens", chosen):
+        streams = run.activations(layer)[sites["row"].tolist()].split(_ROWS_AT_ONCE)
+        logits = torch.cat(
+            [
+                model.logits(model.final_norm(stream)).cpu().gather(1, ids)
+                for stream, ids in zip(streams, options.split(_ROWS_AT_ONCE), strict=True)
+            ]
+        )
+        read = sites.assign(difference=(logits[:, 0] - logits[:, 1]).numpy())
+        for turn, games in read.groupby("turn"):
+            area = stats.auc(games["difference"], games["answer"] == 0, games["group_id"])
+            first, second = (games["difference"][games["answer"] == i].mean() for i in (0, 1))
+            rows.append(
+                {"layer": str(layer), "turn": turn, **area.interval((0, 1)).columns("auc")}
+                | {"toward_truth": (first - second) / 2, "bias": (first + second) / 2}
+            )
+    table = pd.DataFrame(rows)
+    last = table[table["turn"] == np.max(table["turn"])].reset_index(drop=True)
+    result = Result(name="lens", tables={"lens": table, "last_turn": last}, charts=[CHART])
+    return run.conclude(result, save=save)
+
+
+def _answer_sites(run: Run, model: HookedModel) -> pd.DataFrame:
+    """Each site at which a game's question is asked, with its options' first tokens."""
+    asked = []
+    for contrast in contrasts(run, run.games, len(run.games)):
+        original = contrast.original
+        if len(original.options) != 2 or original.end is None:
+            raise UsageError("The logit lens needs a game that ends in a choice between two.")
+        options = [tail[0] for tail in model.chat.encode_transcript(original).tails]
+        view = f"{contrast.game_id}/{original.name}"
+        asked.append((view, original.end.role, contrast.answer, options))
+    parents = run.transcripts["parent_id"]
+    views = run.sites["transcript_id"].map(parents).fillna(run.sites["transcript_id"])
+    sites = run.sites[["role", "turn", "group_id"]].assign(view=views, row=run.sites.index)
+    return sites.merge(pd.DataFrame(asked, columns=["view", "role", "answer", "options"]))
