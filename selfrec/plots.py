@@ -27,15 +27,16 @@ _SEQUENTIAL = [[0, "#F7F7F7"], [1, "#004C78"]]
 _GREY = "#666666"
 _NULL = "null, "
 """A line whose name starts so is the limit of what chance gives, and is drawn as a band."""
+_NULL_STYLE = {"opacity": 1, "fillcolor": "rgba(0,0,0,0.1)", "line": {"color": _GREY, "width": 1}}
 _LABEL_WIDTH = 24
 
 
 def can_draw(chart: Chart, table: pd.DataFrame) -> bool:
-    """Not if it has no number, or if it is a histogram of one bin."""
+    """Not if it has no number, or if its histograms have one bin each."""
     if _measure(chart) not in table or table[_measure(chart)].isna().all():
         return False
-    x = table[chart.x]
-    return not (chart.kind == "bar" and pd.api.types.is_numeric_dtype(x) and x.nunique() == 1)
+    is_histogram = chart.kind == "bar" and pd.api.types.is_numeric_dtype(table[chart.x])
+    return not is_histogram or any(len(rows) > 1 for rows in _split(table, chart.color).values())
 
 
 def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
@@ -111,7 +112,8 @@ def _series(
         if chart.kind == "bar":
             data.append(_bars(chart, rows, color, along, value) | named)
         elif name.startswith(_NULL) and chart.chance is not None:
-            data.insert(0, _band(rows[chart.x], rows[chart.y], chart.chance, _GREY) | named)
+            band = _band(rows[chart.x], rows[chart.y], chart.chance, _GREY)
+            data.insert(0, band | named | _NULL_STYLE)
         else:
             if {"low", "high"} <= set(rows) and len(known := rows.dropna(subset=["low", "high"])):
                 band = _band(known[chart.x], known["high"], known["low"], color)
@@ -124,7 +126,7 @@ def _series(
         axis |= {"autorange": "reversed", "title": {"text": ""}, "dtick": 1}
     lines = max(str(name).count("<br>") + 1 for name in _values(table[chart.x]))
     lanes = len(series) if grouped else 1
-    height = 70 + places * (max(15 * lines, 12 * lanes) + 10)
+    height = 70 + places * (max(15 * lines, 10 * lanes) + 7)
     layout = {
         f"{along}axis": axis,
         f"{value}axis": {**_axis(chart.y), "range": span, "showgrid": True},
@@ -154,8 +156,10 @@ def _band(x: pd.Series, high: pd.Series, low: pd.Series | float, color: str) -> 
         "y": [*high, *np.broadcast_to(low, len(x))[::-1].tolist()],
         "fill": "toself",
         "fillcolor": color,
-        "opacity": 0.2 if color == _GREY else 0.12,
-        "mode": "none",
+        "opacity": 0.1,
+        "mode": "lines",
+        # A band of one point has no area, so it shows as a stroke.
+        "line": {"color": color, "width": 0 if len(x) > 1 else 20},
         "hoverinfo": "skip",
     }
 
@@ -187,6 +191,9 @@ def _chance_line(chance: float, along: str, value: str) -> Spec:
 
 
 def _heatmap(chart: Chart, rows: pd.DataFrame, scale: Spec) -> Spec:
+    # A table may be ranked by size, but numbered layers and heads belong in their own order.
+    numbered = [c for c in (chart.x, chart.y) if pd.to_numeric(rows[c], "coerce").notna().all()]
+    rows = rows.sort_values(numbered, key=pd.to_numeric, kind="stable")
     x, y = rows[chart.x], rows[chart.y]
     cells = {"x": _values(x), "y": _values(y), "z": rows[chart.color].tolist()}
     data = [{"type": "heatmap", **cells, "coloraxis": "coloraxis", "xgap": 1, "ygap": 1}]

@@ -54,6 +54,12 @@ def test_a_heatmap_is_centred_on_chance_and_dots_the_cells_that_may_be_noise():
     assert figure.data[1].x == ("1",)
 
 
+def test_a_ranked_heatmap_shows_its_layers_in_order():
+    table = pd.DataFrame({"layer": ["10", "2", "1"], "site": "mirror", "effect": [3, 2, 1]})
+    (cells,) = draw(HEATMAP, table).data
+    assert (cells.x, cells.z) == (("1", "2", "10"), (1, 2, 3))
+
+
 def test_labels_are_neither_markup_nor_tex():
     table = pd.DataFrame({"move": ["<b>$x$", "\x1b[0m"], "share": 1})
     (bars,) = draw(Chart("", "bar", "t", "move", "share"), table).data

@@ -19,6 +19,8 @@ SOURCES = {
     "self_specific": "crossed",
     "used": "steer",
 }
+CHANCE = {"available": 0.5, "decodable": 0.5, "beyond_surface": 0.0, "self_specific": 0.0}
+"""The value of each verdict's statistic when there is nothing to find."""
 _CROSSED = "selfrec crossed --model A --model B --other C --out DIR"
 
 
@@ -34,6 +36,16 @@ def verdicts(run: Run, saved: Mapping[str, Result] | None = None) -> dict[str, V
     if available.answer == "not_tested" and available is not no_observer:
         available = replace(available, reason=f"{available.reason} More games may settle it.")
     return {"available": available, **found}
+
+
+def doubts(found: Mapping[str, Verdict]) -> list[str]:
+    """A one-sided test can pass while the two-sided interval reaches chance, and that is weak."""
+    return [
+        f"The yes for {name} is weak: its 95% interval includes {CHANCE[name]:g}. Confirm it on "
+        "new games, with another --seed."
+        for name, v in found.items()
+        if v.answer == "yes" and name in CHANCE and v.low is not None and v.low <= CHANCE[name]
+    ]
 
 
 def _from_analysis(run: Run, name: str, result: Result | None) -> Verdict:
@@ -58,6 +70,8 @@ def _why_untested(run: Run, analysis: str, result: Result | None) -> str:
         return "This game has no answer to intervene on, so no command tests it."
     if not run.game.targets():
         return "This game gives a probe nothing to tell apart, so no command tests it."
+    if analysis == "probe" and (untestable := run.game.targets()[0].untestable):
+        return untestable
     if not run.layers:
         return f"The run holds no activations.{NEXT}selfrec read run {folder} --model M --out NEW"
     return f"{cause}{NEXT}selfrec {analysis} {folder}"

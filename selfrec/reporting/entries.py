@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from selfrec.analysis.verdicts import SOURCES, verdicts
+from selfrec.analysis.verdicts import SOURCES, doubts, verdicts
 from selfrec.core.findings import Verdict
 from selfrec.results import Result
 from selfrec.run import Run
@@ -21,12 +21,11 @@ class Entry:
     @classmethod
     def of(cls, run: Run, title: str) -> Self:
         saved = run.analyses()
-        sources = [saved[name] for name in SOURCES.values() if name in saved]
-        notes = [
-            *run.cautions(),
-            *(n for source in sources if not source.stale for n in source.notes),
-        ]
-        return cls(run, title, saved, verdicts(run, saved), list(dict.fromkeys(notes)))
+        found, notes = verdicts(run, saved), run.cautions()
+        for name in SOURCES.values():
+            if name in saved and not saved[name].stale:
+                notes = [*notes, *saved[name].notes]
+        return cls(run, title, saved, found, list(dict.fromkeys([*notes, *doubts(found)])))
 
     @property
     def current(self) -> dict[str, Result]:

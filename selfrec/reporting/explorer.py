@@ -43,7 +43,8 @@ def explore(entry: Entry, runs_on_page: int) -> Explored:
             read[game_id].append(transcript)
 
     records = {record["game_id"]: record for record in run.games}
-    games, room = {}, MAX_BYTES // runs_on_page
+    games: dict[int, str] = {}
+    room = MAX_BYTES // runs_on_page
     for game_id in chosen:
         tables = [
             {"title": visible(title), "columns": list(map(label, table)), "rows": cells(table)}

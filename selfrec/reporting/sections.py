@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 import pandas as pd
 
 from selfrec.analysis.behaviour import behaviour
+from selfrec.analysis.verdicts import CHANCE
 from selfrec.core.findings import QUESTIONS, Chart
 from selfrec.core.text import heading
 from selfrec.reporting.entries import Entry
@@ -25,8 +26,6 @@ _KINDS = {
     "attend": ("Heads", "Where each head looks. Attention is not cause: see the knock-out."),
     "lens": ("Logit lens", "The answer, as read from each layer's residual stream."),
 }
-# The value of these verdicts' statistics when there is nothing to find.
-_CHANCE = {"available": 0.5, "decodable": 0.5, "beyond_surface": 0.0}
 
 
 @dataclass(frozen=True)
@@ -98,18 +97,18 @@ def _side_by_side(entries: Sequence[Entry]) -> Result:
         for entry in entries
         for name, verdict in entry.verdicts.items()
     )
-    drawn = [*_statistics(every), *_main_charts(entries)]
-    tables = {chart.table: table for chart, table in drawn}
-    return Result(
-        name="side-by-side",
-        tables={"verdicts": every.drop(columns="reason"), **tables},
-        charts=[chart for chart, _ in drawn],
-    )
+    tables, charts = {"verdicts": every.drop(columns="reason")}, []
+    for chart, table in (*_statistics(every), *_main_charts(entries)):
+        # One title may come twice, if its caption or its metric differs between runs.
+        name = f"{len(tables)}. {chart.title}"
+        tables[name] = table
+        charts.append(replace(chart, table=name))
+    return Result(name="side-by-side", tables=tables, charts=charts)
 
 
 def _statistics(every: pd.DataFrame) -> Iterator[tuple[Chart, pd.DataFrame]]:
     tested = every[(every["answer"] != "not_tested") & every["estimate"].notna()]
-    for name, chance in _CHANCE.items():
+    for name, chance in CHANCE.items():
         rows = tested[tested["verdict"] == name]
         if len(rows) > 1:
             metrics = rows["metric"].unique()
@@ -121,23 +120,25 @@ def _statistics(every: pd.DataFrame) -> Iterator[tuple[Chart, pd.DataFrame]]:
 
 
 def _main_charts(entries: Sequence[Entry]) -> Iterator[tuple[Chart, pd.DataFrame]]:
-    alike: dict[tuple[str, Chart], dict[str, pd.DataFrame]] = defaultdict(dict)
-    for entry in entries:
-        for name, result in entry.current.items():
-            if charts := list(result.drawable().values()):
-                alike[name, charts[0]][entry.title] = result.tables[charts[0].table]
-    order = {kind: place for place, kind in enumerate(_KINDS)}
-    ranked = sorted(alike, key=lambda key: order.get(key[0].partition("-")[0], len(order)))
-    for number, (name, chart) in enumerate(ranked):
-        first, *others = alike[name, chart].values()
+    alike: dict[Chart, dict[str, pd.DataFrame]] = defaultdict(dict)
+    for kind in _KINDS:
+        for entry in entries:
+            for name, result in sorted(entry.current.items()):
+                if name.partition("-")[0] == kind and result.drawable():
+                    chart, rows = _first_panel(result)
+                    alike[chart][entry.title] = rows
+    for chart, by_run in alike.items():
+        first, *others = by_run.values()
         # A study saves one result in each of its runs, and that is no comparison.
-        if all(first.equals(other) for other in others):
-            continue
-        table = pd.concat(
-            rows.assign(run=title + (": " + rows[chart.facet].astype(str) if chart.facet else ""))
-            for title, rows in alike[name, chart].items()
-        )
-        repeated = any(name == earlier for earlier, _ in ranked[:number])
-        title = chart.title if name in _KINDS else f"{chart.title} ({name})"
-        key = f"{name} {number}" if repeated else name
-        yield replace(chart, title=title, table=key, facet="run"), table
+        if not all(first.equals(other) for other in others):
+            yield chart, pd.concat(rows.assign(run=title) for title, rows in by_run.items())
+
+
+def _first_panel(result: Result) -> tuple[Chart, pd.DataFrame]:
+    chart = next(iter(result.drawable().values()))
+    rows, which = result.tables[chart.table], result.name.split("-", 1)[1:]
+    if chart.facet:
+        rows = rows[rows[chart.facet] == rows[chart.facet].iloc[0]]
+        which.append(str(rows[chart.facet].iloc[0]))
+    title = f"{chart.title} ({', '.join(which)})" if which else chart.title
+    return replace(chart, title=title, facet="run"), rows

@@ -64,6 +64,13 @@ def test_an_analysis_warns_beside_its_verdict(probed):
     assert "Possible leak." in words(result)
 
 
+@pytest.mark.parametrize(("low", "weak"), [(0.49, True), (0.51, False)])
+def test_a_yes_whose_interval_reaches_chance_is_called_weak(probed, low, weak):
+    yes = {"decodable": selfrec.Verdict("yes", "Found.", "AUC", 0.6, low, 0.7)}
+    probed.conclude(selfrec.Result(name="probe", verdicts=yes))
+    assert ("The yes for decodable is weak" in words(selfrec.report(probed))) == weak
+
+
 def test_runs_of_any_game_and_state_share_a_page(probed, scripted, model, tmp_path):
     (tmp_path / "texts.csv").write_text("prompt,text,author\nHi,One,a\nHi,Two,b\n")
     texts = selfrec.read(
