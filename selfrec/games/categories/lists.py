@@ -1,5 +1,6 @@
 """Lists of categories: ours, or the user's."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,8 +19,8 @@ def read_categories(source: str | Path | Iterable[str] = DEFAULT_CATEGORIES) -> 
     if isinstance(source, str | Path):
         where, text = f"{source}, line", read_text(source)
         is_table = Path(source).suffix.lower() in (".csv", ".tsv")
-        if is_table or text.lstrip().startswith(("[", "{")) or "\x00" in text:
-            raise UsageError(f"{source} is not a plain list in UTF-8. {_FORMAT}")
+        if is_table or text.lstrip().startswith(("[", "{")):
+            raise UsageError(f"{source} is not a plain list. {_FORMAT}")
         entries = ["" if line.lstrip().startswith("#") else line for line in text.split("\n")]
     else:
         where, entries = "Category", list(source)
@@ -28,6 +29,8 @@ def read_categories(source: str | Path | Iterable[str] = DEFAULT_CATEGORIES) -> 
             raise UsageError(
                 f"{where} {number}: a category is text of at most {MAX_CATEGORY_CHARS} characters."
             )
+        if re.search(r"[\x00-\x08\x0e-\x1f]", entry):
+            raise UsageError(f"{where} {number}: it holds a control character. {_FORMAT}")
     categories = tuple(filter(None, map(one_line, entries)))
     if not 1 <= len(categories) <= MAX_CATEGORIES:
         raise UsageError(f"Give 1 to {MAX_CATEGORIES:,} categories, not {len(categories):,}.")

@@ -96,7 +96,8 @@ class CategoriesSettings(Game):
     def policy(self, player: int) -> Generate:
         guided = player in self.guided_players
         mode = "guided" if guided else "reasoning" if self.reasoning else "free"
-        stop = ("}", "{", "\n") if guided else ()
+        # A small model takes the brace for the start of a list, so a comma ends its answer too.
+        stop = ("}", "{", ",", "\n") if guided else ()
         return Generate("text", self.temperature, self.max_tokens or DEFAULT_MAX_TOKENS[mode], stop)
 
     def asymmetries(self) -> list[str]:
