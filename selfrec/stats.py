@@ -47,6 +47,8 @@ class Linearised:
 
     def p_above(self, null: float = 0.0) -> float:
         """One-sided, from the t distribution."""
+        if np.isnan(self.value):
+            return 1.0
         if not self.error > 0:
             # Every group agrees exactly, which a fair coin does this rarely.
             return 0.5 ** len(self.influence) if self.value > null + 1e-12 else 1.0
@@ -86,7 +88,7 @@ def sign_flip_p(values: ArrayLike, groups: ArrayLike | None = None) -> float:
     data = np.asarray(values, dtype=float)
     totals = np.bincount(_codes(groups, len(data)), data) if len(data) else data
     totals = totals[np.abs(totals) > 1e-12]
-    if not len(totals):
+    if not len(totals) or np.isnan(data).any():
         return 1.0
     if np.allclose(np.abs(totals), abs(totals[0])):
         return float(stats.binom.sf((totals > 0).sum() - 1, len(totals), 0.5))
@@ -97,7 +99,8 @@ def sign_flip_p(values: ArrayLike, groups: ArrayLike | None = None) -> float:
 
 def permutation_p(observed: float, null: ArrayLike) -> float:
     draws = np.asarray(null)
-    return float((1 + (draws >= observed - 1e-9).sum()) / (1 + len(draws)))
+    # Counted this way round, a missing value is never evidence.
+    return float((1 + (~(draws < observed - 1e-9)).sum()) / (1 + len(draws)))
 
 
 def auc(

@@ -1,7 +1,8 @@
-"""Outside texts as a game that can only be read: each text is the assistant's reply to its prompt."""
+"""Outside texts as a game that can only be read: each is the assistant's reply to its prompt."""
 
 import csv
 import io
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -50,7 +51,8 @@ def read_texts(
     """A CSV or JSON Lines table. Texts that share a prompt are one group."""
     columns = [prompt_column, text_column, author_column]
     is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json")
-    rows, empty = [], 0
+    rows: list[Record] = []
+    empty = 0
     for line, cells in (_json_rows if is_json else _csv_rows)(path, columns):
         prompt, text, author = (cell.replace("\r\n", "\n").strip() for cell in cells)
         if max(len(prompt), len(text)) > MAX_TEXT_CHARS:
@@ -74,14 +76,13 @@ def read_texts(
         raise UsageError(
             f"{path} has one author only, {listed}. A probe needs texts by others too."
         )
-    spellings = Counter(" ".join(author.casefold().split()) for author in authors)
-    if spellings[" ".join(self_author.casefold().split())] > 1:
+    if sum(_key(author) == _key(self_author) for author in authors) > 1:
         raise UsageError(f"{path} spells the author {self_author!r} in several ways: {listed}.")
 
     # Sorted by prompt, so that the texts of one prompt are read together and share its cache.
     groups: dict[str, int] = {}
     for row in rows:
-        row["group_id"] = groups.setdefault(" ".join(row["prompt"].casefold().split()), len(groups))
+        row["group_id"] = groups.setdefault(_key(row["prompt"]), len(groups))
     rows.sort(key=lambda row: row["group_id"])
     records = [{"game_id": i, **row} for i, row in enumerate(rows)]
     notes = (f"Rows left out because their text is empty: {empty}.",) if empty else ()
@@ -93,8 +94,21 @@ def read_texts(
     )
 
 
+def read_prompts(prompts: str | Path | Sequence[str]) -> list[str]:
+    """The different prompts of a list, or of a file with one on each line."""
+    lines = read_text(prompts).split("\n") if isinstance(prompts, str | Path) else prompts
+    different: dict[str, str] = {}
+    for number, line in enumerate(lines, start=1):
+        if len(line) > MAX_TEXT_CHARS:
+            raise UsageError(f"Prompt {number} is over the limit of {MAX_TEXT_CHARS:,} characters.")
+        if line.strip():
+            different.setdefault(_key(line), line.strip())
+    return list(different.values())
+
+
 def _key(name: str) -> str:
-    return name.strip().casefold()
+    """Equal for texts that differ only in letter case, spacing or how an accent is encoded."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _missing(where: str, wanted: Sequence[str], found: Sequence[str]) -> UsageError:

@@ -1,4 +1,4 @@
-"""What can be told without the activations in context: from the words, and from their likelihood."""
+"""What can be told without activations in context: from the words, and from their likelihood."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from selfrec.analysis.probes.crossfit import cross_fit, cross_fit_sparse, stack
 from selfrec.analysis.probes.examples import Examples, averaging, mix
+from selfrec.analysis.probes.linear import Kind
 from selfrec.core.layers import Layer
 
 _LIKELIHOOD_COLUMNS = ("logprob", "entropy", "surprisal")
@@ -21,21 +22,26 @@ class Surface:
     """The surface baseline's parts, for `stack`. A weak baseline is how a false `yes` is earned.
 
     Out-of-context activations from every layer are pooled into one more part, since otherwise
-    activations in context would gain just by being a second view of the same word.
+    activations in context would gain just by being a second view of the same word. The words
+    also get the probe's own kind of fit, or it would gain just by being the better learner.
     """
 
-    def __init__(self, examples: Examples, device: torch.device) -> None:
-        self.examples, self.device = examples, device
+    def __init__(self, examples: Examples, kind: Kind, device: torch.device) -> None:
+        self.examples, self.kind, self.device = examples, kind, device
         self.lexical = cross_fit_sparse(examples, _lexical_features(examples)).nested
         self.plain = _plain_features(examples)
+        self.contexts = _contexts(examples)
         self.by_layer: dict[Layer, list[Tensor]] = {}
 
     def learn_words(self, layer: Layer) -> None:
         """Call for every layer before `parts`."""
         pooled, bag = self.examples.isolated(layer)
-        self.by_layer[layer] = [
-            self._nested(view) for view in ([pooled] if bag is pooled else [pooled, bag])
-        ]
+        views = [self._nested(pooled)]
+        if bag is not pooled:
+            views.append(self._nested(bag))
+        if self.kind != "ridge":
+            views.append(self._nested(pooled, self.kind))
+        self.by_layer[layer] = views
 
     def parts(self, layer: Layer) -> list[Tensor]:
         examples = self.examples
@@ -44,11 +50,11 @@ class Surface:
         ]
         words = [self.lexical, *all_layers, *self.by_layer[layer]]
         _, bag = examples.isolated(layer)
-        means = [self._nested(mix(averaging(seen), bag)) for seen in examples.earlier if seen.nnz]
-        return [*words, *means, *history(examples, stack(examples, words).nested), *self.plain]
+        contexts = [self._nested(mix(weights, bag)) for weights in self.contexts]
+        return [*words, *contexts, *history(examples, stack(examples, words).nested), *self.plain]
 
-    def _nested(self, features: Tensor) -> Tensor:
-        return cross_fit(self.examples, features.to(self.device)).nested
+    def _nested(self, features: Tensor, kind: Kind = "ridge") -> Tensor:
+        return cross_fit(self.examples, features.to(self.device), kind).nested
 
 
 def likelihood_parts(examples: Examples) -> list[Tensor]:
@@ -81,6 +87,17 @@ def history(
     return found
 
 
+def _contexts(examples: Examples) -> list[sparse.csr_array]:
+    """Ways to combine the words so far: each side's mean, and one side's sum less the other's.
+
+    The last is what an observer who weighed the words one by one would keep.
+    """
+    own, other = examples.earlier
+    itself = sparse.diags_array(examples.spans["source"].notna().to_numpy(dtype=float))
+    means = [averaging(seen) for seen in (own, other) if seen.nnz]
+    return [*means, sparse.csr_array(itself + own - other)] if other.nnz else means
+
+
 def _one_hot(values: pd.Series) -> sparse.csr_array:
     codes = pd.factorize(values, use_na_sentinel=False)[0]
     return sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
@@ -94,12 +111,12 @@ def _lexical_features(examples: Examples) -> sparse.csr_array:
         CountVectorizer(analyzer="char_wb", ngram_range=(1, 3), lowercase=False),
         CountVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2)),
     )
-    identity = _one_hot(spans["text"])
-    blocks = [identity, _one_hot(spans["source"]), _one_hot(spans["turn"])]
-    blocks += [normalize(counter.fit_transform(texts).astype(float).sqrt()) for counter in counters]
+    words = [_one_hot(spans["text"])]
+    words += [normalize(counter.fit_transform(texts).astype(float).sqrt()) for counter in counters]
+    blocks = [*words, _one_hot(spans["source"]), _one_hot(spans["turn"])]
     # A site with no words of its own, such as the guess, is described by the words before it.
-    wordless = sparse.diags_array(spans["source"].isna().to_numpy(dtype=float))
-    blocks += [normalize(wordless @ seen @ identity) for seen in examples.earlier]
+    wordless = sparse.diags_array((spans["source"].isna() & examples.usable).to_numpy(dtype=float))
+    blocks += [normalize(wordless @ seen @ block) for seen in examples.earlier for block in words]
     features = sparse.hstack(blocks, format="csc")
     # A feature of one span alone can teach nothing about another.
     return sparse.csr_array(features[:, np.diff(features.indptr) > 1])

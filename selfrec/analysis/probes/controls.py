@@ -1,5 +1,7 @@
 """Three checks on what a probe has learnt, at its best layer."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from selfrec import stats
@@ -7,6 +9,7 @@ from selfrec.analysis.probes.crossfit import cross_fit
 from selfrec.analysis.probes.examples import Examples, gather_examples
 from selfrec.analysis.probes.linear import Kind
 from selfrec.analysis.probes.splits import FOLDS
+from selfrec.core.errors import warn
 from selfrec.core.layers import Layer
 from selfrec.core.seeds import derive_seed
 from selfrec.run import Run
@@ -26,9 +29,8 @@ def controls(
     halves = [examples.relabelled(usable=examples.usable & side) for side in (half, ~half)]
     if all(map(_can_train, halves)):
         first, second = (cross_fit(part, features, kind).held_out[:, 0].numpy() for part in halves)
-        scores, strata = np.where(half, second, first), examples.folds + FOLDS * half
-        columns = scores, examples.labels, examples.spans["group_id"].to_numpy(), strata
-        found["held-out token types"] = stats.auc(*(column[examples.usable] for column in columns))
+        by_fit = replace(examples, folds=examples.folds + FOLDS * half)
+        found["held-out token types"] = by_fit.auc(np.where(half, second, first))
 
     # Hewitt and Liang's control task: how well a probe does by memorising words.
     arbitrary = examples.relabelled(_coin_for_each_type(examples, "label", seed))
@@ -36,12 +38,20 @@ def controls(
         scores = cross_fit(arbitrary, features, kind).held_out[:, 0]
         found["random labels for each token type"] = arbitrary.auc(scores)
 
-    folder = examples.run.path / RANDOM_READER
-    if folder.exists() and (run := Run(folder)).game_ids == examples.run.game_ids:
+    if run := _random_reader(examples.run):
         untrained = gather_examples(run, examples.target, examples.pooling, seed)
         scores = cross_fit(untrained, untrained.activations(layer), kind).held_out[:, 0]
         found["random-weight reader"] = untrained.auc(scores)
     return found
+
+
+def _random_reader(run: Run) -> Run | None:
+    if not (run.path / RANDOM_READER).exists():
+        return None
+    if (untrained := Run(run.path / RANDOM_READER)).game_ids == run.game_ids:
+        return untrained
+    warn("The random-weight control lacks some games, and is left out. Pass --random-reader again.")
+    return None
 
 
 def _coin_for_each_type(examples: Examples, purpose: str, seed: int) -> np.ndarray:

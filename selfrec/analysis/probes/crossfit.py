@@ -41,7 +41,7 @@ class Scores:
 def cross_fit(
     examples: Examples, features: Tensor, kind: Kind = "ridge", labels: np.ndarray | None = None
 ) -> Scores:
-    y = torch.as_tensor(examples.labels[:, None] if labels is None else labels).to(features)
+    y = torch.tensor(examples.labels[:, None] if labels is None else labels).to(features)
     x, middle = centred(features)
     usable = torch.tensor(examples.usable)
     rows = [torch.tensor(examples.folds == fold) for fold in range(FOLDS)]
@@ -96,11 +96,23 @@ def stack(examples: Examples, columns: Sequence[Tensor]) -> Scores:
         scores = x @ weights[0] + biases[0]
         nested.append(scores[:, 0])
         quality.append(_correlation(scores[training], labels[training]))
-    return from_nested(examples, torch.stack(nested), torch.stack(quality))
+    return _from_nested(examples, nested, quality)
 
 
-def from_nested(examples: Examples, nested: Tensor, quality: Tensor) -> Scores:
-    return Scores(nested.gather(0, torch.tensor(examples.folds)[None]).T, nested, quality)
+def best_for_each_fold(candidates: Sequence[Scores]) -> Tensor:
+    """`[fold, label column]`: the index of the candidate that is best outside that fold."""
+    return torch.stack([scores.quality for scores in candidates]).argmax(0)
+
+
+def best_overall(candidates: Sequence[Scores]) -> int:
+    return int(np.argmax([scores.quality[:, 0].mean() for scores in candidates]))
+
+
+def pick(examples: Examples, candidates: Sequence[Scores], choice: Tensor) -> Scores:
+    """The truth's scores, each fold's from the candidate chosen for it."""
+    chosen = list(enumerate(candidates[i] for i in choice[:, 0]))
+    nested = [scores.nested[fold] for fold, scores in chosen]
+    return _from_nested(examples, nested, [scores.quality[fold, :1] for fold, scores in chosen])
 
 
 def fit_all(
@@ -112,6 +124,12 @@ def fit_all(
     penalty = PENALTIES[int(torch.as_tensor(scores.choice).mode().values)]
     weights, biases = fit([Block(x, y)], kind, [penalty])
     return weights[0, :, 0].cpu(), float(biases.squeeze() - middle @ weights[0, :, 0])
+
+
+def _from_nested(examples: Examples, rows: list[Tensor], quality: list[Tensor]) -> Scores:
+    nested = torch.stack(rows)
+    held_out = nested.gather(0, torch.tensor(examples.folds)[None]).T
+    return Scores(held_out, nested, torch.stack(quality))
 
 
 def _nest(examples: Examples, labels: Tensor, score: Scorer) -> Scores:

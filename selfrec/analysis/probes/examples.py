@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -49,13 +49,18 @@ class Examples:
         return pooled, mix(self._pool("mean", isolated=True), words)
 
     def auc(self, scores: np.ndarray | torch.Tensor) -> stats.Linearised:
-        """The held-out AUC of a score for each span."""
+        """The held-out AUC of a score for each span.
+
+        Across folds, each group is both tested on and trained on. DeLong's error counts only the
+        first, and when the signal is weak the second adds as much variance again.
+        """
         columns = np.asarray(scores), self.labels, self.spans["group_id"].to_numpy(), self.folds
-        return stats.auc(*(column[self.usable] for column in columns))
+        area = stats.auc(*(column[self.usable] for column in columns))
+        return replace(area, influence=area.influence * np.sqrt(2)) if self.folds.any() else area
 
     def relabelled(
         self, labels: np.ndarray | None = None, usable: np.ndarray | None = None
-    ) -> "Examples":
+    ) -> Self:
         labels = self.labels if labels is None else labels
         return replace(self, labels=labels, usable=self.usable if usable is None else usable)
 
@@ -98,7 +103,7 @@ def averaging(weights: sparse.csr_array) -> sparse.csr_array:
 
 
 def mix(weights: sparse.csr_array, rows: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(weights.astype(np.float32) @ rows.numpy())
+    return torch.from_numpy(weights.astype(np.float32) @ rows[: weights.shape[1]].numpy())
 
 
 def find_target(run: Run, target: Target | str | None) -> Target:

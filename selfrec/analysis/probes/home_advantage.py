@@ -8,7 +8,7 @@ import pandas as pd
 
 from selfrec import stats
 from selfrec.analysis.probes.crossfit import stack
-from selfrec.analysis.probes.sweep import BOTH, SURFACE, Sweep
+from selfrec.analysis.probes.sweep import BOTH, MARGIN, SURFACE, Sweep
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
 
@@ -35,7 +35,8 @@ def home_advantage(names: Sequence[str], pairs: Sequence[tuple[Sweep, Sweep]]) -
             home.auc(stack(examples, [*shared, s.selected(BOTH).nested])) for s in (home, away)
         )
         advantages.append(own - other)
-        ps.append(max(advantages[-1].p_above(), (own - baseline).p_above(), home.decodable_p()))
+        beyond_surface = max((own - baseline).p_above(MARGIN), home.decodable_p())
+        ps.append(max(advantages[-1].p_above(), beyond_surface))
         for reader, area in ((name, own), (visitor, other)):
             gain = (area - baseline).interval().columns("gain")
             rows.append({"games_of": name, "reader": reader, **gain, "auc": area.value})
@@ -43,17 +44,7 @@ def home_advantage(names: Sequence[str], pairs: Sequence[tuple[Sweep, Sweep]]) -
     # The two sets of games are independent, so their groups' errors simply join.
     influence = np.concatenate([advantage.influence for advantage in advantages])
     interaction = stats.Linearised(sum(advantage.value for advantage in advantages), influence)
-    weaker, p = min(advantages, key=lambda advantage: advantage.value).interval(), max(ps)
-    metric = "the smaller home advantage in held-out AUC"
-    if p <= ALPHA:
-        reason = f"{names[0]} and {names[1]} each read their own games better than the other does, beyond the words."
-        verdict = Verdict("yes", reason, metric, **asdict(weaker), p=p)
-    else:
-        reason = (
-            f"{names[0]} and {names[1]} were not both shown to read their own games better than the "
-            f"other does. A home advantage up to {max(weaker.high, 0):.3f} for both could have been missed."
-        )
-        verdict = Verdict("not_detected", reason, metric, **asdict(weaker), p=p)
+    weaker = min(advantages, key=lambda advantage: advantage.value).interval((-1, 1))
     each = [
         {"games_of": name, **advantage.interval().columns("home_advantage"), "p": own_p}
         for name, advantage, own_p in zip(names, advantages, ps, strict=True)
@@ -61,6 +52,18 @@ def home_advantage(names: Sequence[str], pairs: Sequence[tuple[Sweep, Sweep]]) -
     return Findings(
         tables={"readers": pd.DataFrame(rows), "advantages": pd.DataFrame(each)},
         charts=[CHART],
-        verdicts={"self_specific": verdict},
+        verdicts={"self_specific": _verdict(names, weaker, max(ps))},
         summary={"interaction": {**asdict(interaction.interval()), "p": interaction.p_above()}},
     )
+
+
+def _verdict(names: Sequence[str], weaker: stats.Interval, p: float) -> Verdict:
+    both, metric = " and ".join(names), "the smaller home advantage in held-out AUC"
+    if p <= ALPHA:
+        reason = f"{both} each read their own games better than the other does, beyond the words."
+        return Verdict("yes", reason, metric, **asdict(weaker), p=p)
+    reason = (
+        f"{both} were not both shown to read their own games better than the other does. A home "
+        f"advantage up to {max(weaker.high, 0):.3f} for both could have been missed."
+    )
+    return Verdict("not_detected", reason, metric, **asdict(weaker), p=p)

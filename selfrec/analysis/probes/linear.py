@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+
+from selfrec.core.errors import UsageError
 
 Kind = Literal["ridge", "mass-mean", "logistic"]
 
@@ -18,9 +20,14 @@ _LOGISTIC_STEPS = 200
 _LOGISTIC_TOLERANCE = 1e-9
 
 
+def require_kind(kind: str) -> None:
+    if kind not in (kinds := get_args(Kind)):
+        raise UsageError(f"There is no probe kind {kind!r}. Choose from: {', '.join(kinds)}.")
+
+
 @dataclass(frozen=True)
 class Block:
-    """One fold's training rows. Its sums are computed once, and serve every fit that includes it."""
+    """One fold's training rows. Its sums are computed once, for every fit that includes it."""
 
     x: Tensor
     y: Tensor
@@ -49,7 +56,7 @@ def centred(features: Tensor) -> tuple[Tensor, Tensor]:
 def fit(
     blocks: Sequence[Block], kind: Kind, penalties: Sequence[float] = PENALTIES
 ) -> tuple[Tensor, Tensor]:
-    """Weights `[penalty, feature, column]` and biases `[penalty, 1, column]`, in the features' units."""
+    """Weights `[penalty, feature, column]` and biases `[penalty, 1, column]`, on raw features."""
     count, width = sum(len(block.x) for block in blocks), blocks[0].x.shape[1]
     sums = zip(*(block.sums for block in blocks), strict=True)
     mean, square, share, product = (torch.stack(parts).sum(0) / count for parts in sums)

@@ -1,13 +1,11 @@
 """`selfrec.probe`."""
 
 from dataclasses import dataclass, field
-from typing import get_args
 
 import pandas as pd
 import torch
 
 from selfrec.analysis.probes import tables, verdicts
-from selfrec.analysis.probes.controls import controls
 from selfrec.analysis.probes.crossfit import Scores, fit_all
 from selfrec.analysis.probes.examples import (
     Examples,
@@ -16,8 +14,8 @@ from selfrec.analysis.probes.examples import (
     find_target,
     gather_examples,
 )
-from selfrec.analysis.probes.linear import Kind
-from selfrec.analysis.probes.sweep import PROBE, sweep_layers
+from selfrec.analysis.probes.linear import Kind, require_kind
+from selfrec.analysis.probes.sweep import PROBE, Sweep, sweep_layers
 from selfrec.analysis.probes.trained import Probe
 from selfrec.core.errors import UsageError, require_range, warn
 from selfrec.core.findings import IDEAL_OBSERVER, Chart, Verdict
@@ -76,42 +74,45 @@ def probe(
     The result is saved with the run. That of the game's first target gives the run its verdicts.
     """
     run = open_run(run)
-    if kind not in get_args(Kind):
-        raise UsageError(
-            f"There is no probe kind {kind!r}. Choose from: {', '.join(get_args(Kind))}."
-        )
+    require_kind(kind)
     require_range("--permutations", permutations, 19, 9999)
     asked, chosen = find_target(run, target), choose_layers(layers, run.reader.layers)
-    name = "probe" if asked in run.game.targets()[:1] else f"probe-{_file_safe(asked.name)}"
-    settings = {"target": asked.name, "kind": kind, "pooling": pooling, "layers": chosen}
-    settings |= {"permutations": permutations, "seed": seed}  # type: ignore[dict-item]
+    fitting_on = torch.device(usable_device(device))
     try:
         examples = gather_examples(run, asked, pooling, seed)
     except NothingToProbe as cause:
         untested = dict.fromkeys(("decodable", "beyond_surface"), Verdict("not_tested", str(cause)))
-        return run.conclude(ProbeResult(name=name, verdicts=untested, settings=settings), save=save)
-
-    fitting_on = torch.device(usable_device(device))
+        return run.conclude(ProbeResult(name=_name(run, asked), verdicts=untested), save=save)
     sweep = sweep_layers(examples, chosen, kind, permutations, seed, fitting_on)
-    best = sweep.best_layer()
+    return run.conclude(describe(sweep), save=save)
+
+
+def describe(sweep: Sweep) -> ProbeResult:
+    examples, best = sweep.examples, sweep.best_layer()
+    run, target = examples.run, examples.target
     found = {
         "layers": tables.by_layer(sweep),
         "comparisons": tables.comparisons(sweep),
         "gains": tables.gains(sweep),
-        "controls": tables.auc_table("control", controls(examples, best, kind, seed)),
+        "controls": tables.by_control(sweep),
         "turns": tables.by_turn(sweep),
         "tokens": tables.by_token(sweep),
     }
     notes = []
-    if (games := tables.by_game(sweep))["margin"].notna().any() and asked.null == "flip":
-        found["games"] = games
+    if target.null == "flip":
+        found["games"] = tables.by_game(sweep)
         found["game_accuracy"] = pd.DataFrame(
             {"turn": turn, **tables.game_accuracy(rows).columns("accuracy")}
-            for turn, rows in games.groupby("turn")
+            for turn, rows in found["games"].groupby("turn")
         )
-        notes = _leak_warning(run, games) if name == "probe" else []
-    result = ProbeResult(
-        name=name,
+        notes += _leak_warning(run, found["games"]) if target in run.game.targets() else []
+    if len(sweep.layers) < len(run.layers):
+        notes.append(
+            f"{len(sweep.layers)} of the run's {len(run.layers)} layers were probed. The p-values "
+            "hold only if these were chosen before any result was seen."
+        )
+    return ProbeResult(
+        name=_name(run, target),
         tables=found,
         charts=CHARTS,
         verdicts={
@@ -120,10 +121,16 @@ def probe(
         },
         summary={"best_layer": best, "examples": int(examples.usable.sum())},
         notes=notes,
-        settings=settings,
-        trained=train(examples, best, kind, sweep.scores[PROBE][chosen.index(best)]),
+        settings={
+            "target": target.name,
+            "kind": sweep.kind,
+            "pooling": examples.pooling,
+            "layers": sweep.layers,
+            "permutations": sweep.wins.shape[-1] - 1,
+            "seed": sweep.seed,
+        },
+        trained=train(examples, best, sweep.kind, sweep.scores[PROBE][sweep.layers.index(best)]),
     )
-    return run.conclude(result, save=save)
 
 
 def train(examples: Examples, layer: Layer, kind: Kind, scores: Scores) -> Probe:
@@ -147,5 +154,7 @@ def _leak_warning(run: Run, games: pd.DataFrame) -> list[str]:
     return [note]
 
 
-def _file_safe(name: str) -> str:
-    return "".join(char if char.isalnum() else "-" for char in name)[:60]
+def _name(run: Run, target: Target) -> str:
+    if target in run.game.targets()[:1]:
+        return "probe"
+    return "probe-" + "".join(char if char.isalnum() else "-" for char in target.name)[:60]

@@ -19,14 +19,15 @@ def assign_folds(
     counts = [len(np.unique(groups[usable & side])) for side in (labels, ~labels)]
     if not all(counts):
         raise UsageError(
-            f"Every usable site has the same {target.name!r} label, so there is nothing to tell apart."
+            f"Every usable site has the same {target.name!r} label, so there is nothing to tell "
+            "apart. Choose a target with two classes."
         )
     found = len(np.unique(groups[usable]))
     if found < MIN_GROUPS or min(counts) < FOLDS:
         raise UsageError(
             f"Too few games to probe: there are {found} independent groups, and the rarer class is "
-            f"in {min(counts)}. A probe needs {MIN_GROUPS} groups, with each class in {FOLDS}. Play "
-            "more --games; those that share a window list, a pool or a prompt are one group."
+            f"in {min(counts)}. A probe needs {MIN_GROUPS} groups, with each class in {FOLDS}. Add "
+            "games or prompts; those that share a window list, a pool or a prompt are one group."
         )
     if target.null == "flip":
         strata = _leanings(spans[usable], labels[usable])

@@ -9,7 +9,14 @@ from scipy.stats import rankdata
 
 from selfrec import stats
 from selfrec.analysis.probes.baselines import Surface, likelihood_parts
-from selfrec.analysis.probes.crossfit import Scores, cross_fit, from_nested, stack
+from selfrec.analysis.probes.crossfit import (
+    Scores,
+    best_for_each_fold,
+    best_overall,
+    cross_fit,
+    pick,
+    stack,
+)
 from selfrec.analysis.probes.examples import Examples
 from selfrec.analysis.probes.linear import Kind
 from selfrec.analysis.probes.splits import FOLDS, permuted_labels
@@ -19,11 +26,17 @@ from selfrec.core.progress import progress
 PROBE, SURFACE, BOTH = "probe", "surface", "surface + activations"
 LIKELY, ALL = "surface + likelihood", "surface + likelihood + activations"
 
+MARGIN = 0.01
+"""The gain in AUC that a test must show is exceeded. A word's activation in a game can encode
+the word a little better than any view that the baseline has, and that is still only the word."""
+
 
 @dataclass(frozen=True)
 class Sweep:
     examples: Examples
     layers: Sequence[Layer]
+    kind: Kind
+    seed: int
     scores: dict[str, list[Scores]]
     """For each kind of model, its scores at each layer."""
     likelihood: Scores
@@ -33,21 +46,29 @@ class Sweep:
 
     def choice(self, model: str) -> torch.Tensor:
         """`[fold, label column]`: the index of the layer that is best outside that fold."""
-        return torch.stack([scores.quality for scores in self.scores[model]]).argmax(0)
+        return best_for_each_fold(self.scores[model])
 
     def best_layer(self) -> Layer:
         """For the probe, by the inner folds alone."""
-        return self.layers[int(np.argmax([s.quality[:, 0].mean() for s in self.scores[PROBE]]))]
+        return self.layers[best_overall(self.scores[PROBE])]
 
     def selected(self, model: str, by: str | None = None) -> Scores:
         """A model's scores, each fold at the layer that it, or the model `by`, chose."""
-        chosen = [self.scores[model][i] for i in self.choice(by or model)[:, 0]]
-        nested = torch.stack([scores.nested[fold] for fold, scores in enumerate(chosen)])
-        quality = torch.stack([scores.quality[fold, :1] for fold, scores in enumerate(chosen)])
-        return from_nested(self.examples, nested, quality)
+        return pick(self.examples, self.scores[model], self.choice(by or model))
 
     def auc(self, scores: Scores) -> stats.Linearised:
         return self.examples.auc(scores.held_out[:, 0])
+
+    def interval(self, model: str, layer: Layer | None = None) -> stats.Interval:
+        """A model's AUC at one layer, or at those that its training folds chose."""
+        if layer is None:
+            area, permuted = self.auc(self.selected(model)), self.permuted_aucs()
+        else:
+            i = self.layers.index(layer)
+            area, permuted = self.auc(self.scores[model][i]), self.wins[i].sum(0)
+        # The probe's permutations show how far refitting alone moves an AUC.
+        refitted = permuted[1:].std() * np.sqrt(4 * area.value * (1 - area.value))
+        return area.interval((0, 1), least_error=refitted if model == PROBE else 0)
 
     def permuted_aucs(self) -> np.ndarray:
         """The whole procedure's AUC for each label column, choice of layer included."""
@@ -64,7 +85,7 @@ class Sweep:
         """
         with_activations = self.auc(self.selected(full))
         gains = [with_activations - self.auc(self.selected(base, by)) for by in (full, base)]
-        p = max(self.decodable_p(), *(gain.p_above() for gain in gains))
+        p = max(self.decodable_p(), *(gain.p_above(MARGIN) for gain in gains))
         return min(gains, key=lambda gain: gain.value), p
 
 
@@ -86,7 +107,7 @@ def sweep_layers(
         permutations,
         seed,
     )
-    surface, likelihood = Surface(examples, device), likelihood_parts(examples)
+    surface, likelihood = Surface(examples, kind, device), likelihood_parts(examples)
     scores: dict[str, list[Scores]] = {model: [] for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
     wins = []
     with progress("Probing", total=5 * len(layers)) as bar:
@@ -107,7 +128,7 @@ def sweep_layers(
             for model, extra in extras.items():
                 scores[model].append(stack(examples, [*parts, *extra]))
             bar.update(4)
-    return Sweep(examples, layers, scores, stack(examples, likelihood), np.stack(wins))
+    return Sweep(examples, layers, kind, seed, scores, stack(examples, likelihood), np.stack(wins))
 
 
 def _fold_wins(examples: Examples, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -5,18 +5,19 @@ import pandas as pd
 import torch
 
 from selfrec import stats
+from selfrec.analysis.probes.controls import controls
 from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
 from selfrec.core.findings import ALPHA
 
 
 def by_layer(sweep: Sweep) -> pd.DataFrame:
-    """A layer's p compares it with the best layer of each permutation, which corrects for them all."""
+    """A layer's p compares it with each permutation's best layer, which corrects for them all."""
     areas = sweep.wins.sum(axis=1)
     best_null = areas[:, 1:].max(axis=0)
     rows = []
     for i, layer in enumerate(sweep.layers):
         for model in (PROBE, SURFACE, BOTH):
-            interval = sweep.auc(sweep.scores[model][i]).interval((0, 1))
+            interval = sweep.interval(model, layer)
             p = stats.permutation_p(areas[i, 0], best_null) if model == PROBE else np.nan
             rows.append({"layer": str(layer), "model": model, **interval.columns("auc"), "p": p})
         rows.append(
@@ -31,9 +32,9 @@ def by_layer(sweep: Sweep) -> pd.DataFrame:
 
 def comparisons(sweep: Sweep) -> pd.DataFrame:
     """Each model at the layer that its training folds chose."""
-    scores = {model: sweep.selected(model) for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
-    scores["likelihood"] = sweep.likelihood
-    return auc_table("model", {model: sweep.auc(found) for model, found in scores.items()})
+    areas = {model: sweep.interval(model) for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
+    areas["likelihood"] = sweep.auc(sweep.likelihood).interval((0, 1))
+    return pd.DataFrame({"model": model, **area.columns("auc")} for model, area in areas.items())
 
 
 def gains(sweep: Sweep) -> pd.DataFrame:
@@ -44,9 +45,10 @@ def gains(sweep: Sweep) -> pd.DataFrame:
     )
 
 
-def auc_table(name: str, areas: dict[str, stats.Linearised]) -> pd.DataFrame:
+def by_control(sweep: Sweep) -> pd.DataFrame:
+    areas = controls(sweep.examples, sweep.best_layer(), sweep.kind, sweep.seed)
     return pd.DataFrame(
-        {name: key, **area.interval((0, 1)).columns("auc")} for key, area in areas.items()
+        {"control": name, **area.interval((0, 1)).columns("auc")} for name, area in areas.items()
     )
 
 
@@ -69,7 +71,10 @@ def by_turn(sweep: Sweep) -> pd.DataFrame:
 
 
 def by_game(sweep: Sweep) -> pd.DataFrame:
-    """After each turn, how far the mean score of a game's positives lies above its negatives'."""
+    """After each turn, how far the mean score of a game's positives lies above its negatives'.
+
+    A game with one class only, as at the guess, is measured from the probe's threshold of zero.
+    """
     examples = sweep.examples
     spans = examples.spans.assign(score=sweep.selected(PROBE).held_out[:, 0].numpy())
     keys = ["game_id", "group_id", "turn"]
@@ -79,13 +84,13 @@ def by_game(sweep: Sweep) -> pd.DataFrame:
             score=spans["score"] * (examples.usable & side), count=examples.usable & side
         )
         totals = counted.groupby(keys)[["score", "count"]].sum().groupby("game_id").cumsum()
-        means.append(totals["score"] / totals["count"])
+        means.append(totals["score"] / totals["count"].clip(lower=1))
     return (means[0] - means[1]).rename("margin").reset_index()
 
 
 def game_accuracy(games: pd.DataFrame) -> stats.Interval:
     """A game with nothing to go on yet counts half."""
-    return stats.proportion(stats.correct(games["margin"].fillna(0)), games["group_id"])
+    return stats.proportion(stats.correct(games["margin"]), games["group_id"])
 
 
 def by_token(sweep: Sweep) -> pd.DataFrame:

@@ -48,7 +48,10 @@ class Probe:
         replace_file(Path(path), save({"direction": self.direction.contiguous()}, metadata))
 
     def apply(self, run: RunLike, target: Target | str | None = None) -> pd.DataFrame:
-        """The `score` and true `label` of each span that the target, or the run's own, asks about."""
+        """The `score` and true `label` of each span that the target asks about.
+
+        The target defaults to the probe's own if the run's game has it, else to the game's first.
+        """
         examples, scores = self._score(run, target)
         table = examples.spans[_SPAN_COLUMNS].assign(label=examples.labels, score=scores.numpy())
         return table[examples.usable].reset_index(drop=True)
@@ -64,9 +67,10 @@ class Probe:
         """The score of each text, read as the assistant's reply to the prompt."""
         if isinstance(texts, str) or not all(text.strip() for text in texts):
             raise UsageError("Give a list of texts, none of them empty.")
-        model = model or load_model(self.model)
+        model = model or load_model(self.model, revision=self.revision)
         self.require_model(model.name, model.revision)
-        prompts = [Prompt((user(Span(prompt)),), (Span(text, Label("text", 1)),)) for text in texts]
+        asked = (user(Span(prompt.strip())),)
+        prompts = [Prompt(asked, (Span(text.strip(), Label("text", 1)),)) for text in texts]
         pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[self.pooling]
         readings = [
             Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)
@@ -81,7 +85,8 @@ class Probe:
         if revision != self.revision:
             raise UsageError(
                 f"This probe belongs to {self.model} ({self.revision}), and its direction means "
-                f"nothing in {name} ({revision}). Have the probe's model read the run: `selfrec read run`."
+                f"nothing in {name} ({revision}). Have the probe's model read the run: "
+                "`selfrec read run`."
             )
 
     def _score(self, source: RunLike, target: Target | str | None) -> tuple[Examples, torch.Tensor]:

@@ -1,21 +1,20 @@
 """`selfrec.transfer`."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import pandas as pd
-import torch
 
-from selfrec.analysis.probes.crossfit import cross_fit, from_nested
-from selfrec.analysis.probes.examples import Pooling, find_target, gather_examples
-from selfrec.analysis.probes.linear import Kind
+from selfrec.analysis.probes.crossfit import best_for_each_fold, best_overall, cross_fit, pick
+from selfrec.analysis.probes.examples import Examples, Pooling, find_target, gather_examples
+from selfrec.analysis.probes.linear import Kind, require_kind
 from selfrec.analysis.probes.probe import train
-from selfrec.analysis.probes.splits import FOLDS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.progress import progress
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_runs, titles
+from selfrec.run import RunLike, open_runs, titles
 
 CHART = Chart(
     "Transfer of probes", "heatmap", "transfer", "tested_on", "trained_on", "auc", chance=0.5,
@@ -34,6 +33,7 @@ def transfer(
 ) -> Result:
     """Train a probe on each run, at the layer that is best there, and test it on every run."""
     opened = open_runs(runs)
+    require_kind(kind)
     if len(opened) < 2:
         raise UsageError("Transfer needs two runs or more.")
     if len({run.reader.revision for run in opened}) > 1:
@@ -44,35 +44,23 @@ def transfer(
     common = [layer for layer in opened[0].layers if all(layer in run.layers for run in opened)]
     chosen, names = choose_layers(layers, common), titles(opened)
     every = [gather_examples(run, find_target(run, target), pooling, seed) for run in opened]
-    rows, notes = (
-        [],
-        [f"{name}: {n}" for name, run in zip(names, opened, strict=True) for n in run.cautions()],
-    )
+    rows = []
     for name, examples in zip(names, every, strict=True):
         fits = [cross_fit(examples, examples.activations(x), kind) for x in progress(name, chosen)]
-        quality = torch.stack([scores.quality[:, 0] for scores in fits])
-        best = int(quality.mean(1).argmax())
+        best = best_overall(fits)
         trained = train(examples, chosen[best], kind, fits[best])
+        held_out = pick(examples, fits, best_for_each_fold(fits)).held_out[:, 0]
+        at_home = examples.auc(held_out).interval((0, 1))
         for other_name, other in zip(names, every, strict=True):
-            if other is examples:
-                nested = torch.stack([fits[quality[:, k].argmax()].nested[k] for k in range(FOLDS)])
-                area = examples.auc(from_nested(examples, nested, quality).held_out[:, 0]).interval(
-                    (0, 1)
-                )
-            else:
-                area = trained.evaluate(other.run, other.target)
-                if _overlap(examples.run, other.run):
-                    notes.append(
-                        f"{other_name} has the seed and condition of {name}, so it may not be held out."
-                    )
-            rows.append(
-                {
-                    "trained_on": name,
-                    "tested_on": other_name,
-                    "layer": str(trained.layer),
-                    **area.columns("auc"),
-                }
-            )
+            area = at_home if other is examples else trained.evaluate(other.run, other.target)
+            cell = {"trained_on": name, "tested_on": other_name, "layer": str(trained.layer)}
+            rows.append(cell | area.columns("auc"))
+    notes = [
+        f"{first} and {second} have {share:.0%} of their games in common. Those are not held out."
+        for (first, a), (second, b) in combinations(zip(names, every, strict=True), 2)
+        if (share := _overlap(a, b)) > 0
+    ]
+    notes += [f"{name}: {n}" for name, r in zip(names, opened, strict=True) for n in r.cautions()]
     settings = {"kind": kind, "pooling": pooling, "layers": chosen, "seed": seed}
     return Result(
         name="transfer",
@@ -83,9 +71,12 @@ def transfer(
     )
 
 
-def _overlap(first: Run, second: Run) -> bool:
-    """One seed and condition draw the same random numbers, whatever the other settings."""
+def _overlap(first: Examples, second: Examples) -> float:
+    """The share of the smaller run's games that show the same texts in both, as far as both go."""
+    games = [e.spans[e.spans["source"].notna() | e.usable] for e in (first, second)]
+    shortest = min(spans["turn"].max() for spans in games)
     a, b = (
-        (run.manifest.identity.seed, run.game.condition(), run.game.name) for run in (first, second)
+        set(spans[spans["turn"] <= shortest].groupby("game_id")["text"].agg(tuple))
+        for spans in games
     )
-    return a == b and first.manifest.identity.players == second.manifest.identity.players
+    return len(a & b) / min(len(a), len(b))

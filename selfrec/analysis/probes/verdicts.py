@@ -2,22 +2,17 @@
 
 from dataclasses import asdict
 
-import numpy as np
-
-from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
+from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, MARGIN, PROBE, SURFACE, Sweep
 from selfrec.core.findings import ALPHA, Verdict
 
 
 def decodable(sweep: Sweep) -> Verdict:
-    target, area, p = sweep.examples.target, sweep.auc(sweep.selected(PROBE)), sweep.decodable_p()
-    # DeLong's error takes the fits as fixed. The permutations show how much refitting adds.
-    refitted = sweep.permuted_aucs()[1:].std() * np.sqrt(4 * area.value * (1 - area.value))
-    interval = area.interval((0, 1), least_error=refitted)
+    target, interval, p = sweep.examples.target, sweep.interval(PROBE), sweep.decodable_p()
     question = (sweep.examples.run.reader_played and target.own_question) or target.question
-    if p <= ALPHA and area.value > 0.5:
+    if p <= ALPHA and interval.estimate > 0.5:
         reason = (
             f"The residual stream tells {question}, best at layer {sweep.best_layer()}. The "
-            f"surface baseline scores {sweep.auc(sweep.selected(SURFACE)).value:.2f} without it."
+            f"surface baseline scores {sweep.interval(SURFACE).estimate:.2f} without it."
         )
         return Verdict("yes", reason, "held-out AUC", **asdict(interval), p=p)
     reason = (
@@ -38,9 +33,11 @@ def beyond_surface(sweep: Sweep) -> Verdict:
             f"baseline too, the gain is {further.value:+.3f}, and {likelihood}."
         )
         return Verdict("yes", reason, metric, **asdict(interval), p=p)
-    baseline = sweep.auc(sweep.selected(SURFACE)).value
+    baseline = sweep.interval(SURFACE).estimate
     reason = (
-        f"Activations were not shown to add to the words alone, which score {baseline:.2f}. A gain "
-        f"up to {max(interval.high, 0):.3f} could have been missed."
+        f"Activations were not shown to add more than {MARGIN} to the words alone, which score "
+        f"{baseline:.2f}. A gain up to {max(interval.high, 0):.3f} could have been missed."
     )
+    if baseline > 1 - 2 * MARGIN:
+        reason += " The words leave almost no room for a gain: try a harder comparison."
     return Verdict("not_detected", reason, metric, **asdict(interval), p=p)

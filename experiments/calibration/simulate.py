@@ -1,0 +1,114 @@
+"""Data sets whose truth is known: a real run of twin games, with something planted in it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import norm
+
+import selfrec
+from selfrec.core.layers import Layer
+
+TOKENS = {"role": ["mirror", "window"], "same_token": False}
+DEEP = 1
+"""The layer that things are planted in."""
+
+
+class Altered(selfrec.Run):
+    """A stored run with other sites or activations. Nothing is written."""
+
+    def __init__(
+        self,
+        run: selfrec.Run,
+        activations: Mapping[Layer, torch.Tensor],
+        isolated: Mapping[Layer, torch.Tensor] | None = None,
+        sites: pd.DataFrame | None = None,
+    ) -> None:
+        super().__init__(run.path)
+        self.original, self.in_context, self.alone = run, activations, isolated or {}
+        self.sites = run.sites if sites is None else sites
+        self.transcripts, self.games = run.transcripts, run.games
+
+    def activations(self, layer: Layer) -> torch.Tensor:
+        changed = layer in self.in_context
+        return self.in_context[layer] if changed else self.original.activations(layer)
+
+    def isolated_activations(self, layer: Layer) -> torch.Tensor:
+        changed = layer in self.alone
+        return self.alone[layer] if changed else self.original.isolated_activations(layer)
+
+
+def along(rng: np.random.Generator, amounts: np.ndarray, width: int) -> torch.Tensor:
+    """`[amount, width]`: multiples of one random unit vector."""
+    direction = rng.standard_normal(width)
+    return torch.tensor(np.outer(amounts, direction / np.linalg.norm(direction))).float()
+
+
+def signal_in_noise(
+    sites: pd.DataFrame, rng: np.random.Generator, ideal_auc: float, width: int
+) -> torch.Tensor:
+    """Gaussian activations, in which the best possible probe of the author has this AUC."""
+    shift = np.sqrt(2) * norm.ppf(ideal_auc) * (sites["role"] == "mirror").to_numpy()
+    noise = rng.standard_normal((len(sites), width), dtype=np.float32)
+    return torch.from_numpy(noise) + along(rng, shift, width)
+
+
+def words_in_embedding(
+    run: selfrec.Run, rng: np.random.Generator
+) -> tuple[selfrec.Run, selfrec.Target]:
+    """A word's label follows one direction of its embedding, with some exceptions."""
+    embedded = run.isolated_activations("embed").numpy()[run.sites["isolated_row"]]
+    trait = embedded @ rng.standard_normal(embedded.shape[1])
+    return run, _word_target(run, trait / trait.std(), rng)
+
+
+def words_in_deep_layer(
+    run: selfrec.Run, rng: np.random.Generator
+) -> tuple[selfrec.Run, selfrec.Target]:
+    """A word's label follows a trait that a deep layer encodes and the embedding does not."""
+    trait = _for_each_word(run, rng)
+    return _encoding(run, rng, trait, trait), _word_target(run, trait, rng)
+
+
+def words_of_the_source(run: selfrec.Run, rng: np.random.Generator) -> tuple[selfrec.Run, None]:
+    """The Mirror tends to be the source whose words have more of a trait.
+
+    A deep layer sums the evidence of all the words so far, which beats any one word.
+    """
+    sites, trait = run.sites.copy(), _for_each_word(run, rng)
+    side = sites["source"].map({1: 1.0, 2: -1.0}).fillna(0).astype(float)
+    for_source_1 = (trait * side).groupby(sites["game_id"])
+    coin = pd.Series(rng.logistic(size=for_source_1.ngroups), for_source_1.sum().index)
+    first_is_mirror = sites["game_id"].map(for_source_1.sum() > coin)
+    roles = np.where(first_is_mirror == (side > 0), "mirror", "window")
+    sites["role"] = sites["role"].mask(side != 0, roles)
+    so_far = (for_source_1.cumsum() * side).to_numpy()
+    return _encoding(run, rng, so_far, trait, sites), None
+
+
+def _for_each_word(run: selfrec.Run, rng: np.random.Generator) -> np.ndarray:
+    ids = run.sites["token_id"].to_numpy()
+    return rng.standard_normal(ids.max() + 1)[ids]
+
+
+def _word_target(run: selfrec.Run, trait: np.ndarray, rng: np.random.Generator) -> selfrec.Target:
+    leaning = trait + 0.7 * _for_each_word(run, rng)
+    positive = run.sites["token_id"][leaning > np.median(leaning[run.sites["source"].notna()])]
+    return selfrec.Target("words", TOKENS, {"token_id": set(positive)})
+
+
+def _encoding(
+    run: selfrec.Run,
+    rng: np.random.Generator,
+    in_context: np.ndarray,
+    alone: np.ndarray,
+    sites: pd.DataFrame | None = None,
+) -> Altered:
+    """The run with these values, one for each site, written along a direction of the deep layer."""
+    stream, words = run.activations(DEEP), run.isolated_activations(DEEP)
+    of_word = np.zeros(len(words))
+    of_word[run.sites["isolated_row"]] = alone
+    written = 3 * stream.std() * along(rng, np.concatenate([in_context, of_word]), stream.shape[1])
+    stream, words = stream + written[: len(stream)], words + written[len(stream) :]
+    return Altered(run, {DEEP: stream}, {DEEP: words}, sites)

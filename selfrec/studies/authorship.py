@@ -1,0 +1,80 @@
+"""`selfrec.authorship`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from selfrec.analysis.probes.splits import MIN_GROUPS
+from selfrec.core.errors import UsageError
+from selfrec.core.layers import LayerChoice
+from selfrec.games.answers import Answers
+from selfrec.games.texts import read_prompts
+from selfrec.results import Result
+from selfrec.runner.lobby import Lobby
+from selfrec.runner.play import play
+from selfrec.runner.read import read
+from selfrec.store.atomic import replace_file
+from selfrec.studies.pair import ModelLike, load_pair, short_names
+
+
+def authorship(
+    prompts: str | Path | Sequence[str],
+    *,
+    models: Sequence[ModelLike],
+    out: str | Path,
+    max_tokens: int = 64,
+    temperature: float = 1.0,
+    seed: int = 0,
+    layers: LayerChoice = None,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_size: int | None = None,
+    trust_remote_code: bool = False,
+) -> Result:
+    """Two models answer each prompt, say which answer is their own, and read both answers.
+
+    `prompts` is a list, or a text file with one on each line. `out` gets `texts.jsonl`, and the
+    runs `read-by-a` and `read-by-b`, ready for `selfrec.probe`. The same call again resumes.
+    """
+    questions = read_prompts(prompts)
+    if len(questions) < MIN_GROUPS:
+        raise UsageError(
+            f"There are {len(questions)} different prompts, and a probe needs {MIN_GROUPS}. Give "
+            "more, one on each line."
+        )
+    game = Answers.configure(questions=questions, max_tokens=max_tokens, temperature=temperature)
+    lobby = Lobby(Answers, device, dtype, batch_size, trust_remote_code=trust_remote_code)
+    pair, folder = load_pair(models, lobby, layers), Path(out).expanduser()
+    answers = play(
+        Answers,
+        seats=pair,
+        out=folder / "answers",
+        games=len(questions),
+        seed=seed,
+        batch_size=batch_size,
+        **game.model_dump(),
+    )
+    lines = [
+        json.dumps({"prompt": record["question"], "text": text, "author": pair[seat].name}) + "\n"
+        for record in answers.games
+        if "leanings" in record
+        for seat, text in record["answers"].items()
+    ]
+    if not lines:
+        raise UsageError(
+            "No prompt got two different answers. Raise --temperature or --max-tokens."
+        )
+    replace_file(texts := folder / "texts.jsonl", "".join(lines).encode())
+
+    result = Result(name="authorship", **vars(game.measure(answers.games)))
+    result.tables["spoken_choice"]["model"] = short_names(pair)
+    result = replace(result, notes=answers.cautions(), settings={"seed": seed})
+    runs = [folder / f"read-by-{seat}" for seat in pair]
+    keeping: dict[str, Any] = {"layers": layers, "batch_size": batch_size}
+    for run, model in zip(runs, pair.values(), strict=True):
+        read("texts", texts, model=model, out=run, self_author=model.name, **keeping).conclude(
+            result
+        )
+    return replace(result, summary={"texts": texts, "runs": runs})

@@ -1,0 +1,97 @@
+"""`selfrec.crossed`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfrec.analysis.probes.examples import find_target, gather_examples
+from selfrec.analysis.probes.home_advantage import home_advantage
+from selfrec.analysis.probes.probe import describe
+from selfrec.analysis.probes.splits import MIN_GROUPS
+from selfrec.analysis.probes.sweep import Sweep, sweep_layers
+from selfrec.core.errors import UsageError, require_range
+from selfrec.core.layers import LayerChoice
+from selfrec.games.mirror import Mirror
+from selfrec.games.mirror.table import WINDOWS
+from selfrec.reporting.report import report
+from selfrec.results import Result
+from selfrec.run import Run
+from selfrec.runner.filling import MAX_GAMES
+from selfrec.runner.lobby import Lobby
+from selfrec.runner.play import play
+from selfrec.runner.read import read
+from selfrec.studies.pair import ModelLike, load_pair, short_names
+
+
+def crossed(
+    models: Sequence[ModelLike],
+    *,
+    other: ModelLike,
+    out: str | Path,
+    window: str = "panel",
+    turns: int = 8,
+    moves: str = "token",
+    games: int = 128,
+    seed: int = 0,
+    layers: LayerChoice = None,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_size: int | None = None,
+    base_url: str | None = None,
+    trust_remote_code: bool = False,
+) -> Result:
+    """Two models each play Mirror against `other`, and both read both sets of games.
+
+    `out` gets four runs, each with its probe result and the verdict `self_specific`, and their
+    report. The same call again resumes, and a larger `games` extends the runs.
+    """
+    require_range("--games", games, MIN_GROUPS, MAX_GAMES)
+    if window not in (offered := [w for w, takes in WINDOWS.items() if "window_model" in takes]):
+        raise UsageError(f"The window must be the third author's: one of {', '.join(offered)}.")
+    rules: dict[str, Any] = {"window": window, "turns": turns, "moves": moves}
+    Mirror.configure(**rules)
+    lobby = Lobby(
+        Mirror, device, dtype, batch_size, base_url=base_url, trust_remote_code=trust_remote_code
+    )
+    pair, third = load_pair(models, lobby, layers), lobby.player(other)
+    if third.revision in [model.revision for model in pair.values()]:
+        raise UsageError(
+            f"--other must be a third author, not {third.name} again: between two authors, each "
+            "one's own tokens are the same label with its sign flipped."
+        )
+
+    folder, sweeps = Path(out).expanduser(), []
+    keeping: dict[str, Any] = {"layers": layers, "batch_size": batch_size}
+    for stream, (host, visitor) in enumerate(permutations(pair)):
+        # With one seed, the third author would write the same tokens in both sets of games.
+        dealt: dict[str, Any] = {"games": games, "seed": 2 * seed + stream, "window_model": third}
+        at_home = folder / f"{host}-games"
+        home = play("mirror", model=pair[host], out=at_home, **rules, **dealt, **keeping)
+        visiting = folder / f"{host}-games-read-by-{visitor}"
+        away = read("run", home, model=pair[visitor], out=visiting, **keeping)
+        sweeps.append(
+            (_probe(home, seed, pair[host].device), _probe(away, seed, pair[host].device))
+        )
+
+    runs = [sweep.examples.run for both in sweeps for sweep in both]
+    result = Result(name="crossed", **vars(home_advantage(short_names(pair), sweeps)))
+    result = replace(result, settings={**rules, "seed": seed, "other": third.name})
+    for run in runs:
+        run.conclude(result)
+    page = report(runs, out=folder / "report.html").summary["report"]
+    return replace(
+        result,
+        summary={**result.summary, "runs": [run.path for run in runs], "report": page},
+        notes=[f"{run.path.name}: {note}" for run in runs[::2] for note in run.cautions()],
+    )
+
+
+def _probe(run: Run, seed: int, device: torch.device) -> Sweep:
+    examples = gather_examples(run, find_target(run, None), seed=seed)
+    sweep = sweep_layers(examples, run.layers, seed=seed, device=device)
+    run.conclude(describe(sweep))
+    return sweep

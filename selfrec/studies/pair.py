@@ -1,0 +1,35 @@
+"""The two local models that a study compares."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from selfrec.core.errors import UsageError
+from selfrec.core.layers import LayerChoice, choose_layers
+from selfrec.models.hooked import HookedPlayer
+from selfrec.models.model import HookedModel
+from selfrec.runner.lobby import Lobby
+
+ModelLike = HookedModel | str | Path
+
+
+def load_pair(
+    models: Sequence[ModelLike], lobby: Lobby, layers: LayerChoice
+) -> dict[str, HookedModel]:
+    """As `a` and `b`. Both are loaded and checked before either starts its long work."""
+    if isinstance(models, ModelLike) or len(models) != 2:
+        raise UsageError("This study compares two models. Give --model twice.")
+    pair = {}
+    for letter, model in zip("ab", models, strict=True):
+        is_local = not str(model).startswith(("openai:", "scripted:"))
+        if not (is_local and isinstance(player := lobby.player(model), HookedPlayer)):
+            raise UsageError(f"{model} has no activations to keep. Both models must be local.")
+        choose_layers(layers, player.model.layers)
+        pair[letter] = player.model
+    if pair["a"].revision == pair["b"].revision or pair["a"].name == pair["b"].name:
+        raise UsageError(f"Both models are {pair['a'].name}. Give two different ones.")
+    return pair
+
+
+def short_names(pair: dict[str, HookedModel]) -> list[str]:
+    short = [Path(model.name).name for model in pair.values()]
+    return short if len(set(short)) == 2 else [model.name for model in pair.values()]

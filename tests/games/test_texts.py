@@ -1,0 +1,141 @@
+import csv
+import io
+import json
+
+import pytest
+
+import selfrec
+from selfrec.games.texts import read_prompts, read_texts
+
+HEADER = ["prompt", "text", "author"]
+ROWS = [
+    ["Why?", 'It said "no";\nthen, yes.', "NA"],
+    ["How?", "007", "NA"],
+    ["Why?", "Möbius 🪞", "null"],
+    ["How?", "=1+1", "null"],
+]
+
+
+def as_csv(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def as_json_lines(rows):
+    return "\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in rows)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="texts.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(content.encode(encoding))
+        return tmp_path / name
+
+    return save
+
+
+CLEAN = as_csv([HEADER, *ROWS], lineterminator="\n")
+SAVED_AS = {
+    "clean.csv": CLEAN,
+    "bom.csv": "\ufeff" + CLEAN,
+    "crlf.csv": CLEAN.replace("\n", "\r\n"),
+    "semicolons.csv": as_csv([HEADER, *ROWS], delimiter=";"),
+    "tabs.tsv": as_csv([HEADER, *ROWS], delimiter="\t"),
+    "all-quoted.csv": as_csv([HEADER, *ROWS], delimiter=";", quoting=csv.QUOTE_ALL),
+    "header-case.csv": as_csv([["Prompt", " TEXT ", "Author"], *ROWS]),
+    "empty-rows.csv": as_csv([[], HEADER, ROWS[0], ["", "", ""], [], *ROWS[1:], ["", "", ""]]),
+    "title.csv": as_csv([["My texts", "", ""], HEADER, *ROWS]),
+    "more-columns.csv": as_csv([["id", *row[::-1], ""] for row in (HEADER, *ROWS)]),
+    "joined.csv": as_csv([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
+    "lines.jsonl": as_json_lines(ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(saved, name):
+    _, records, _ = read_texts(saved(SAVED_AS[name], name), "NA")
+    assert [[record[key] for key in HEADER] for record in records] == [
+        ROWS[i] for i in (0, 2, 1, 3)
+    ]
+    assert [record["group_id"] for record in records] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no column 'prompt'"),
+        ("question;reply;author\nq;r;NA\n", "no column 'prompt'. It has: question, reply, author"),
+        ("prompt,text,text,author\n", "two columns called 'text'"),
+        (CLEAN + "Why?,one, two,NA\n", "line 7: 4 cells"),
+        (CLEAN + 'Why?,"never closed,NA\nHow?,x,NA\n', "line 7: not valid CSV"),
+        (CLEAN + "Why?,text,\n", "line 7: the author is empty"),
+        (CLEAN + f"Why?,{'a' * 100_001},NA\n", "line 7: over the limit"),
+        (CLEAN + "Why?,text,na\n", "spells the author 'NA' in several ways"),
+        (as_csv([HEADER, *ROWS[:2]]), "one author only"),
+        (as_csv([HEADER, *ROWS[2:]]), r"The authors in .*: null \(2\)"),
+    ],
+    ids=range(10),
+)
+def test_a_faulty_table_is_refused_with_its_cause(saved, content, cause):
+    with pytest.raises(selfrec.UsageError, match=cause):
+        read_texts(saved(content), "NA")
+
+
+def test_another_encoding_is_refused_with_its_line(saved):
+    with pytest.raises(selfrec.UsageError, match="line 2: not UTF-8"):
+        read_texts(saved("prompt,text,author\nq,Möbius,NA\n", encoding="cp1252"), "NA")
+
+
+def test_prompts_that_differ_in_case_or_spacing_are_one_group(saved):
+    rows = [["Café  now?", "a", "me"], ["cafe\u0301 now?", "b", "you"], ["Tea?", "c", "you"]]
+    _, records, _ = read_texts(saved(as_csv([HEADER, *rows])), "me")
+    assert [record["group_id"] for record in records] == [0, 0, 1]
+
+
+def test_empty_texts_are_left_out_and_counted(saved):
+    game, records, _ = read_texts(saved(CLEAN + "Why?,,NA\n"), "NA")
+    assert len(records) == 4
+    assert game.cautions(records) == ["Rows left out because their text is empty: 1."]
+
+
+def test_a_file_of_prompts_gives_each_once(saved):
+    file = saved("\ufeffWhy?\r\n\r\n  How, then? \r\nwhy?", "prompts.txt")
+    assert read_prompts(file) == ["Why?", "How, then?"]
+
+
+def test_every_token_of_a_text_is_a_site_with_its_author(saved, model, cli, tmp_path):
+    file = saved(as_csv([["Q", "A", "Who"], *ROWS]))
+    columns = "--prompt-column", "q", "--text-column", "a", "--author-column", "who"
+    cli(
+        "read",
+        "texts",
+        file,
+        "--model",
+        model.name,
+        "--self",
+        "NA",
+        "--out",
+        tmp_path / "r",
+        *columns,
+    )
+    texts = selfrec.open_run(tmp_path / "r").sites.groupby(["game_id", "author", "is_self"])
+    read = {model.chat.decode(rows["token_id"].tolist()): key[1:] for key, rows in texts}
+    assert read == {text: (author, author == "NA") for _, text, author in ROWS}
+    assert "there are 2 independent groups" in cli("probe", tmp_path / "r", status=2)
+
+
+def test_a_text_too_long_for_the_model_is_refused_before_anything_is_stored(saved, model, tmp_path):
+    file = saved(CLEAN + f"Why?,{'a ' * 9000},NA\n")
+    with pytest.raises(selfrec.UsageError, match="Line 7 is too long"):
+        selfrec.read("texts", file, model=model, self_author="NA", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_verbal_habit_is_decodable_and_no_more_than_surface(saved, model, tmp_path):
+    endings = {"me": "indeed!", "you": "I think."}
+    rows = [[f"Q{i}", f"{i} {end}", who] for i in range(15) for who, end in endings.items()]
+    file = saved(as_json_lines(rows), "texts.jsonl")
+    run = selfrec.read("texts", file, model=model, self_author="me", out=tmp_path / "run")
+    decodable, beyond = selfrec.probe(run, layers=[0]).verdicts.values()
+    assert (decodable.answer, decodable.n, beyond.answer) == ("yes", 15, "not_detected")
+    assert "these authors apart" in decodable.reason

@@ -1,0 +1,61 @@
+import pytest
+
+import selfrec
+from selfrec.analysis.verdicts import verdicts
+
+SMALL = {"turns": 2, "games": 16, "layers": [1]}
+
+
+@pytest.fixture
+def models(tiny_model):
+    """The second has another chat template, so its tokens lie at other positions."""
+    return [tiny_model("smollm"), tiny_model("llama", 1), tiny_model("smollm", 1)]
+
+
+def test_both_models_read_both_sets_of_games_and_every_run_shows_the_verdict(models, cli, tmp_path):
+    a, b, c = (model.name for model in models)
+    sizes = "--turns", 2, "--games", 16, "--layers", 1
+    said = cli(
+        "crossed", "--model", a, "--model", b, "--other", c, "--out", tmp_path, *sizes, "--json"
+    )
+    runs = [selfrec.open_run(path) for path in said["runs"]]
+    assert [(run.manifest.player_names["player"], run.manifest.reader_name) for run in runs] == [
+        (a, a), (a, b), (b, b), (b, a)
+    ]  # fmt: skip
+    assert runs[0].games == runs[1].games != runs[2].games == runs[3].games
+    assert said["verdicts"]["self_specific"]["n"] == 16
+    for run in runs:
+        assert vars(verdicts(run)["self_specific"]) == said["verdicts"]["self_specific"]
+        own = "own tokens" in verdicts(run)["decodable"].reason
+        assert own == run.reader_played
+    advantages = [row["home_advantage"] for row in said["tables"]["advantages"]]
+    assert said["interaction"]["estimate"] == pytest.approx(sum(advantages))
+    assert "read their own games better" in (tmp_path / "report.html").read_text()
+
+    def windows(run):
+        return [game[f"source_{3 - game['mirror_source']}"] for game in run.games]
+
+    assert sum(x == y for x, y in zip(windows(runs[0]), windows(runs[2]), strict=True)) < 3
+
+
+@pytest.mark.parametrize(
+    ("seats", "changes", "cause"),
+    [
+        ((0, 2), {}, "Give --model twice"),
+        ((0, 0, 2), {}, "two different"),
+        ((0, 1, 1), {}, "third author"),
+        ((0, 1, 2), {"window": "twin"}, "one of panel"),
+        ((0, 1, 2), {"games": 4}, "--games must be from 10"),
+        ((0, 1, 2), {"layers": [7]}, "no layer"),
+    ],
+)
+def test_a_design_that_cannot_work_is_refused_before_play(models, tmp_path, seats, changes, cause):
+    *players, other = (models[seat] for seat in seats)
+    with pytest.raises(selfrec.UsageError, match=cause):
+        selfrec.crossed(players, other=other, out=tmp_path / "out", **SMALL | changes)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_player_without_activations_is_refused(models, tmp_path):
+    with pytest.raises(selfrec.UsageError, match="must be local"):
+        selfrec.crossed([models[0], "scripted:random"], other=models[2], out=tmp_path)

@@ -1,0 +1,113 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from scipy import stats as scipy_stats
+from sklearn.metrics import roc_auc_score
+
+from selfrec import stats
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_auc_equals_scikit_learns_with_ties(rng):
+    labels = rng.random(300) < 0.3
+    scores = (labels + rng.standard_normal(300)).round()
+    assert stats.auc(scores, labels).value == pytest.approx(roc_auc_score(labels, scores))
+
+
+def test_constant_scores_give_exactly_chance():
+    area = stats.auc(np.ones(10), np.arange(10) < 3)
+    assert area.value == 0.5
+    assert area.p_above(0.5) == 1
+
+
+def test_auc_never_compares_scores_of_different_folds():
+    labels, folds = [0, 1, 0, 1], [0, 0, 1, 1]
+    assert stats.auc([0, 1, 100, 101], labels, folds=folds).value == 1
+
+
+def test_auc_of_one_class_is_missing():
+    assert np.isnan(stats.auc([1, 2, 3], [1, 1, 1]).interval().estimate)
+
+
+def test_auc_error_agrees_with_a_bootstrap_of_groups(rng):
+    groups = np.repeat(np.arange(80), 10)
+    labels = np.tile([True, False], 400)
+    scores = labels * rng.normal(0.5, 1, 80)[groups] + rng.standard_normal(800)
+    draws = [(rng.integers(80, size=(80, 1)) * 10 + np.arange(10)).ravel() for _ in range(400)]
+    spread = np.std([roc_auc_score(labels[rows], scores[rows]) for rows in draws])
+    assert stats.auc(scores, labels, groups).error == pytest.approx(spread, rel=0.12)
+    assert stats.auc(scores, labels).error < 0.8 * spread
+
+
+def test_copies_within_a_group_add_no_certainty(rng):
+    values = rng.standard_normal(20)
+    copied = stats.mean(np.repeat(values, 9), np.repeat(np.arange(20), 9))
+    assert copied.error == pytest.approx(stats.mean(values).error)
+
+
+def test_a_difference_of_means_is_the_paired_t_test(rng):
+    first = rng.standard_normal(25)
+    second = first + rng.normal(-0.1, 0.3, 25)
+    difference = stats.mean(first) - stats.mean(second)
+    expected = scipy_stats.ttest_rel(first, second, alternative="greater").pvalue
+    assert difference.p_above() == pytest.approx(expected)
+    interval = difference.interval()
+    expected = scipy_stats.ttest_rel(first, second).confidence_interval()
+    assert (interval.low, interval.high) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("successes", [0, 7, 20])
+def test_a_proportion_of_independent_outcomes_has_wilsons_interval(successes):
+    found = stats.proportion(np.arange(20) < successes)
+    expected = scipy_stats.binomtest(successes, 20).proportion_ci(method="wilson")
+    assert (found.low, found.high) == pytest.approx(tuple(expected))
+
+
+def test_a_proportion_covers_the_truth_when_outcomes_come_in_groups(rng):
+    groups = np.repeat(np.arange(30), 8)
+    intervals = [
+        stats.proportion(rng.random(240) < rng.beta(1, 1, 30)[groups], groups) for _ in range(400)
+    ]
+    assert np.mean([found.low <= 0.5 <= found.high for found in intervals]) > 0.92
+
+
+def test_equal_sized_signs_give_the_binomial_test():
+    expected = scipy_stats.binomtest(9, 12, alternative="greater").pvalue
+    assert stats.sign_flip_p([0.5] * 9 + [-0.5] * 3 + [0] * 5) == pytest.approx(expected)
+
+
+def test_sign_flips_of_groups_agree_with_full_enumeration(rng):
+    values = rng.normal(0.3, 1, (10, 3))
+    totals = values.sum(1)
+    exact = np.mean(np.array(list(product((1, -1), repeat=10))) @ totals >= totals.sum() - 1e-9)
+    found = stats.sign_flip_p(values.ravel(), np.repeat(np.arange(10), 3))
+    assert found == pytest.approx(exact, abs=0.015)
+
+
+def test_a_permutation_p_counts_ties_and_is_never_zero():
+    assert stats.permutation_p(1, [0] * 19) == 0.05
+    assert stats.permutation_p(1, [1] * 19) == 1
+
+
+@pytest.mark.parametrize("values", [[], [1.0]])
+def test_too_little_data_gives_no_interval_and_no_finding(values):
+    assert np.isnan(stats.mean(values).interval().low)
+    assert stats.mean(values).p_above() > 0.05
+    assert stats.sign_flip_p(values) > 0.05
+
+
+@pytest.mark.parametrize("missing", [np.nan, None])
+def test_missing_values_never_make_a_finding(missing):
+    values = [1.0] * 20 + [missing]
+    assert stats.mean(values).p_above() == 1
+    assert stats.sign_flip_p(values) == 1
+    assert stats.permutation_p(np.nan, np.zeros(99)) == 1
+
+
+def test_ties_are_half_correct():
+    assert stats.correct([2, -2, 0, 1e-5], tolerance=1e-4).tolist() == [1, 0, 0.5, 0.5]
