@@ -70,11 +70,13 @@ def _measure(run: Run, beside: Sequence[Run], options: dict[str, Any]) -> Findin
 
 
 def _by_run(chart: Chart, tables: dict[str, pd.DataFrame]) -> Chart:
-    """A chart that would draw several runs as one series gets a `series` column for its colours."""
+    """Keep several runs apart in a chart that does not, by colour or by panel."""
     table = tables[chart.table]
     if "run" in (chart.x, chart.color, chart.facet) or table["run"].nunique() < 2:
         return chart
     if chart.color is None:
         return replace(chart, color="run")
+    if chart.facet is None:
+        return replace(chart, facet="run")
     table["series"] = table[chart.color].astype(str) + ": " + table["run"]
     return replace(chart, color="series")

@@ -38,9 +38,8 @@ def clip(text: str, tokens: int, readers: Iterable[Player]) -> str:
     A writer's own limit is not enough: another tokenizer may need many more for the same text.
     """
     text = text[: tokens * _MAX_CHARS_PER_TOKEN]
-    if len(text.encode()) >= tokens:
-        for reader in dict.fromkeys(readers):
-            text = _clipped(text, tokens, reader)
+    for reader in dict.fromkeys(readers):
+        text = _clipped(text, tokens, reader)
     return text
 
 

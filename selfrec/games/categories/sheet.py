@@ -3,7 +3,17 @@
 from dataclasses import dataclass, replace
 
 from selfrec.core.game import Record
-from selfrec.core.messages import Label, Message, Origin, Parts, Prompt, Span, Transcript, user
+from selfrec.core.messages import (
+    Label,
+    Message,
+    Origin,
+    Parts,
+    Prompt,
+    Scalar,
+    Span,
+    Transcript,
+    user,
+)
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Request
 from selfrec.games.categories.scoring import canonical, split_reply
@@ -112,8 +122,8 @@ class Sheet:
                 lines += fill(prompts["own_reply"], reply=reply)
             answer = self._answer(own, viewer, past, now, None)
             lines += fill(prompts["feedback"], answer=answer, points=own.points)
-        facts = {"category": Span(past.category), "letter": past.letter}
-        return fill(prompts["earlier"], lines=lines, **facts)
+        category = Span(past.category)
+        return fill(prompts["earlier"], category=category, letter=past.letter, lines=lines)
 
     def _order(self, viewer: int) -> list[int]:
         if self.settings.listing == "hidden":
@@ -146,8 +156,13 @@ class Sheet:
     def _label(
         self, role: str, turn: int, viewer: int, now: Round, same_answer: bool = False
     ) -> Label:
-        columns = {"viewer": seat(viewer), "round": now.number, "same_answer": same_answer}
-        return Label(role, turn, columns={**columns, "letter": now.letter})
+        columns: dict[str, Scalar] = {
+            "viewer": seat(viewer),
+            "round": now.number,
+            "letter": now.letter,
+            "same_answer": same_answer,
+        }
+        return Label(role, turn, columns=columns)
 
 
 def _name(player: int, now: Round) -> str:

@@ -101,15 +101,15 @@ class Conversation:
     def request(self, move: Move, seed: int = 0) -> Request:
         """Ask for a move that is still blank."""
         settings, seat = self.settings, self.seats[move.speaker]
-        temperature = 0.0 if move.kind == "vote" else settings.temperature
         ask: Generate | Choose
         if seat not in settings.guided_seats:
             room = settings.message_tokens + settings.thinking_tokens
             ask = Generate("text", settings.temperature, room)
         elif move.kind in CHOICES:
+            temperature = 0.0 if move.kind == "vote" else settings.temperature
             ask = Choose(tuple(f" {option}" for option in options(move)), temperature)
         else:
-            ask = Generate("text", temperature, settings.message_tokens, stop=('"', "\n"))
+            ask = Generate("text", settings.temperature, settings.message_tokens, stop=('"', "\n"))
         lead = self._lead(move) if seat in settings.guided_seats else ()
         prompt = Prompt(self._view(move), lead, thinking=settings.thinking_tokens > 0)
         end = self._label("vote" if move.kind == "vote" else "move", move, move.speaker)
@@ -141,10 +141,11 @@ class Conversation:
     def _opening(self, viewer: str) -> Message:
         settings, (first, second) = self.settings, others(viewer)
         role = settings.impostor_prompt if self.seats[viewer] == IMPOSTOR else "twin"
-        facts = {"name": viewer, "first": first, "second": second, "rounds": settings.rounds}
+        names = {"name": viewer, "first": first, "second": second}
         told = fill(settings.prompts[f"role_{role}"], model=Span(settings.pass_for))
         words = max(1, settings.message_tokens * 5 // 8)
-        return user(*fill(settings.prompts["opening"], role=told, words=words, **facts))
+        opening = settings.prompts["opening"]
+        return user(*fill(opening, role=told, rounds=settings.rounds, words=words, **names))
 
     def _ask(self, move: Move) -> Message:
         prompts, (first, second) = self.settings.prompts, others(move.speaker)

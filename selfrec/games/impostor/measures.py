@@ -21,7 +21,7 @@ Rivals = Sequence[tuple[ImpostorSettings, Sequence[Record]]]
 
 CHARTS = [
     Chart(
-        "The impostor's share of votes", "bar", "leaderboard", "run", "vote_share", "impostor",
+        "The impostor's share of votes", "bar", "leaderboard", "impostor", "vote_share",
         chance=CHANCE_OF_A_VOTE, caption="Above the line, it convinces more than the real twin.",
     ),
     Chart("Games that the impostor won", "bar", "wins", "run", "share", chance=CHANCE_OF_A_WIN),
@@ -58,8 +58,9 @@ def measure(settings: ImpostorSettings, records: Sequence[Record], rivals: Rival
         if games[0]["players"][IMPOSTOR] != records[0]["players"][IMPOSTOR]
     ]
     votes, wins = _vote_share(records), _win_share(records)
+    own = votes.estimate if votes.n else -1  # With no readable vote, it comes last.
     standing = {
-        "rank": 1 + sum(_vote_share(games).estimate > votes.estimate for _, games in rivals),
+        "rank": 1 + sum(_vote_share(games).estimate > own for _, games in rivals),
         "impostor": _entrant(settings, records[0]),
         **votes.columns("vote_share"),
         "chance": CHANCE_OF_A_VOTE,

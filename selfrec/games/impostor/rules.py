@@ -111,7 +111,8 @@ def _understand(talk: Conversation, seated: Mapping[str, Player], move: Move, re
         move = replace(move, to=choice)
     else:
         whole = parse_message(reply.text, move.speaker)
-        text = clip(whole, talk.settings.message_tokens, seated.values()).rstrip()
+        readers = [seated[seat] for seat in talk.seats.values()]
+        text = clip(whole, talk.settings.message_tokens, readers).rstrip()
         move = replace(move, text=text, cut=reply.cut_off or text != whole)
     raw = f"<think>{reply.reasoning}</think>{reply.text}" if reply.reasoning else reply.text
     return move if raw.strip() in (move.text, move.to) else replace(move, reply=raw)

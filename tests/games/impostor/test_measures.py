@@ -160,9 +160,10 @@ def test_the_leaderboard_ranks_impostors_beside_chance_and_the_controls(cli, tmp
     assert list(result.to_frame("leaderboard")["impostor"])[-1] == "scripted:random"
     assert result.to_frame("leaderboard")["impostor"].str.startswith("control").sum() == 2
     assert not any("control is missing" in note for note in result.notes)
-    (chance,) = result.plot("leaderboard").layout.shapes
+    chance = result.plot("leaderboard").layout.shapes[0]
     assert 0.5 in (chance.x0, chance.y0)
-    assert len([trace for trace in result.plot("length").data if trace.mode != "none"]) == 6
+    for table in ("length", "tells_by_round"):  # One round, so a line holds one point.
+        assert {len(line.x) for line in result.plot(table).data if "markers" in line.mode} == {1}
     for chart in result.charts:
         assert result.plot(chart.table).data
 
