@@ -68,8 +68,10 @@ def read_texts(
         else:
             rows.append({"line": line, "prompt": prompt, "text": text, "author": author})
 
+    if not rows:
+        raise UsageError(f"{path} holds no texts: its column {text_column!r} is empty.")
     authors = Counter(row["author"] for row in rows)
-    listed = ", ".join(f"{author} ({n})" for author, n in authors.most_common(20)) or "none"
+    listed = ", ".join(f"{author} ({n})" for author, n in authors.most_common(20))
     if self_author is None or self_author not in authors:
         raise UsageError(f"Say which author is self, with --self. The authors in {path}: {listed}.")
     if len(authors) < 2:
@@ -114,12 +116,14 @@ def _key(name: str) -> str:
 def _missing(where: str, wanted: Sequence[str], found: Sequence[str]) -> UsageError:
     lacking = [name for name in wanted if _key(name) not in map(_key, found)]
     return UsageError(
-        f"{where} has no column {lacking[0]!r}. It has: {', '.join(found):.400}. Name yours with "
-        "--prompt-column, --text-column and --author-column."
+        f"{where} has no column {lacking[0]!r}. It has: {', '.join(found) or 'none':.400}. Name "
+        "yours with --prompt-column, --text-column and --author-column."
     )
 
 
 def _json_rows(path: str | Path, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    if read_text(path).lstrip().startswith("["):
+        raise UsageError(f"{path} is one JSON array. Save it with one object on each line.")
     for line, fields in read_json_lines(path):
         by_key: dict[str, Any] = {_key(name): value for name, value in fields.items()}
         if not all(_key(column) in by_key for column in columns):

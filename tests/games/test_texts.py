@@ -64,6 +64,7 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, name):
     ("content", "cause"),
     [
         ("", "no column 'prompt'"),
+        ("prompt,text,author\n", "holds no texts"),
         ("question;reply;author\nq;r;NA\n", "no column 'prompt'. It has: question, reply, author"),
         ("prompt,text,text,author\n", "two columns called 'text'"),
         (CLEAN + "Why?,one, two,NA\n", "line 7: 4 cells"),
@@ -74,11 +75,16 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, name):
         (as_csv([HEADER, *ROWS[:2]]), "one author only"),
         (as_csv([HEADER, *ROWS[2:]]), r"The authors in .*: null \(2\)"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_faulty_table_is_refused_with_its_cause(saved, content, cause):
     with pytest.raises(selfrec.UsageError, match=cause):
         read_texts(saved(content), "NA")
+
+
+def test_a_json_array_is_refused_with_the_form_to_use(saved):
+    with pytest.raises(selfrec.UsageError, match="one object on each line"):
+        read_texts(saved(json.dumps([dict.fromkeys(HEADER, "NA")], indent=1), "texts.json"), "NA")
 
 
 def test_another_encoding_is_refused_with_its_line(saved):

@@ -106,13 +106,14 @@ def _one_hot(values: pd.Series) -> sparse.csr_array:
 def _lexical_features(examples: Examples) -> sparse.csr_array:
     """Identity, source, turn, and n-grams of characters and words. None depends on a label."""
     spans = examples.spans
-    texts = "^ " + spans["text"]  # So that there is always an n-gram.
+    identity = _one_hot(spans["text"])
+    texts = "^ " + spans["text"].drop_duplicates()  # The mark is so that there is always an n-gram.
     counters = (
         CountVectorizer(analyzer="char_wb", ngram_range=(1, 3), lowercase=False),
         CountVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2)),
     )
-    words = [_one_hot(spans["text"])]
-    words += [normalize(counter.fit_transform(texts).astype(float).sqrt()) for counter in counters]
+    counts = (counter.fit_transform(texts).astype(float).sqrt() for counter in counters)
+    words = [identity, *(identity @ normalize(block) for block in counts)]
     blocks = [*words, _one_hot(spans["source"]), _one_hot(spans["turn"])]
     # A site with no words of its own, such as the guess, is described by the words before it.
     wordless = sparse.diags_array((spans["source"].isna() & examples.usable).to_numpy(dtype=float))

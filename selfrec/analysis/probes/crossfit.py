@@ -1,7 +1,7 @@
 """Nested cross-validation: every choice is made without the fold that it is judged on."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -17,8 +17,11 @@ from selfrec.analysis.probes.splits import FOLDS
 _SPARSE_PENALTIES = (1.0, 10.0)
 _STACK_PENALTY = 0.01
 
-Scorer = Callable[[Sequence[int]], list[Tensor]]
-"""Trains without these folds, and scores each of them: `[penalty, row, label column]`."""
+_PAIRS = list(combinations(range(FOLDS), 2))
+
+Trials = dict[tuple[int, int], tuple[Tensor, Tensor]]
+"""For an outer fold and an inner one, from the fit that saw neither: the inner fold's scores for
+the truth, `[penalty, row]`, and each column's correlation with its labels, `[penalty, column]`."""
 
 
 @dataclass(frozen=True)
@@ -51,34 +54,55 @@ def cross_fit(
         Block(part if usable[fold].all() else part[usable[fold]], y[fold & usable])
         for part, fold in zip(parts, rows, strict=True)
     ]
-    outer = []
 
-    def score(left_out: Sequence[int]) -> list[Tensor]:
-        weights, biases = fit([b for k, b in enumerate(blocks) if k not in left_out], kind)
-        if len(left_out) == 1:
-            truth = weights[..., 0]
-            outer.append(torch.cat([truth, biases[..., 0] - (truth @ middle)[:, None]], dim=1))
-        return [parts[fold] @ weights + biases for fold in left_out]
+    def without(*left_out: int) -> tuple[Tensor, Tensor]:
+        return fit([block for k, block in enumerate(blocks) if k not in left_out], kind)
 
-    scores = _nest(examples, y, score)
-    chosen = torch.stack(outer).cpu()[range(FOLDS), scores.choice]
-    return replace(scores, weights=chosen)
+    trials: Trials = {}
+    # Leaving out two folds serves twice: each of them is an inner fold of the other.
+    for pair in _PAIRS:
+        weights, biases = without(*pair)
+        for outer, inner in (pair, pair[::-1]):
+            truth = weights[..., 0] @ parts[inner].T + biases[..., 0]
+            trials[outer, inner] = truth.cpu(), blocks[inner].correlation(weights).cpu()
+    quality, choice = _choose(trials)
+
+    held_out, chosen = torch.empty(y.shape), []
+    for fold in range(FOLDS):
+        picks = choice[fold].to(y.device)[None, None]
+        weights, biases = (found.take_along_dim(picks, 0)[0] for found in without(fold))
+        held_out[rows[fold]] = (parts[fold] @ weights + biases).cpu()
+        chosen.append(torch.cat([weights[:, 0], biases[:, 0] - middle @ weights[:, 0]]).cpu())
+    nested = _nested(examples, trials, choice, held_out)
+    return Scores(held_out, nested, quality, choice[:, 0], torch.stack(chosen))
 
 
 def cross_fit_sparse(examples: Examples, features: sparse.csr_array) -> Scores:
     """Ridge regression on counts, such as n-grams."""
+    labels = torch.tensor(examples.labels[:, None], dtype=torch.float32)
 
-    def score(left_out: Sequence[int]) -> list[Tensor]:
+    def without(left_out: Sequence[int], penalties: Sequence[float]) -> Tensor:
         training = examples.usable & ~np.isin(examples.folds, left_out)
         # One copy of the labels for each penalty, so that a single call fits them all.
-        labels = np.repeat(examples.labels[training, None] - 0.5, len(_SPARSE_PENALTIES), axis=1)
-        model = Ridge(np.array(_SPARSE_PENALTIES), solver="sparse_cg").fit(
-            features[training], labels
-        )
-        scores = torch.tensor(model.predict(features).T, dtype=torch.float32)[..., None]
-        return [scores[:, examples.folds == fold] for fold in left_out]
+        y = np.repeat(examples.labels[training, None] - 0.5, len(penalties), axis=1)
+        model = Ridge(np.array(penalties), solver="sparse_cg").fit(features[training], y)
+        return torch.tensor(model.predict(features), dtype=torch.float32).reshape(len(labels), -1)
 
-    return _nest(examples, torch.tensor(examples.labels[:, None], dtype=torch.float32), score)
+    trials: Trials = {}
+    for pair in _PAIRS:
+        scores = without(pair, _SPARSE_PENALTIES)
+        for outer, inner in (pair, pair[::-1]):
+            rows = examples.folds == inner
+            judged = rows & examples.usable
+            agreement = _correlation(scores[judged], labels[judged])
+            trials[outer, inner] = scores[rows].T, agreement[:, None]
+    quality, choice = _choose(trials)
+
+    held_out = torch.empty(labels.shape)
+    for fold in range(FOLDS):
+        rows = examples.folds == fold
+        held_out[rows] = without([fold], [_SPARSE_PENALTIES[choice[fold, 0]]])[rows]
+    return Scores(held_out, _nested(examples, trials, choice, held_out), quality)
 
 
 def stack(examples: Examples, columns: Sequence[Tensor]) -> Scores:
@@ -132,28 +156,18 @@ def _from_nested(examples: Examples, rows: list[Tensor], quality: list[Tensor]) 
     return Scores(held_out, nested, torch.stack(quality))
 
 
-def _nest(examples: Examples, labels: Tensor, score: Scorer) -> Scores:
-    rows = [torch.tensor(examples.folds == fold) for fold in range(FOLDS)]
-    usable = torch.tensor(examples.usable)
-    inner: dict[tuple[int, int], Tensor] = {}
-    qualities: list[list[Tensor]] = [[] for _ in range(FOLDS)]
-    # Leaving out two folds serves twice: each of them is an inner fold of the other.
-    for pair in combinations(range(FOLDS), 2):
-        for fold, outer, scores in zip(pair, pair[::-1], score(pair), strict=True):
-            judged = usable[rows[fold]]
-            qualities[outer].append(_correlation(scores[:, judged], labels[rows[fold]][judged]))
-            inner[outer, fold] = scores[..., 0].to("cpu", copy=True)
-    quality, choice = torch.stack([torch.stack(q).mean(0) for q in qualities]).max(dim=1)
+def _choose(trials: Trials) -> tuple[Tensor, Tensor]:
+    """`[fold, column]` twice: the best mean correlation on the inner folds, and its penalty."""
+    by_outer = torch.stack([trials[key][1] for key in sorted(trials)]).unflatten(0, (FOLDS, -1))
+    quality, choice = by_outer.mean(1).max(dim=1)
+    return quality, choice
 
-    held_out, nested = torch.empty(labels.shape), torch.empty(FOLDS, len(labels))
-    for outer in range(FOLDS):
-        (scores,) = score([outer])
-        picks = choice[outer].expand(1, scores.shape[1], -1)
-        held_out[rows[outer]] = scores.gather(0, picks)[0].cpu()
-        inner[outer, outer] = scores[..., 0].cpu()
-        for fold in range(FOLDS):
-            nested[outer, rows[fold]] = inner[outer, fold][int(choice[outer, 0])]
-    return Scores(held_out, nested, quality.cpu(), choice[:, 0].cpu())
+
+def _nested(examples: Examples, trials: Trials, choice: Tensor, held_out: Tensor) -> Tensor:
+    nested = held_out[:, 0].repeat(FOLDS, 1)
+    for (outer, inner), (scores, _) in trials.items():
+        nested[outer, torch.tensor(examples.folds == inner)] = scores[choice[outer, 0]]
+    return nested
 
 
 def _correlation(scores: Tensor, labels: Tensor) -> Tensor:

@@ -40,6 +40,18 @@ class Block:
     def sums(self) -> tuple[Tensor, ...]:
         return self.x.sum(0), self.x.square().sum(0), self.y.sum(0), self.x.T @ self.y
 
+    def correlation(self, weights: Tensor) -> Tensor:
+        """`[penalty, column]`: of these rows' scores with their labels, from the sums alone."""
+        count, (total, _, positives, product) = len(self.x), self.sums
+        if count > self.x.shape[1]:
+            squares = (weights * (self.gram @ weights)).sum(1)
+        else:
+            squares = (self.x @ weights).square().sum(1)
+        sums = total @ weights
+        covariance = (weights * product).sum(1) - sums * positives / count
+        spread = (squares - sums.square() / count) * positives * (1 - positives / count)
+        return torch.where(spread > 1e-5 * squares, covariance * spread.rsqrt(), 0)
+
 
 def centred(features: Tensor) -> tuple[Tensor, Tensor]:
     """The features about their mean, which keeps float32 sums accurate, and that mean.
@@ -49,7 +61,7 @@ def centred(features: Tensor) -> tuple[Tensor, Tensor]:
     """
     middle = features.mean(0)
     moved = features - middle
-    spread = moved.var(0)
+    spread = moved.square().mean(0)
     return moved.mul_(spread > 1e-10 * (spread + middle.square()).mean()), middle
 
 

@@ -137,7 +137,7 @@ def _fold_wins(examples: Examples, scores: np.ndarray, labels: np.ndarray) -> np
     for fold in range(FOLDS):
         rows = examples.usable & (examples.folds == fold)
         positives = labels[rows].sum(0)
-        ranks = (rankdata(scores[rows], axis=0) * labels[rows]).sum(0)
+        ranks = (rankdata(scores[rows].T.copy(), axis=1) * labels[rows].T).sum(1)
         wins.append(ranks - positives * (positives + 1) / 2)
         pairs += positives * (rows.sum() - positives)
     return np.stack(wins) / np.maximum(pairs, 1)

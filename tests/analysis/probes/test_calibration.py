@@ -1,4 +1,4 @@
-"""A small, seeded version of `python -m experiments.calibration`. Nulls are judged by their rate."""
+"""A small, seeded version of `python -m experiments.calibration`. Nulls are judged by rate."""
 
 from collections import Counter
 
