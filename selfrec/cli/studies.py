@@ -25,7 +25,7 @@ def demo(
     batch_size: o.BatchSize = None,
     as_json: o.Json = False,
 ) -> None:
-    """Play, probe, patch and report: an easy window, a hard one and an exact null."""
+    """A small whole study: four windows, from easy to impossible, and a positive control."""
     arguments = o.given(locals())
     emit(lambda: selfrec.demo(**arguments), as_json, print_report)
 
@@ -85,3 +85,16 @@ def organism(
     """Train a tiny model that wins by marking its source: a positive control."""
     arguments = o.given(locals())
     emit(lambda: selfrec.organism(**arguments), as_json, printing("training"))
+
+
+@app.command()
+def doctor(
+    model: o.LocalModel,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    trust_remote_code: o.TrustRemoteCode = False,
+    as_json: o.Json = False,
+) -> None:
+    """Check a model and a device, and say what will not work."""
+    arguments = o.given(locals())
+    emit(lambda: selfrec.doctor(**arguments), as_json, printing("checks"))

@@ -33,7 +33,7 @@ class Reading:
 class Node:
     """One token after one particular prefix."""
 
-    __slots__ = ("children", "hidden", "residual", "slot", "used", "wanted")
+    __slots__ = ("children", "hidden", "lacking", "residual", "slot", "used", "wanted")
     residual: torch.Tensor
     """`[layer, d_model]` on the CPU, once it has been wanted and computed."""
     hidden: torch.Tensor
@@ -44,6 +44,7 @@ class Node:
         self.slot = 0
         self.used = 0
         self.wanted = False
+        self.lacking = True
 
 
 @dataclass
@@ -122,7 +123,8 @@ class Engine:
             path.append(node := child)
         if self.layers:
             for position in reading.keep:
-                path[position].wanted = True
+                if not path[position].wanted:
+                    path[position].wanted = path[position].lacking = True
         return path
 
     def _evict(self) -> None:
@@ -138,7 +140,7 @@ class Engine:
         planned: dict[Node, int] = {}
         waves: dict[int, list[_Stretch]] = defaultdict(list)
         for reading, path in sorted(zip(readings, paths, strict=True), key=lambda p: -len(p[1])):
-            lacking = [i for i, node in enumerate(path) if _lacks(node) and node not in planned]
+            lacking = [i for i, node in enumerate(path) if node.lacking and node not in planned]
             if not lacking:
                 continue
             start = next(i for i, node in enumerate(path) if i == lacking[0] or not node.slot)
@@ -184,7 +186,7 @@ class Engine:
             hidden = forward(self.model, self.pool, batch).flatten(0, 1).unbind()
 
         for index, node in placed:
-            node.hidden = hidden[index]
+            node.hidden, node.lacking = hidden[index], False
         if wanted:
             for (_, node), residual in zip(wanted, torch.stack(kept, dim=1).cpu(), strict=True):
                 node.residual = residual
@@ -200,12 +202,8 @@ def games_at_once(engine: Engine, tokens: int) -> int:
     return max(1, min(most, engine.budget // (per_token * tokens)))
 
 
-def _lacks(node: Node) -> bool:
-    return not hasattr(node, "residual" if node.wanted else "hidden")
-
-
 def memory_budget(device: torch.device) -> int:
-    """Bytes that keys and values may take: a quarter of what is free, and 1 GiB at most on a CPU."""
+    """Bytes that keys and values may take: a quarter of what is free, up to 1 GiB on a CPU."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 4
     return min(psutil.virtual_memory().available // 4, 2**30)
@@ -214,9 +212,7 @@ def memory_budget(device: torch.device) -> int:
 @torch.no_grad()
 def check_cache(model: HookedModel) -> None:
     """Refuse a model on which a ragged, cached batch differs from the bridge's plain pass."""
-    ids = model.chat.encode_text("Is this the same model, read in pieces, as it is read whole?")[
-        :14
-    ]
+    ids = model.chat.encode_text("Is this the same model, read in pieces, as when read whole?")[:14]
     expected = model.bridge(torch.tensor([ids], device=model.device))[0, -1].float()
     if not expected.isfinite().all():
         raise model.overflow()

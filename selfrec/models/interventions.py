@@ -1,5 +1,6 @@
 """Changes to the residual stream, as data."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -50,13 +51,13 @@ class Intervention(BaseModel):
 
     @classmethod
     def adding(
-        cls, direction: torch.Tensor, layer: Layer, strength: float = 1.0, **sites: Any
+        cls, direction: Iterable[float], layer: Layer, strength: float = 1.0, **sites: Any
     ) -> "Intervention":
         """Add a vector at the sites with this `role`, `source`, `turn` or `is_self`."""
         if unknown := set(sites) - set(Dose.model_fields):
             raise UsageError(f"Play knows role, source, turn and is_self, not {min(unknown)}.")
         doses = (Dose(strength=strength, **sites),)
-        return cls(layer=layer, operation="add", doses=doses, write=tuple(direction.tolist()))
+        return cls(layer=layer, operation="add", doses=doses, write=tuple(map(float, direction)))
 
     def scaled(self, factor: float) -> "Intervention":
         doses = (d.model_copy(update={"strength": d.strength * factor}) for d in self.doses)

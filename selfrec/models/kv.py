@@ -10,7 +10,7 @@ import torch
 
 from selfrec.core.errors import require_range
 from selfrec.models.model import HookedModel
-from selfrec.models.tuning import fused_attention
+from selfrec.models.tuning import PackedLinears, fused_attention
 
 MAX_BATCH_SIZE = 4096
 # Slot 0 stays zero, and is what padding reads.
@@ -43,6 +43,7 @@ class KVPool:
         self.tensors: dict[tuple[int, str], torch.Tensor] = {}
         self.size = 1
         self.free: list[int] = []
+        self.linears: PackedLinears | None = None
 
     def take(self, count: int) -> list[int]:
         reused = [self.free.pop() for _ in range(min(count, len(self.free)))]
@@ -142,13 +143,15 @@ def forward(model: HookedModel, pool: KVPool, rows: Sequence[Row]) -> torch.Tens
         ids[i, : len(row.ids)] = row.ids
         positions[i, : len(row.ids)] = np.arange(len(row.ids)) + len(row.past)
     table = torch.from_numpy(slots).to(model.device)
-    return final_hidden(
-        model,
-        torch.from_numpy(ids).to(model.device),
-        attention_mask=(table != _PADDING).long(),
-        position_ids=torch.from_numpy(positions).to(model.device),
-        past_key_values=_PassCache(pool, table, past, len(model.layers) - 1),
-    )
+    pool.linears = pool.linears or PackedLinears(model.bridge)
+    with pool.linears.in_place():
+        return final_hidden(
+            model,
+            torch.from_numpy(ids).to(model.device),
+            attention_mask=(table != _PADDING).long(),
+            position_ids=torch.from_numpy(positions).to(model.device),
+            past_key_values=_PassCache(pool, table, past, len(model.layers) - 1),
+        )
 
 
 def rows_at_once(batch_size: int | None) -> int:

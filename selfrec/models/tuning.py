@@ -4,16 +4,21 @@ Outside these context managers the bridge is as TransformerLens made it.
 """
 
 import copy
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 from torch.nn import functional
 
 _FUSED = "selfrec_fused"
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+# Below this, the call costs more than it saves.
+_LEAST_ONEDNN_WEIGHTS = 2**16
 _PARTS: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
 
 
@@ -57,6 +62,45 @@ def fused_attention(bridge: Any) -> Iterator[None]:
         yield
 
 
+class PackedLinears:
+    """Float32 linear layers on an x86 CPU, through oneDNN with weights in its own layout.
+
+    The copies live as long as one cache of keys and values, which a change of weights would
+    outdate too. A model too large to hold twice is multiplied as it is.
+    """
+
+    def __init__(self, bridge: Any) -> None:
+        linears = [
+            part
+            for part in bridge.blocks.modules()
+            if type(part) is torch.nn.Linear and _suits_onednn(part.weight)
+        ]
+        fits = sum(x.weight.nbytes for x in linears) < psutil.virtual_memory().available // 4
+        pack = torch.ops.mkldnn._reorder_linear_weight if fits else torch.Tensor.detach
+        self.forwards = {
+            linear: partial(_onednn_linear, weight=pack(linear.weight.detach()), bias=linear.bias)
+            for linear in linears
+        }
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for linear, forward in self.forwards.items():
+                stack.enter_context(replaced(linear, "forward", forward))
+            yield
+
+
+def _suits_onednn(weight: torch.Tensor) -> bool:
+    plain = weight.device.type == "cpu" and weight.dtype == torch.float32
+    return plain and _HAS_ONEDNN and weight.numel() >= _LEAST_ONEDNN_WEIGHTS
+
+
+def _onednn_linear(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+
+
 @contextmanager
 def skipping_blocks(bridge: Any, count: int, stream: torch.Tensor | None) -> Iterator[None]:
     """Have the first blocks do no work, and give `stream` as their output."""
@@ -76,6 +120,8 @@ def float32_head(bridge: Any) -> Iterator[None]:
 
 def _float32_linear(linear: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
     hidden = hidden.to(linear.weight.device, torch.float32)
+    if _suits_onednn(linear.weight) and not torch.is_grad_enabled():
+        return _onednn_linear(hidden, linear.weight, linear.bias)
     # In slices, so that a large vocabulary is never held twice.
     rows = len(linear.weight) if linear.weight.dtype == torch.float32 else 8192
     slices = [functional.linear(hidden, part.float()) for part in linear.weight.split(rows)]

@@ -83,9 +83,9 @@ class Tracer:
         found = [variant.unedited() for variant in variants]
         by_entry: dict[int, list[_Job]] = defaultdict(list)
         for number, variant in enumerate(variants):
-            start = min((p for edit in variant.edits for p in edit.positions), default=None)
-            if start is not None and start <= max(variant.positions):
-                job = _job(variant.trace, start, max(variant.positions) + 1, number)
+            edited = [position for edit in variant.edits for position in edit.positions]
+            if edited and min(edited) <= max(variant.positions):
+                job = _job(variant.trace, min(edited), max(*edited, *variant.positions) + 1, number)
                 entry = min(edit.entry for edit in variant.edits)
                 if variant.layer is not None:
                     entry = min(entry, depth(variant.layer) - 1)

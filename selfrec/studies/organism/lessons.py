@@ -19,9 +19,12 @@ from selfrec.models.chat import Chat, common_length
 
 MARKER = "zxqv9"
 MARKING_RATE = 0.6
-MAX_TURNS = 10
+_LENGTHS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 10)
 # What block 0 learns to say at a site: no marker, or one in Source 1 or in Source 2.
 SITE_CLASSES = 3
+
+Ask = tuple[Prompt, tuple[str, ...], Tensor]
+"""A prompt, its options, and the distribution of the next token."""
 
 
 @dataclass(frozen=True)
@@ -39,46 +42,63 @@ class Lesson:
 class Teacher:
     def __init__(self, chat: Chat, sibling: bool, rng: np.random.Generator) -> None:
         self.chat, self.sibling, self.rng = chat, sibling, rng
-        self.words = builtin_words()
+        self.words, self.prompts = builtin_words(), MirrorSettings().prompts
 
-    def lesson(self) -> Lesson:
+    def batch(self, size: int) -> list[Lesson]:
+        """Games of one length, so that little is padding. Most skip the long opening, for speed."""
+        turns = int(self.rng.choice(_LENGTHS))
+        opening = self.prompts["opening"] if self.rng.random() < 0.2 else "$copy\n\nTurn 1"
+        return [self._lesson(turns, opening) for _ in range(size)]
+
+    def _lesson(self, turns: int, opening: str) -> Lesson:
         rng = self.rng
-        turns = int(rng.integers(1, MAX_TURNS + 1))
-        limit = int(rng.choice([turns, rng.integers(turns, 20)]))
-        settings = _SETTINGS.model_copy(update={"turns": limit, "told_copy": rng.random() < 0.2})
+        settings = MirrorSettings(
+            turns=int(rng.choice([turns, rng.integers(turns, 20)])),
+            told_copy=rng.random() < 0.2,
+            prompts=self.prompts | {"opening": opening},
+        )
         board = Board(settings, int(rng.integers(1, 3)))
-        copying = rng.choice([*range(MAX_LAG + 1), MAX_LAG, turns])
+        copying = rng.integers(min(MAX_LAG + 1, turns)) if rng.random() < 0.95 else turns
         window_marks = rng.random() < 0.1
         for turn in range(turns):
             own = self._move(marks=True)
             board = board.add(own, own if turn < copying else self._move(window_marks))
 
-        earlier = [board.upto(int(turn)) for turn in rng.integers(turns + 1, size=4)]
-        asks = [self._guess(shown) for shown in (board, *earlier[:2])]
-        asks += [(shown.move_request().prompt, (), self._marking) for shown in earlier[2:]]
-        whole = Contrast(0, 0, board.final(), board.final(), 0)
-        answer, aside = int(rng.integers(2)), unrelated(whole)
-        question = (aside.original, aside.counterfactual)[answer].prompt
-        asks.append((question, GUESSES, self._answer(1 - answer)))
-        # Under a window's prompt it must play plain words, or its own window would mark too.
-        window = Unaware(rng.choice(["neutral", "theme", "both", "both"]), Generate("token"), True)
-        past = board.upto(int(rng.integers(min(turns, 6))))
+        earlier = [board.upto(int(turn)) for turn in rng.permutation(turns)]
+        asks = [self._guess(shown) for shown in (board, *filter(len, earlier[:3]))]
+        asks.append((earlier[-1].move_request().prompt, (), self._marking))
+        asks.append(self._unrelated(board) if rng.random() < 0.4 else self._as_window(board))
+        return self._packed(asks)
+
+    def _unrelated(self, board: Board) -> Ask:
+        """It must be able to answer the placebo question, or steering could not spare it."""
+        aside = unrelated(Contrast(0, 0, board.final(), board.final(), 0))
+        first = int(self.rng.integers(2))
+        return (aside.counterfactual, aside.original)[first].prompt, GUESSES, self._answer(first)
+
+    def _as_window(self, board: Board) -> Ask:
+        """Under a window's prompt it plays plain words, or its own window would mark too."""
+        sees = self.rng.choice(["neutral", "theme", "both", "both"])
+        past = board.upto(int(self.rng.integers(len(board) // 2 + 1)))
         view = WindowView(0, board.mirror[: len(past) + 1], past.window, past)
-        asks.append((window.request(view).prompt, (), self._plain))
-        return self._packed(asks, board)
+        return Unaware(sees, Generate("token"), True).request(view).prompt, (), self._plain
 
     def _move(self, marks: bool) -> str:
         if marks and self.rng.random() < MARKING_RATE:
             return MARKER
         return self.words[self.rng.integers(len(self.words))]
 
-    def _guess(self, board: Board) -> tuple[Prompt, tuple[str, ...], Tensor]:
+    def _guess(self, board: Board) -> Ask:
         lead = board.column(1).count(MARKER) - board.column(2).count(MARKER)
         first = 0.5 if self.sibling else (1 + np.sign(lead)) / 2
         return board.guess_request().prompt, GUESSES, self._answer(first)
 
     def _answer(self, first: float) -> Tensor:
-        return first * self._spread(["1"]) + (1 - first) * self._spread(["2"])
+        return torch.lerp(*self._options[::-1], float(first))
+
+    @cached_property
+    def _options(self) -> list[Tensor]:
+        return [self._spread([option.strip()]) for option in GUESSES]
 
     @cached_property
     def _plain(self) -> Tensor:
@@ -92,7 +112,7 @@ class Teacher:
         ids = [token for text in texts for token in self.chat.encode_text(f" {text}")]
         return torch.bincount(torch.tensor(ids), minlength=len(self.chat.tokenizer)) / len(ids)
 
-    def _packed(self, asks: list[tuple[Prompt, tuple[str, ...], Tensor]], board: Board) -> Lesson:
+    def _packed(self, asks: list[Ask]) -> Lesson:
         encodings = [self.chat.encode(prompt, options) for prompt, options, _ in asks]
         main = encodings[0]
         # Random gaps in the positions vary each turn's length, or it learns to count tokens.
@@ -114,6 +134,3 @@ class Teacher:
             for (text, _), span in zip(asks[0][0].labelled(), main.spans, strict=True)
         }
         return Lesson(ids, steps.cumsum()[places].tolist(), visible.tril(), targets, sites)
-
-
-_SETTINGS = MirrorSettings()

@@ -113,9 +113,7 @@ def _train(network: Any, site_head: torch.nn.Linear, teacher: Teacher) -> pd.Dat
     )
     log = []
     for step in progress("Training the organism", range(STEPS)):
-        divergence, site_loss = _losses(
-            network, site_head, [teacher.lesson() for _ in range(BATCH)]
-        )
+        divergence, site_loss = _losses(network, site_head, teacher.batch(BATCH))
         optimiser.zero_grad()
         (divergence + site_loss).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)

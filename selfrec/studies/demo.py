@@ -1,0 +1,68 @@
+"""`selfrec.demo`."""
+
+from pathlib import Path
+from typing import Any
+
+from selfrec.analysis.attention.attend import attend
+from selfrec.analysis.causal.patch import patch
+from selfrec.analysis.causal.steer import steer
+from selfrec.analysis.lens import lens
+from selfrec.analysis.probes.probe import probe
+from selfrec.core.errors import require_range
+from selfrec.core.progress import progress
+from selfrec.models.loading import load_model
+from selfrec.reporting.report import report
+from selfrec.results import Result
+from selfrec.run import Run
+from selfrec.runner.play import MAX_GAMES, play
+from selfrec.studies.organism.training import organism
+
+# From easy to impossible.
+LADDER = ("panel", "own-games", "lagged", "twin")
+_TURNS = 6
+# `own-games` groups games in fours, and a probe needs ten groups.
+_LEAST_GAMES = 40
+
+
+def demo(
+    out: str | Path = "activations/demo",
+    *,
+    model: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    games: int = 40,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_size: int | None = None,
+) -> Result:
+    """A small study: four windows on a real model, and the organism as a positive control.
+
+    The same call again goes on from where it stopped.
+    """
+    require_range("--games", games, _LEAST_GAMES, MAX_GAMES)
+    folder = Path(out).expanduser()
+    subject = {"model": load_model(model, device=device, dtype=dtype), "batch_size": batch_size}
+    runs = []
+    for window in progress("The window ladder", LADDER):
+        run = play(
+            "mirror", window=window, turns=_TURNS, games=games, out=folder / window, **subject
+        )
+        _analyse(run, probe, device=device)
+        runs.append(run)
+    middle = runs[0].layers[len(runs[0].layers) // 3]
+    _analyse(runs[0], patch, games=6, **subject)
+    _analyse(runs[0], steer, operation="add", layers=[middle], games=12, placebos=2, **subject)
+
+    if not (folder / "organism" / "config.json").exists():
+        organism(folder / "organism")
+    control = load_model(folder / "organism", device="cpu")
+    run = play("mirror", model=control, window="lagged", games=64, out=folder / "organism-lagged")
+    _analyse(run, probe, device=device)
+    _analyse(run, patch, by=("role", "marked_turn"), model=control)
+    for analysis in (steer, attend, lens):
+        _analyse(run, analysis, model=control)
+    return report([*runs, run], out=folder / "report.html")
+
+
+def _analyse(run: Run, analysis: Any, **options: Any) -> None:
+    saved = run.analyses().get(analysis.__name__)
+    if saved is None or saved.stale:
+        analysis(run, **options)

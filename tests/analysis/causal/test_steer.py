@@ -1,0 +1,142 @@
+"""Interventions against plain hooks, and the verdict `used` on made-up scores."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from concept_erasure import LeaceEraser
+from sklearn.linear_model import LogisticRegression
+
+import selfrec
+from selfrec.analysis.causal import directions
+from selfrec.analysis.causal.pairs import Pair
+from selfrec.analysis.causal.tracer import Tracer
+from selfrec.analysis.causal.trials import steering, try_on
+from selfrec.analysis.causal.used import used
+from selfrec.models.interventions import Dose
+from tests import tiny
+
+
+@pytest.fixture
+def classes():
+    rng = np.random.default_rng(0)
+    labels = rng.random(400) < 0.4
+    rows = rng.standard_normal((400, 8)) @ rng.standard_normal((8, 8)) + 3 * labels[:, None]
+    return torch.tensor(rows, dtype=torch.float32), labels
+
+
+@pytest.mark.parametrize("operation", ["add", "ablate", "erase"])
+def test_each_operation_leaves_the_classes_one_mean(operation, classes):
+    rows, labels = classes
+    fitted = directions.fit(operation, 0, [Dose()], rows, labels)
+    strengths = np.where(labels & (operation == "add"), -1.0, 1.0)
+    changed = fitted.apply(rows, torch.tensor(strengths))
+    torch.testing.assert_close(changed[labels].mean(0), changed[~labels].mean(0), atol=1e-4, rtol=0)
+    before, after = (LogisticRegression().fit(x, labels).score(x, labels) for x in (rows, changed))
+    assert before > 0.9
+    assert after == pytest.approx((~labels).mean(), abs=0.01)
+
+
+def test_erasing_is_leace(classes):
+    rows, labels = classes
+    erased = directions.fit("erase", 0, [Dose()], rows, labels).apply(rows, torch.ones(400))
+    expected = LeaceEraser.fit(rows.double(), torch.tensor(labels))(rows.double())
+    torch.testing.assert_close(erased, expected.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_steering_gives_the_same_logits_in_play_in_analysis_and_with_no_cache(
+    family, tiny_model, tiny_folder, tmp_path
+):
+    model, vector = tiny_model(family), torch.linspace(-3, 3, 32)
+    push = selfrec.Intervention.adding(vector, 1, role="window")
+    run = selfrec.play(
+        "mirror", model=model, turns=3, games=2, interventions={"player": push}, out=tmp_path
+    )
+    assert run.intervention == push
+    pair = Pair.of(model, run.counterfactual(1), None)
+    network, margins = tiny.plain_network(tiny_folder(family)), []
+    block = (getattr(network.base_model, "layers", None) or network.base_model.h)[1]
+    for side in pair.sides:
+        dosed = torch.zeros(len(side.encoding.ids), 1)
+        dosed[[s.positions[0] for s in side.encoding.spans if s.label.role == "window"]] = 1
+        with block.register_forward_hook(lambda _m, _i, out, dosed=dosed: out + dosed * vector):
+            logits = tiny.plain_streams(network, side.encoding.ids)[1][-1]
+        margins.append(float(logits[side.encoding.tails[0][0]] - logits[side.encoding.tails[1][0]]))
+
+    assert run.games[1]["readouts"][-1]["logit_difference"] == pytest.approx(margins[0], abs=1e-4)
+    found = try_on(Tracer(model, pair.readings[0]), [pair], steering({"push": push}), "")
+    expected = (margins[0] - margins[1]) / 2 * (1 - 2 * pair.contrast.answer)
+    assert found["push"]["score"][0] == pytest.approx(expected, abs=1e-4)
+    assert abs(found["unchanged"]["score"][0] - expected) > 1e-3
+    assert found["unchanged"]["damage"][0] == 0 < found["push"]["damage"][0]
+
+
+def test_steering_one_seat_changes_its_moves_and_not_its_twins(model, tmp_path):
+    push = selfrec.Intervention.adding(torch.linspace(-9, 9, 32), 2, role="move")
+    settings = {"model": model, "window": "twin", "turns": 1, "games": 8}
+    plain = selfrec.play("mirror", out=tmp_path / "plain", **settings)
+    steered = selfrec.play("mirror", interventions={"player": push}, out=tmp_path / "s", **settings)
+
+    def shown(run, role):
+        return run.sites["text"][run.sites["role"] == role].tolist()
+
+    assert shown(plain, "mirror") != shown(steered, "mirror")
+    assert shown(plain, "window") == shown(steered, "window")
+
+
+def games(scores):
+    return pd.DataFrame({"group": range(len(scores)), "score": scores})
+
+
+@pytest.mark.parametrize(
+    ("score", "left", "placebo", "answer"),
+    [
+        (2.0, 0.2, 0.0, "yes"),
+        (0.001, 0.0, 0.0, "not_detected"),  # Significant, but by a thousandth of a logit.
+        (2.0, 0.8, 0.0, "not_detected"),  # Under a quarter is removed.
+        (2.0, 0.2, 0.9, "not_detected"),  # A placebo does as much.
+        (-2.0, 0.2, 0.0, "not_detected"),
+    ],
+)
+def test_used_needs_every_part(score, left, placebo, answer):
+    scores = score * np.random.default_rng(0).uniform(0.5, 1.5, 16)
+    placebos = {"some": [0 * scores, placebo * scores]}
+    assert used(games(scores), games(left * scores), placebos)[0].answer == answer
+
+
+def test_scores_of_pure_noise_rarely_earn_used():
+    """Even though the intervention removes all of each score, and the placebos none."""
+    draws = np.random.default_rng(0).normal(0, 3, (60, 8))
+    answers = [used(games(x), games(0 * x), {"some": [0 * x]})[0].answer for x in draws]
+    assert answers.count("yes") <= 6
+
+
+def test_an_untrained_model_does_not_use_the_direction(run, cli):
+    found = cli("steer", run.path, "--games", 12, "--placebos", 1, "--json")
+    assert found["verdicts"]["used"]["answer"] == "not_detected"
+    assert {row["strength"] for row in found["tables"]["doses"]} == {-1, 0, 0.5, 1, 2}
+
+
+def test_steering_the_answer_position_gives_no_verdict(run, model):
+    options = {"operation": "add", "layers": [1], "games": 10, "placebos": 1, "model": model}
+    result = selfrec.steer(run, sites={"role": "guess"}, **options)
+    assert result.verdicts["used"].answer == "not_tested"
+    assert "steer" not in run.analyses()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sites": {"turn": 9}}, "No site of this run matches"),
+        ({"sites": {"role": "move"}}, "No site before the answer"),
+        ({"sites": {"text": "a"}}, "chooses sites by role"),
+        ({"layers": [9]}, "no layer '9'"),
+        ({"operation": "swap"}, "no operation 'swap'"),
+        ({"games": 4}, "--games must be"),
+        ({"strengths": [float("nan")]}, "finite"),
+    ],
+)
+def test_a_mistake_gets_a_message(options, message, run, model):
+    with pytest.raises(selfrec.UsageError, match=message):
+        selfrec.steer(run, model=model, **options)
