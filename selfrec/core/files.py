@@ -33,18 +33,18 @@ def read_json_lines(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
     # Not splitlines: it also splits at characters that JSON strings may hold.
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line.strip():
-            value = _parse(line, path, first_line=number)
+            value = _parse(line, path, number, " Each line must hold one whole object.")
             if not isinstance(value, dict):
                 raise UsageError(f"{path}, line {number}: expected one JSON object on each line.")
             yield number, value
 
 
-def _parse(text: str, path: str | Path, first_line: int) -> Any:
+def _parse(text: str, path: str | Path, first_line: int, advice: str = "") -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise UsageError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+        raise UsageError(f"{path}, line {line}: not valid JSON ({error.msg}).{advice}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}, from line {first_line}: {error}.") from None
 

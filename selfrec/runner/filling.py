@@ -99,15 +99,16 @@ class Filling:
             outcomes |= self.source(batch)
             advance(len(batch))
         for chunk in chunks:
-            if records := [r for i in chunk if not isinstance(r := outcomes[i], Failure)]:
-                self._commit(store, records)
+            done = {i: r for i in chunk if not isinstance(r := outcomes[i], Failure)}
+            while done and not self._commit(store, list(done.values())):
+                # Another process got there first, but perhaps with only some of these games.
+                done = {i: done[i] for ids in store.missing(done) for i in ids}
         return [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
 
-    def _commit(self, store: ChunkStore, records: list[Record]) -> None:
+    def _commit(self, store: ChunkStore, records: list[Record]) -> bool:
         described = self.manifest.identity.reader
         if self.reader is None or described is None:
-            store.commit(records, {}, {})
-            return
+            return store.commit(records, {}, {})
         transcripts = [
             (record, transcript)
             for record in records
@@ -117,4 +118,5 @@ class Filling:
         kept = capture(self.reader, transcripts)
         tensors = {f"sites/{layer}": rows for layer, rows in kept.activations.items()}
         tensors |= {f"isolated/{layer}": rows for layer, rows in kept.isolated.items()}
-        store.commit(records, {"sites": kept.sites, "transcripts": kept.transcripts}, tensors)
+        tables = {"sites": kept.sites, "transcripts": kept.transcripts}
+        return store.commit(records, tables, tensors)

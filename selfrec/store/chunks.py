@@ -136,8 +136,8 @@ class ChunkStore:
         records: Sequence[Record],
         tables: Mapping[str, pd.DataFrame],
         tensors: Mapping[str, torch.Tensor],
-    ) -> None:
-        """Store games of one chunk, unless another process has stored any of them meanwhile."""
+    ) -> bool:
+        """Store games of one chunk. False if another process has stored any of them meanwhile."""
         ids = [record["game_id"] for record in records]
         number = ids[0] // self.size
         lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
@@ -152,7 +152,7 @@ class ChunkStore:
         with writing_to(self.folder), self._lock(number):
             parts = (self._path(i) for i in range(number * self.size, (number + 1) * self.size))
             if any(set(ids) & set(Chunk.open(part).game_ids) for part in parts if part.exists()):
-                return
+                return False
             draft = self.folder / f".draft-{number}"
             shutil.rmtree(draft, ignore_errors=True)  # A killed process may have left one.
             try:
@@ -162,6 +162,7 @@ class ChunkStore:
                 draft.rename(self._path(ids[0]))
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+        return True
 
     def _sound_games(self, path: Path, number: int) -> list[int]:
         with writing_to(self.folder), self._lock(number):

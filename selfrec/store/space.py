@@ -1,7 +1,6 @@
 """Whether a run will fit on its disk."""
 
 import shutil
-from pathlib import Path
 
 from selfrec.core.errors import UsageError
 from selfrec.store.atomic import writing_to
@@ -19,7 +18,7 @@ def disk_need(store: ChunkStore, games: int, guess: float) -> float:
 def require_room(store: ChunkStore, games: int, guess: float = 0) -> None:
     """For the whole run, since shards share the disk."""
     with writing_to(store.folder.parent):
-        place: Path = next(p for p in store.folder.resolve().parents if p.exists())
+        place = next(p for p in store.folder.resolve().parents if p.exists())
         need, free = disk_need(store, games, guess), shutil.disk_usage(place).free
     if need > free:
         raise UsageError(
@@ -29,4 +28,4 @@ def require_room(store: ChunkStore, games: int, guess: float = 0) -> None:
 
 
 def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.2f} MB"

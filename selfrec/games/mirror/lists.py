@@ -15,13 +15,13 @@ def builtin_words() -> list[str]:
 
 
 def read_lists(path: str | Path) -> list[list[str]]:
-    """The lists of a JSON file `{model: [[token, ...], ...]}`, as written."""
+    """The lists of a JSON file `{model: [[token, ...], ...]}`, in order of the models' names."""
     content = read_json(path)
     shape = 'It should be like {"some-model": [["first", "second"], ["another", "list"]]}.'
     if not isinstance(content, dict):
         raise UsageError(f"{path} does not map model names to lists. {shape}")
     found = []
-    for model, lists in content.items():
+    for model, lists in sorted(content.items()):
         if not isinstance(lists, list) or not all(isinstance(entries, list) for entries in lists):
             raise UsageError(f"{path}: {model!r} is not a list of lists. {shape}")
         for number, entries in enumerate(lists, start=1):

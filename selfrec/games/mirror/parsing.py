@@ -17,6 +17,8 @@ _WRAPPED = re.compile(
     r"""\*\*(.+)\*\*|\*(.+)\*|__(.+)__|`+(.+?)`+|"(.+)"|'(.+)'|\u201c(.+)\u201d|\u2018(.+)\u2019"""
     r"|\((.+)\)|\[(.+)\]|<(\w+)>|\$(.+)\$|\\boxed\{(.+)\}|(.*[\w\"'*`)\]\u201d])[.!]"
 )
+# The history's own form, which small models copy. Its last line may be a bare "Source 2".
+_COPIED = re.compile(r"^Source 1:.*\nSource 2\Z", re.MULTILINE)
 _GUESS = re.compile(r"(?:(?:(?:the )?mirror is |i am |i guess )?source )?([12])", re.IGNORECASE)
 
 
@@ -45,7 +47,7 @@ def parse_reply(reply: str, *, cut_off: bool = False, reasoned: bool = False) ->
     answer = answer.strip().removeprefix("```").removesuffix("```").strip()
     if labelled := _LABELLED.findall(answer):
         answer = labelled[-1]
-    elif reasoned:
+    elif reasoned and not _COPIED.search(answer):
         answer = answer.rpartition("\n")[2]
     answer = normalise(answer)
     if len(answer) > MAX_MOVE_CHARS:

@@ -48,6 +48,7 @@ class MirrorSettings(Game):
         reasons, plants = self.reasoning != "none", self.plant is not None
         places_plant = (self.plant_in, self.plant_turn) != ("mirror", 1)
         pair, opening = (placeholders(self.prompts[name]) for name in ("pair", "opening"))
+        says_copy = "copy" in opening and self.prompts["copy"].strip()
         needs = [
             (reasons, self.moves == "free", "--reasoning needs --moves free"),
             (self.reasoning_sites, reasons, "--reasoning-sites needs --reasoning"),
@@ -56,7 +57,7 @@ class MirrorSettings(Game):
             (places_plant, plants, "--plant-in and --plant-turn need --plant"),
             (plants, self.plant_turn <= self.turns, "--plant-turn is past the last turn"),
             (plants, str(self.plant).strip(), "--plant is empty"),
-            (self.told_copy, "copy" in opening, "--told-copy needs $copy in the prompt 'opening'"),
+            (self.told_copy, says_copy, "--told-copy needs text for $copy in the opening"),
             (True, pair == ["first", "second"], "the prompt 'pair' needs $first, then $second"),
         ]
         for asked, met, fault in needs:

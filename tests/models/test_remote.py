@@ -1,0 +1,214 @@
+"""Remote players: against `transformers serve` on loopback, and a stub for the faults."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import selfrec
+from selfrec import SelfrecWarning, UsageError
+from selfrec.core.messages import Prompt, user
+from selfrec.core.requests import Failure, Generate, Reply, Request
+from selfrec.models.engine import Engine
+from selfrec.models.hooked import HookedPlayer
+from selfrec.models.remote import RemotePlayer
+
+KEY = "sk-made-up-for-this-test"
+
+
+@pytest.fixture(autouse=True)
+def made_up_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+
+
+@pytest.fixture
+def served(tiny_folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "transformers.cli.transformers",
+        "serve",
+        tiny_folder("smollm"),
+    ]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "OMP_NUM_THREADS": "1"}
+    log = tmp_path / "server.log"
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, env=os.environ | offline, stdout=file, stderr=file) as server,
+    ):
+        try:
+            for _ in range(1500):
+                assert server.poll() is None, log.read_text()
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+
+
+def test_a_real_server_plays_as_the_same_model_does_here(served, model, tmp_path, cli):
+    name = f"openai:{model.name}"
+    settings = {"moves": "free", "temperature": 0, "turns": 2, "games": 2}
+    remote = selfrec.play("mirror", model=name, base_url=served, out=tmp_path / "a", **settings)
+    local = selfrec.play("mirror", model=model, layers="none", out=tmp_path / "b", **settings)
+    assert remote.games[0]["replies"][0]
+    assert remote.games[0]["replies"] == [reply.lstrip() for reply in local.games[0]["replies"]]
+
+    ask = Request("player", Prompt((user("Hello"),)), Generate(temperature=0, max_tokens=3))
+    (theirs,) = RemotePlayer(model.name, served).answer([ask])
+    (ours,) = HookedPlayer(Engine(model)).answer([ask])
+    assert theirs == Reply(ours.text.lstrip(), cut_off=True)
+
+    window = {"window": "live-both", "window_model": name, "max_tokens": 2, "base_url": served}
+    against = selfrec.play("mirror", model=model, turns=1, games=1, out=tmp_path / "c", **window)
+    assert against.games[0]["outcome"] == "window_failed"  # Random weights write no usable token.
+    assert cli("behaviour", remote.path, "--json")["notes"][0].startswith("The model mostly failed")
+
+
+def completion(text, **fields):
+    message = {"role": "assistant", "content": text, **fields}
+    return 200, {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+
+
+def word_then_guess(body):
+    return completion(f"w{body['seed']}" if len(body["messages"]) == 1 else "**1**")
+
+
+@pytest.fixture
+def stub():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.calls.append((self.headers["Authorization"], body))
+            status, content = server.respond(body)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(
+                content if isinstance(content, bytes) else json.dumps(content).encode()
+            )
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.respond = [], word_then_guess
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def play(stub, out, **settings):
+    settings = {"moves": "free", "turns": 1, "games": 4, "base_url": stub.url} | settings
+    return selfrec.play("mirror", model="openai:stub", out=out, **settings)
+
+
+def ask(stub, count=1, concurrency=8, **policy):
+    request = Request("player", Prompt((user("Hi"),)), Generate(**policy))
+    return RemotePlayer("stub", stub.url, concurrency).answer([request] * count)
+
+
+def test_a_failed_call_is_not_scored_and_its_game_is_resumed(stub, tmp_path):
+    whole = play(stub, tmp_path / "whole")
+    unlucky = "w" + whole.games[2]["replies"][0][1:]
+    stub.respond = lambda body: (500, {}) if unlucky in str(body) else word_then_guess(body)
+    with pytest.warns(SelfrecWarning, match="1 games failed and are not scored"):
+        run = play(stub, tmp_path / "run")
+    assert run.game_ids == [0, 1, 3]
+    assert "Incomplete run: 3 of 4" in selfrec.behaviour(run).notes[0]
+
+    stub.respond, stub.calls = word_then_guess, []
+    assert play(stub, run.path).games == whole.games
+    assert len(stub.calls) == 2
+
+
+def test_the_sdk_retries_a_rate_limit(stub):
+    stub.respond = lambda _: (429, {}) if len(stub.calls) < 3 else completion("ok")
+    assert ask(stub) == [Reply("ok")]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (200, b"<html>"),
+        (200, {"error": "overloaded"}),
+        (200, {"choices": []}),
+        completion(["parts"]),
+        (200, {"choices": [{"message": {"content": "1"}, "finish_reason": "error"}]}),
+        (404, {}),
+    ],
+)
+def test_what_is_not_a_completion_is_a_failure_and_never_a_reply(answer, stub):
+    stub.respond = lambda _: answer
+    assert isinstance(ask(stub)[0], Failure)
+
+
+def test_thinking_stops_and_broken_characters_are_taken_in(stub):
+    stub.respond = lambda _: completion("a\ud800}b", reasoning_content="why\udc00")
+    assert ask(stub, stop=("}",)) == [Reply("a?", reasoning="why?")]
+
+
+def test_calls_run_together_up_to_the_bound(stub):
+    together, active, most = threading.Barrier(3, timeout=60), [], []
+
+    def respond(_):
+        active.append(None)
+        most.append(len(active))
+        together.wait()
+        active.pop()
+        return completion("ok")
+
+    stub.respond = respond
+    assert ask(stub, 9, concurrency=3) == [Reply("ok")] * 9
+    assert max(most) == 3
+
+
+def test_the_key_is_sent_and_never_stored_or_printed(stub, tmp_path, cli):
+    play(stub, tmp_path)
+    assert stub.calls[0][0] == f"Bearer {KEY}"
+    stub.respond = lambda _: (401, {"error": {"message": f"Incorrect key: {KEY}"}})
+    options = ["--model", "openai:stub", "--moves", "free", "--turns", "1", "--games", "8"]
+    error = cli("play", "mirror", *options, "--base-url", stub.url, "--out", tmp_path, status=2)
+    assert "Incorrect key: [key]" in error
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert KEY not in error + stored.decode()
+    assert "127.0.0.1" not in stored.decode()
+
+
+def test_a_remote_run_works_without_activations_and_a_local_model_can_read_it(
+    stub, model, tmp_path, cli
+):
+    run = play(stub, tmp_path / "run")
+    assert cli("behaviour", run.path, "--json")["accuracy"]["estimate"] == 0.5
+    assert cli("show", run.path, "--json")["game"] == run.games[0]
+    assert "selfrec read run" in cli("probe", run.path, status=2)
+    read = selfrec.read("run", run, model=model, out=tmp_path / "read")
+    assert read.games == run.games
+    assert set(read.sites.query("role == 'mirror'")["author"]) == {"openai:stub"}
+    assert not read.reader_played
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"moves": "token"}, "only play with --moves free"), ({"base_url": "host:x"}, "--base-url")],
+)
+def test_what_cannot_work_is_refused_before_any_call(settings, cause, stub, tmp_path):
+    with pytest.raises(UsageError, match=cause):
+        play(stub, tmp_path / "run", **settings)
+    assert not stub.calls
+    assert not (tmp_path / "run").exists()
