@@ -32,8 +32,10 @@ _LABEL_WIDTH = 24
 
 
 def can_draw(chart: Chart, table: pd.DataFrame) -> bool:
-    """Not if it has no number, or if its histograms have one bin each."""
+    """Not if it is empty, one bare number, or histograms of one bin each."""
     if _measure(chart) not in table or table[_measure(chart)].isna().all():
+        return False
+    if chart.kind == "bar" and len(table) == 1 and "low" not in table:
         return False
     is_histogram = chart.kind == "bar" and pd.api.types.is_numeric_dtype(table[chart.x])
     return not is_histogram or any(len(rows) > 1 for rows in _split(table, chart.color).values())
@@ -43,11 +45,12 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
     """One figure, with a row for each value of the chart's facet."""
     drawn = panels(chart, table)
     heights = [panel["layout"]["height"] for panel in drawn.values()] or [300]
+    height = sum(heights) + 30 * len(heights) + 40
     figure = make_subplots(
         rows=len(heights),
         row_heights=heights,
         subplot_titles=[_text(name) for name in drawn] if any(drawn) else None,
-        vertical_spacing=0.3 / len(heights),
+        vertical_spacing=90 / max(height - 110, 100),  # Pixels for an axis title and the next name.
     )
     named: set[str] = set()
     for row, panel in enumerate(drawn.values(), start=1):
@@ -64,7 +67,7 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
     return figure.update_layout(
         template="none",
         title={"text": _text(chart.title), "font": {"size": 15}, "x": 0, "xref": "paper"},
-        height=sum(heights) + 60,
+        height=height,
         margin={"t": 70},
     )
 
@@ -108,7 +111,9 @@ def _series(
         if rows[chart.y].isna().all():
             continue
         color, dash = styles[name]
-        named = {"name": _text(name, 40), "legendgroup": _text(name)}
+        bare = name.isdigit() or name in ("True", "False")
+        words = f"{label(chart.color)}: {name}" if bare else name
+        named = {"name": _text(words, 40), "legendgroup": _text(words)}
         if chart.kind == "bar":
             data.append(_bars(chart, rows, color, along, value) | named)
         elif name.startswith(_NULL) and chart.chance is not None:
@@ -201,7 +206,7 @@ def _heatmap(chart: Chart, rows: pd.DataFrame, scale: Spec) -> Spec:
         # The colours stretch over whatever is there, so noise alone would look like a pattern.
         unsure = rows[~((rows["low"] > chart.chance) | (rows["high"] < chart.chance))]
         dots = {"x": _values(unsure[chart.x]), "y": _values(unsure[chart.y]), "mode": "markers"}
-        marker = {"size": 3, "color": "#222222"}
+        marker = {"size": 2.5, "color": _GREY}
         data.append({"type": "scatter", **dots, "marker": marker, "hoverinfo": "skip"})
     row = max(name.count("<br>") * 14 + 26 for name in map(str, cells["y"]))
     layout = {
@@ -216,7 +221,8 @@ def _heatmap(chart: Chart, rows: pd.DataFrame, scale: Spec) -> Spec:
 
 
 def _colour_scale(chart: Chart, values: pd.Series) -> Spec:
-    bar = {"title": {"text": _text(label(str(chart.color))), "side": "right"}, "thickness": 12}
+    title = {"text": _text(label(chart.color)), "side": "right", "font": {"size": 12}}
+    bar = {"title": title, "thickness": 10, "xpad": 4, "outlinewidth": 0}
     low, high = _extent(chart, values.to_numpy())
     if chart.chance is not None:
         reach = max(high - chart.chance, chart.chance - low) or 1
@@ -245,6 +251,7 @@ def _figure(data: list[Spec], layout: Spec) -> Spec:
     common = {
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#222222"},
         "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
+        "minreducedheight": 20,
         "bargap": 0.35,
         "hoverlabel": {"namelength": -1},
     }

@@ -11,9 +11,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Chart, Findings, Verdict
-from selfrec.core.markup import html_table, tag
-from selfrec.core.text import evidence, heading, visible
+from selfrec.core.findings import Chart, Findings
+from selfrec.core.markup import html_table, html_verdicts, tag
+from selfrec.core.text import heading, visible
 from selfrec.plots import can_draw, draw
 
 # Tables with a value for every token are large, and are left out of the JSON output.
@@ -68,14 +68,12 @@ class Result(Findings):
         return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
 
     def _html_body(self) -> list[str]:
-        runs = self.summary["runs"] if "report" in self.summary else []
-        judged = {run["title"]: run["verdicts"] for run in runs} or {"Verdicts": self.verdicts}
-        page = [html_table(title, _verdict_rows(found)) for title, found in judged.items() if found]
+        page = [html_verdicts("Verdicts", self.verdicts)] if self.verdicts else []
         for name, table in list(self.tables.items())[:1]:
             page.append(html_table(heading(name), table, _NOTEBOOK_ROWS))
         for method, names in (("to_frame", self.tables), ("plot", self.drawable())):
             page += [tag("p", f".{method}() takes: {', '.join(names)}")] if names else []
-        return [*page, tag("p", f"Report: {self.summary['report']}")] if runs else page
+        return page
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -96,13 +94,6 @@ def _pick(items: dict[str, Any], name: str | None, kind: str, notes: list[str]) 
     return items[name or next(iter(items))]
 
 
-def _verdict_rows(verdicts: dict[str, Verdict]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"verdict": name, "answer": v.answer, "reason": v.reason, "evidence": evidence(v)}
-        for name, v in verdicts.items()
-    )
-
-
 def safe_csv(table: pd.DataFrame) -> str:
     def inert(cell: Any) -> Any:
         if not isinstance(cell, str):
@@ -117,14 +108,19 @@ def safe_csv(table: pd.DataFrame) -> str:
 
 def jsonable(value: Any) -> Any:
     """Plain JSON values. What is missing or not finite becomes null."""
+    # Nearly every value is one of these, and attention brings millions.
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    if type(value) in (int, str):
+        return value
     if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
+        return jsonable(value.tolist())
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
     if isinstance(value, dict):
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range | set | frozenset):
         return [jsonable(item) for item in value]
-    if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)):
+    if value is pd.NA:
         return None
     return str(value) if isinstance(value, PurePath) else value

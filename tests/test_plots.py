@@ -70,5 +70,6 @@ def test_a_chart_with_nothing_to_show_is_not_drawn():
     chart = Chart("", "bar", "t", "turn", "share")
     assert can_draw(chart, pd.DataFrame({"turn": [1, 2], "share": 0.5}))
     assert not can_draw(chart, pd.DataFrame({"turn": [1, 2], "share": np.nan}))
-    assert not can_draw(chart, pd.DataFrame({"turn": [9], "share": 1}))
+    assert not can_draw(chart, pd.DataFrame({"turn": [9], "share": 1, "low": 0.5}))
+    assert not can_draw(chart, pd.DataFrame({"turn": ["last"], "share": 1}))
     assert not can_draw(chart, pd.DataFrame())

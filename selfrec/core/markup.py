@@ -1,10 +1,12 @@
 """HTML for notebooks. Whatever came from a user or a model stays text."""
 
+from collections.abc import Mapping
 from html import escape
 
 import pandas as pd
 
-from selfrec.core.text import cells, label, visible
+from selfrec.core.findings import Verdict
+from selfrec.core.text import cells, evidence, label, visible
 
 
 def tag(name: str, text: object, style: str = "") -> str:
@@ -19,3 +21,10 @@ def html_table(title: str, table: pd.DataFrame, limit: int | None = None) -> str
     if limit and len(table) > limit:
         title += f": the first {limit} of {len(table)} rows"
     return f"{tag('h4', title)}<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
+
+
+def html_verdicts(title: str, verdicts: Mapping[str, Verdict]) -> str:
+    rows = [(name, v.answer, v.reason, evidence(v)) for name, v in verdicts.items()]
+    return html_table(
+        title, pd.DataFrame(rows, columns=["verdict", "answer", "reason", "evidence"])
+    )

@@ -27,10 +27,13 @@ def cell(value: Any) -> str:
 
 
 def cells(table: "pd.DataFrame") -> list[list[str]]:
+    rows = table.to_numpy(dtype=object, na_value=None).tolist()
     # A count becomes a float as soon as one row lacks it.
-    counts = {"n": "Int64"} if "n" in table and table["n"].dtype == float else {}
-    table = table.astype(counts).astype(object)
-    return [list(map(cell, row)) for row in table.where(table.notna(), None).to_numpy().tolist()]
+    counts = [column == "n" for column in table.columns]
+    return [
+        [cell(value).removesuffix(".000" * count) for value, count in zip(row, counts, strict=True)]
+        for row in rows
+    ]
 
 
 def evidence(verdict: "Verdict") -> str:

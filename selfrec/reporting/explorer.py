@@ -27,7 +27,7 @@ class Explored:
     """Packed, by id."""
     total: int
     about: dict[str, Any]
-    """How to read each probe's scores, and the games that have attention."""
+    """How to read each probe's scores, the games that have attention, and the heads to start at."""
 
 
 def explore(entry: Entry, runs_on_page: int) -> Explored:
@@ -58,6 +58,7 @@ def explore(entry: Entry, runs_on_page: int) -> Explored:
     about = {
         "probes": {name: probe_caption(run, entry.current[name]) for name in scores},
         "attended": sorted(attended & set(games)),
+        "top_heads": entry.current["attend"].summary.get("top_heads", []) if attention else [],
     }
     return Explored(entry.title, dict(sorted(games.items())), len(run.game_ids), about)
 

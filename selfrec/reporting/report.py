@@ -1,9 +1,11 @@
 """`selfrec.report`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from selfrec.core.errors import UsageError
+from selfrec.core.markup import html_verdicts, tag
 from selfrec.core.progress import progress
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.explorer import explore
@@ -12,6 +14,15 @@ from selfrec.reporting.sections import sections
 from selfrec.results import Result
 from selfrec.run import RunLike, open_runs, titles
 from selfrec.store.atomic import replace_file, writing_to
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Result):
+    """Its summary holds `report`, the page's path, and `runs`, each one's title and verdicts."""
+
+    def _html_body(self) -> list[str]:
+        runs = [html_verdicts(run["title"], run["verdicts"]) for run in self.summary["runs"]]
+        return [*runs, tag("p", f"Report: {self.summary['report']}")]
 
 
 def report(runs: RunLike | Sequence[RunLike], *, out: str | Path | None = None) -> Result:
@@ -32,7 +43,7 @@ def report(runs: RunLike | Sequence[RunLike], *, out: str | Path | None = None) 
         raise UsageError(f"{error} Or choose another --out.") from None
 
     alone = len(entries) == 1
-    return Result(
+    return Report(
         name="report",
         verdicts=entries[0].verdicts if alone else {},
         summary={

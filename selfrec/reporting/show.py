@@ -129,13 +129,13 @@ def _attention(
             heads = dict(
                 zip(zip(rows["layer"], rows["head"], strict=True), rows["attention"], strict=True)
             )
-            if not isinstance(head, tuple) or head not in heads:
+            if not isinstance(head, tuple | list) or tuple(head) not in heads:
                 layers = ", ".join(map(str, rows["layer"].unique()))
                 raise UsageError(
                     f"No attention was kept for {head}. Give (layer, head), with a layer among "
                     f"{layers} and a head from 0 to {rows['head'].max()}."
                 )
-            return {transcript_id: np.asarray(heads[head])}
+            return {transcript_id: np.asarray(heads[tuple(head)])}
     raise UsageError(f"Attention was kept only for these games and transcripts: {', '.join(held)}.")
 
 

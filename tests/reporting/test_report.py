@@ -84,6 +84,7 @@ def test_runs_of_any_game_and_state_share_a_page(probed, scripted, model, tmp_pa
     assert {verdict.answer for verdict in no_games.values()} == {"not_tested"}
     assert "Incomplete run: 0 of 24" in words(result)
     assert result.verdicts == {}
+    assert scripted.title in result._repr_html_()
 
 
 @pytest.mark.parametrize(("limit", "value", "held"), [("MAX_GAMES", 3, 3), ("MAX_BYTES", 10, 1)])

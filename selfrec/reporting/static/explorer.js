@@ -14,9 +14,10 @@ function make(tag, children = [], properties = {}) {
 }
 
 /** Offer `[value, text]` choices, keeping the present one if it is among them. Gives the choice. */
-function offer(name, choices, fallback = choices[0]?.[0]) {
+function offer(name, choices, fallback) {
   const select = find(`select[name=${name}]`);
-  const kept = choices.some(([value]) => value === select.value) ? select.value : fallback;
+  const values = choices.map(([value]) => value);
+  const kept = [select.value, String(fallback)].find((value) => values.includes(value)) ?? values[0];
   select.replaceChildren(...choices.map(([value, text]) => new Option(text ?? value, value)));
   select.value = kept;
   select.parentElement.hidden = !choices.length;
@@ -86,13 +87,14 @@ function byAttention(heads, head) {
   };
 }
 
-function chooseColouring(transcript, tokens, probes) {
+function chooseColouring(transcript, tokens, { probes, top_heads }) {
+  const [topLayer, topHead] = top_heads[0] ?? [];
   const layers = Object.keys(transcript.attention);
   const ways = Object.keys(probes).map((name) => [name, `${name} score`]);
   const way = offer("colour", [...ways, ["role"], ...(layers.length ? [["attention"]] : [])]);
   const attending = way === "attention";
-  const heads = transcript.attention[offer("layer", attending ? layers.map((n) => [n]) : [])];
-  const head = offer("head", attending ? [...Object.keys(heads), "mean"].map((n) => [n]) : []);
+  const heads = transcript.attention[offer("layer", attending ? layers.map((n) => [n]) : [], topLayer)];
+  const head = offer("head", attending ? [...Object.keys(heads), "mean"].map((n) => [n]) : [], topHead);
   if (attending) return byAttention(heads, head);
   return way === "role" ? byRole(tokens) : byScore(tokens, way, probes[way]);
 }
@@ -122,7 +124,7 @@ function showTables(tables) {
   find(".game-tables").replaceChildren(...shown);
 }
 
-function showTranscript(transcripts, probes, keepPlace) {
+function showTranscript(transcripts, about, keepPlace) {
   const attended = ({ attention }) => Object.keys(attention).length > 0;
   const nameOf = ({ id }) => id.slice(id.indexOf("/") + 1);
   const names = transcripts.map((t) => [nameOf(t), nameOf(t) + (attended(t) ? " (attention)" : "")]);
@@ -134,7 +136,7 @@ function showTranscript(transcripts, probes, keepPlace) {
   const tokens = tokensOf(transcript, transcripts);
   const box = find(".tokens");
   const place = box.scrollTop;
-  showTokens(tokens, chooseColouring(transcript, tokens, probes));
+  showTokens(tokens, chooseColouring(transcript, tokens, about));
   // The rules come first and are alike in every game, so start at the first site.
   box.scrollTop = keepPlace ? place : (box.querySelector("[data-role]")?.offsetTop ?? 0) - 60;
 }
@@ -143,17 +145,17 @@ async function update(changed) {
   const runs = [...explorer.querySelectorAll(".held")];
   const run = runs[find("select[name=run]").value];
   for (const other of runs) other.hidden = other !== run;
-  const { probes, attended } = await unpack(run);
+  const about = await unpack(run);
   const games = [...run.querySelectorAll("data")];
   const choices = games.map(({ value }) => [
     value,
-    attended.includes(Number(value)) ? `${value} (attention)` : value,
+    about.attended.includes(Number(value)) ? `${value} (attention)` : value,
   ]);
   if (changed === "run") find("select[name=game]").value = "";
-  const id = offer("game", choices, attended[0]?.toString());
+  const id = offer("game", choices, about.attended[0]);
   const { tables, transcripts } = await unpack(games.find(({ value }) => value === id));
   showTables(tables);
-  showTranscript(transcripts, probes, ["colour", "layer", "head"].includes(changed));
+  showTranscript(transcripts, about, ["colour", "layer", "head"].includes(changed));
 }
 
 if (find(".controls")) {
