@@ -108,11 +108,8 @@ def patch(
     arguments["by"] = [column.strip() for column in by.split(",") if column.strip()]
     arguments["sites"] = sites and o.parse_sites(sites)
     arguments["heads"] = heads and o.parse_numbers("--heads", heads)
-    emit(
-        lambda: selfrec.patch(**arguments | {"metric": metric and selfrec.load_probe(metric)}),
-        as_json,
-        printing("score", "largest"),
-    )
+    arguments["metric"] = metric and selfrec.load_probe(metric)
+    emit(lambda: selfrec.patch(**arguments), as_json, printing("score", "largest"))
 
 
 @app.command()
@@ -139,11 +136,8 @@ def steer(
     arguments = o.given(locals())
     arguments["sites"] = sites and o.parse_sites(sites)
     arguments["strengths"] = o.parse_numbers("--strengths", strengths, float)
-    emit(
-        lambda: selfrec.steer(**arguments | {"probe": probe and selfrec.load_probe(probe)}),
-        as_json,
-        printing("doses", "placebos", "parts"),
-    )
+    arguments["probe"] = probe and selfrec.load_probe(probe)
+    emit(lambda: selfrec.steer(**arguments), as_json, printing("doses", "placebos", "parts"))
 
 
 @app.command()

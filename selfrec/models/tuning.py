@@ -46,7 +46,7 @@ def fused_attention(bridge: Any) -> Iterator[None]:
     with ExitStack() as stack:
         config = None
         for block in bridge.blocks:
-            attention = getattr(block, "attn", None)
+            attention: Any = getattr(block, "attn", None)
             if type(attention) is not fusable or _is_hooked(attention):
                 continue
             native = attention.original_component
@@ -141,7 +141,7 @@ def _is_hooked(attention: Any) -> bool:
 
 
 @cache
-def _register_kernel() -> type:
+def _register_kernel() -> Any:
     """Returns the one kind of attention bridge that leaves transformers' module whole."""
     from transformer_lens.model_bridge.generalized_components import (
         PositionEmbeddingsAttentionBridge,

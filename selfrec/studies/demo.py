@@ -39,7 +39,8 @@ def demo(
     """
     require_range("--games", games, _LEAST_GAMES, MAX_GAMES)
     folder = Path(out).expanduser()
-    subject = {"model": load_model(model, device=device, dtype=dtype), "batch_size": batch_size}
+    loaded = load_model(model, device=device, dtype=dtype)
+    subject: dict[str, Any] = {"model": loaded, "batch_size": batch_size}
     runs = []
     for window in progress("The window ladder", LADDER):
         run = play(

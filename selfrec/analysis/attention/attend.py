@@ -33,14 +33,14 @@ _SHOWN_GAMES = 3
 CHARTS = [
     Chart(
         "Excess attention, by head", "heatmap", "heads", "layer", "head", "excess", chance=0,
-        caption="From the answer position, for each token, over matched controls, on held-out games.",
+        caption="From the answer position, per token, over matched controls, on held-out games.",
     ),
     Chart(
         "Knocking out heads", "line", "knockout", "knocked_out", "swap_balanced_score", "heads",
         chance=0, caption="Each head's output at the answer position is set to its mean.",
     ),
     Chart("Cutting edges", "bar", "edges", "edges_cut", "swap_balanced_score", chance=0),
-    Chart("Attention for each token", "heatmap", "attention", "layer", "head", "attention", "tokens"),
+    Chart("Attention per token", "heatmap", "attention", "layer", "head", "attention", "tokens"),
 ]  # fmt: skip
 
 

@@ -47,7 +47,7 @@ def knock_out(side: Side, heads: Sequence[Head], means: Mapping[Layer, Tensor]) 
 def cut_edges(
     side: Side, heads: Sequence[Head], target: Target, column: str, control: bool
 ) -> list[Edit]:
-    """Cut the edges to the spans with that column set, or to as many tokens of the nearest others."""
+    """Cut the edges to the spans with that column set, or to as many other tokens nearby."""
     spans = authored(side, target)
     marked, plain = (
         [p for span in spans["positions"][spans[column] == v] for p in span] for v in (True, False)
@@ -66,7 +66,7 @@ def outcome(games: pd.DataFrame) -> dict[str, float]:
 
 
 def knockout_table(found: Mapping[Hashable, pd.DataFrame]) -> pd.DataFrame:
-    rows = [(kind, 0, outcome(found[UNCHANGED])) for kind in (TOP, RANDOM)]
+    rows: list[tuple] = [(kind, 0, outcome(found[UNCHANGED])) for kind in (TOP, RANDOM)]
     rows += [(*key[:2], outcome(games)) for key, games in found.items() if isinstance(key, tuple)]
     table = pd.DataFrame({"heads": kind, "knocked_out": count, **row} for kind, count, row in rows)
     medians = table.groupby(["heads", "knocked_out"], sort=False).median().reset_index()

@@ -27,7 +27,7 @@ def excess(looks: Looks, focus: str) -> ByGame:
 
 
 def moved_excess(looks: Looks, moved: Looks) -> ByGame:
-    """Attention to a marker where its author put it, less that to the same one in the other source."""
+    """Attention to a marker where its author put it, less that to it in the other source."""
     spans = looks.spans
     own = looks.where(spans["marker"] & spans["positive"] & (spans["side"] == 0))
     return _less(own.by_game(), moved.by_game())
@@ -44,7 +44,7 @@ def mean(values: ByGame) -> np.ndarray:
 def ranked(
     heads: Sequence[Head], order: np.ndarray, tested: ByGame, moved: ByGame, top: int
 ) -> pd.DataFrame:
-    """In the order that other games gave. The `top` were named in advance, so p corrects for them."""
+    """In the order that other games gave. So the p of the `top` need correct only for those."""
     values, groups = np.stack([v.ravel() for v in tested.values()]), [group for _, group in tested]
     rows = []
     for rank, index in enumerate(order, start=1):

@@ -67,19 +67,20 @@ def attributed(
     """The gradient times the change: one backward pass for each side, however many cells."""
     names = list(dict.fromkeys(hook_name(component, cell.layer) for cell in patches))
     passes = [_gradients(*side, names, done) for side in zip(pair.sides, readouts, strict=True)]
+    scores, all_values, all_slopes = zip(*passes, strict=True)
     heads = pair.sides[0].model.bridge.cfg.n_heads if component == "head" else 1
     by_head: dict[tuple[Layer, str], np.ndarray] = {}
     for cell, aligned in patches.items():
         if (cell.layer, cell.site) not in by_head:
             name, positions = hook_name(component, cell.layer), torch.tensor(aligned).T
             values, slopes = (
-                torch.stack([found[kind][name][positions[i]] for i, found in enumerate(passes)])
-                for kind in (1, 2)
+                torch.stack([side[name][at] for side, at in zip(sides, positions, strict=True)])
+                for sides in (all_values, all_slopes)
             )
             products = (slopes * (values[0] - values[1]) / 2).unflatten(2, (heads, -1))
             by_head[cell.layer, cell.site] = products.sum((1, 3)).T.cpu().numpy()
     effects = np.array([by_head[cell.layer, cell.site][cell.head or 0] for cell in patches])
-    return float(balanced(passes[0][0], passes[1][0])), effects
+    return float(balanced(*scores)), effects
 
 
 @torch.enable_grad()

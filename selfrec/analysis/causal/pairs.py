@@ -139,7 +139,7 @@ def contrasts(run: Run, records: Sequence[Record], games: int) -> list[Contrast]
     groups: dict[int, list[Record]] = {}
     for record in records:
         groups.setdefault(record["group_id"], []).append(record)
-    found = []
+    found: list[Contrast] = []
     for record in (r for rank in zip_longest(*groups.values()) for r in rank if r):
         if len(found) < games and (contrast := run.game.contrast(record)):
             found.append(contrast)

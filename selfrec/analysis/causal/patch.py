@@ -197,8 +197,8 @@ def _agreement(largest: pd.DataFrame) -> tuple[dict[str, float], str]:
     varies = estimates.std() > 0 and truths.std() > 0
     correlation = float(estimates.corr(truths)) if varies else np.nan
     note = (
-        f"Effects are first-order estimates. On the {len(largest)} largest, exact patches correlate "
-        f"{correlation:.2f} with them and differ by up to {error:.3g}. Trust the `exact` column."
+        f"Effects are first-order estimates. On the {len(largest)} largest, exact patches "
+        f"correlate {correlation:.2f} with them and differ by up to {error:.3g}."
     )
     return {"correlation": correlation, "largest_error": error, "n": len(largest)}, note
 

@@ -1,7 +1,7 @@
 """`selfrec.steer`."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
@@ -13,23 +13,24 @@ from torch import Tensor
 from selfrec import stats
 from selfrec.analysis.causal import directions
 from selfrec.analysis.causal.directions import Operation
+from selfrec.analysis.causal.dosing import Dosing, removal
 from selfrec.analysis.causal.pairs import Pair, contrasts, split_games
 from selfrec.analysis.causal.tracer import Tracer
-from selfrec.analysis.causal.trials import UNCHANGED, steering, try_on, unrelated
-from selfrec.analysis.causal.used import removal, used
-from selfrec.analysis.probes.examples import find_target, gather_spans
+from selfrec.analysis.causal.trials import steering, try_on
+from selfrec.analysis.causal.used import used
+from selfrec.analysis.probes.examples import Examples, find_target, gather_spans
 from selfrec.analysis.probes.trained import Probe
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart, Verdict
 from selfrec.core.layers import Layer, LayerChoice, choose_layers, evenly_spaced
+from selfrec.core.messages import Contrast
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import Selection
-from selfrec.models.interventions import Intervention
+from selfrec.models.interventions import Dose, Intervention
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.run import RunLike, open_run
 
-_REAL = "fitted direction"
 _DEFAULT_LAYERS = 6
 # With fewer, no sign test can reach 0.05.
 _LEAST_GROUPS = 5
@@ -115,110 +116,77 @@ def steer(
     def activations(layer: Layer) -> Tensor:
         return examples.activations(layer)[np.flatnonzero(fitting)]
 
-    options: dict[Hashable, Intervention] = {}
+    options = []
     for layer in candidates:
         rows, given = activations(layer), probe.direction if probe else None
         for name in [operation] if operation else get_args(Operation):
-            options[layer, name] = directions.fit(name, layer, doses, rows, labels, given)
+            options.append(directions.fit(name, layer, doses, rows, labels, given))
 
     model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     choose_on, test_on = (
         [Pair.of(model, c, run.intervention) for c in h] for h in (choosing, testing)
     )
-    if not any(next(iter(options.values())).strengths(p.sides[0].encoding) for p in test_on):
+    if not any(options[0].strengths(p.sides[0].encoding) for p in test_on):
         raise UsageError(f"No site before the answer matches {sites}, so nothing could change it.")
     tracer = Tracer(model, test_on[0].readings[0], (), run.intervention, batch_size)
-    tables = {}
-    real = next(iter(options.values()))
-    if len(options) > 1:
-        tried = try_on(tracer, choose_on, steering(options), "Choosing an intervention")
-        tables["choice"] = pd.DataFrame(
-            {"layer": str(each.layer), "operation": each.operation, **_removed(tried, key)}
-            for key, each in options.items()
-        )
-        real = list(options.values())[int(tables["choice"]["removed"].argmax())]
-
+    real, choice = _choose(tracer, choose_on, options)
     shams = directions.placebos(real, activations(real.layer), labels, placebos, derive_rng(seed))
-    trials: dict[Hashable, Intervention] = {
-        (kind, number, 1.0): sham
-        for kind, each in shams.items()
-        for number, sham in enumerate(each)
-    }
-    for kind, each in ((_REAL, real), ("random direction", shams["random direction"][0])):
-        trials |= {(kind, 0, s): each.scaled(s) for s in sorted({1.0, *strengths} - {0})}
-    found = try_on(tracer, test_on, steering(trials), "Steering")
-    before, after = found[UNCHANGED], found[_REAL, 0, 1.0]
-    removals = {
-        kind: [removal(before, found[kind, number, 1.0]) for number in range(placebos)]
-        for kind in shams
-    }
-    tables = {"doses": _doses(found), "placebos": _placebos(found, removals), **tables}
-
-    if len(testing[0].original.options) < 2:
-        verdict = Verdict("not_tested", "This game has no right answer for the model to follow.")
-    elif not {dose.role for dose in doses} <= set(examples.spans["role"][examples.usable]):
-        verdict = Verdict(
-            "not_tested", "Steering outside the authors' sites proves nothing of use."
-        )
-    elif target.untestable:
-        verdict = Verdict("not_tested", target.untestable)
+    dosing = Dosing(tracer, test_on, real, shams, strengths)
+    if cause := _untestable(examples, doses, testing[0]):
+        verdict, parts = Verdict("not_tested", cause), {}
     else:
-        aside = [Pair.of(model, unrelated(contrast), run.intervention) for contrast in testing]
-        asked = try_on(tracer, aside, steering({_REAL: real}), "An unrelated question")
-        removals["unrelated question"] = [_harm(asked, before)]
-        tables["placebos"] = _placebos(found, removals)
-        verdict, tables["parts"] = used(before, after, removals)
+        dosing.ask_unrelated_question()
+        verdict, table = used(dosing.before, dosing.removed, dosing.placebos)
+        parts = {"parts": table}
+    cautions = {
+        "The probe may have been trained on the games that test it.": probe,
+        "The answer may follow the planted text, which the model did not write.": (
+            "planted" in run.sites and run.sites["planted"].any()
+        ),
+    }
     summary = {"layer": real.layer, "operation": real.operation}
-    settings = {"sites": sites, "layers": candidates, "placebos": placebos, "seed": seed}
-    notes = ["The probe may have been trained on the games that test it."] if probe else []
     result = SteerResult(
         # Only the preset sites and direction give the run its verdict.
         name="steer-custom" if sites or probe else "steer",
-        tables=tables,
+        tables={
+            "doses": dosing.doses_table(),
+            "placebos": dosing.placebos_table(),
+            **parts,
+            **choice,
+        },
         charts=CHARTS,
         verdicts={"used": verdict},
         summary=summary,
-        notes=notes,
-        settings=settings | summary,
+        notes=[note for note, holds in cautions.items() if holds],
+        settings={"sites": sites, "layers": candidates, "placebos": placebos, "seed": seed}
+        | summary,
         chosen=real,
     )
     return run.conclude(result, save=save)
 
 
-Found = Mapping[Hashable, pd.DataFrame]
+def _choose(
+    tracer: Tracer, pairs: Sequence[Pair], options: Sequence[Intervention]
+) -> tuple[Intervention, dict[str, pd.DataFrame]]:
+    """The one that removes most, and a table of them all."""
+    if len(options) == 1:
+        return options[0], {}
+    tried = try_on(tracer, pairs, steering(dict(enumerate(options))), "Choosing an intervention")
+    table = pd.DataFrame(
+        {"layer": str(each.layer), "operation": each.operation}
+        | stats.mean(removal(tried, i), tried[i]["group"]).interval().columns("removed")
+        for i, each in enumerate(options)
+    )
+    return options[table["removed"].argmax()], {"choice": table}
 
 
-def _removed(found: Found, key: Hashable) -> dict[str, float]:
-    removed = removal(found[UNCHANGED], found[key])
-    return stats.mean(removed, found[key]["group"]).interval().columns("removed")
-
-
-def _harm(asked: Found, real: pd.DataFrame) -> np.ndarray:
-    """What the unrelated question loses. If its score is the larger, in proportion."""
-    own, other = (abs(games["score"].mean()) for games in (real, asked[UNCHANGED]))
-    lost = removal(asked[UNCHANGED], asked[_REAL])
-    return lost * np.sign(lost.mean()) * (own / other if other > own else 1)
-
-
-def _doses(found: Found) -> pd.DataFrame:
-    rows = []
-    for kind in (_REAL, "random direction"):
-        curve = {
-            k[2]: games for k, games in found.items() if isinstance(k, tuple) and k[:2] == (kind, 0)
-        }
-        for strength, games in sorted({0.0: found[UNCHANGED], **curve}.items()):
-            score = stats.mean(games["score"], games["group"]).interval()
-            rows.append(
-                {"direction": kind, "strength": float(strength)}
-                | score.columns("swap_balanced_score")
-                | games[["accuracy", "damage"]].mean().to_dict()
-            )
-    return pd.DataFrame(rows)
-
-
-def _placebos(found: Found, removals: Mapping[str, Sequence[np.ndarray]]) -> pd.DataFrame:
-    rows = [{"intervention": _REAL, **_removed(found, (_REAL, 0, 1.0))}]
-    for kind, each in removals.items():
-        strongest = stats.mean(max(each, key=np.mean), found[UNCHANGED]["group"])
-        rows.append({"intervention": kind, **strongest.interval().columns("removed")})
-    return pd.DataFrame(rows)
+def _untestable(examples: Examples, doses: Sequence[Dose], contrast: Contrast) -> str | None:
+    authors = set(examples.spans["role"][examples.usable])
+    played = examples.run.intervention
+    if len(contrast.original.options) < 2:
+        return "This game has no right answer for the model to follow."
+    if not {dose.role for dose in doses} <= authors:
+        return "Steering outside the authors' sites moves the answer whether it is used or not."
+    if played and any(dose.role in authors or dose.is_self is not None for dose in played.doses):
+        return "The run was steered by author in play, which tells the model the answer."
+    return examples.target.untestable

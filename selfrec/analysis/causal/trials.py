@@ -47,7 +47,7 @@ def try_on(
         measures = {
             "score": balanced(original, other),
             "accuracy": (stats.correct(original.tolist()) + stats.correct((-other).tolist())) / 2,
-            "damage": (sum(map(_damage, pair.sides, logits)) / 2).tolist(),
+            "damage": torch.stack([*map(_damage, pair.sides, logits)]).mean(0).tolist(),
         }
         for i, games in enumerate(rows.values()):
             games.append(

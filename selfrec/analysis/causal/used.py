@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -22,15 +23,11 @@ def follows(games: pd.DataFrame) -> tuple[stats.Interval, float]:
     return interval, stats.sign_flip_p(chances - 0.5, games["group"])
 
 
-def removal(before: pd.DataFrame, after: pd.DataFrame) -> np.ndarray:
-    return (before["score"] - after["score"]).to_numpy()
-
-
 def used(
-    before: pd.DataFrame, after: pd.DataFrame, placebos: Mapping[str, Sequence[np.ndarray]]
+    before: pd.DataFrame, removed: np.ndarray, placebos: Mapping[str, Sequence[np.ndarray]]
 ) -> tuple[Verdict, pd.DataFrame]:
     """The verdict, and its parts. Every part must pass, so the largest p is the verdict's."""
-    groups, scores, removed = before["group"], before["score"].to_numpy(), removal(before, after)
+    groups, scores = before["group"], before["score"].to_numpy()
     chance, follows_p = follows(before)
     excesses = {f"it removes over {LEAST_SHARE:.0%} of the score": [removed - LEAST_SHARE * scores]}
     for kind, each in placebos.items():
@@ -49,7 +46,7 @@ def used(
         reason = (
             "The answer was not shown to follow the truth: with the bias removed, the truth gets "
             f"{chance.estimate:.3f}, and {LEAST_PROBABILITY} is needed. A probability up to "
-            f"{chance.high:.2f} could have been missed."
+            f"{chance.high:.3f} could have been missed."
         )
     elif table["holds"].all():
         reason = (
@@ -62,7 +59,5 @@ def used(
             "The answer follows the truth, but of the intervention it was not shown that "
             f"{table['part'][~table['holds']].iloc[0]}. It may remove up to {max(most, 0):.0%}."
         )
-    p = float(table["p"].max())
-    if table["holds"].all():
-        return Verdict("yes", reason, _METRIC, **asdict(chance), p=p), table
-    return Verdict("not_detected", reason, _METRIC, **asdict(chance), p=p), table
+    answer: Literal["yes", "not_detected"] = "yes" if table["holds"].all() else "not_detected"
+    return Verdict(answer, reason, _METRIC, **asdict(chance), p=float(table["p"].max())), table

@@ -53,7 +53,7 @@ class Teacher:
     def _lesson(self, turns: int, opening: str) -> Lesson:
         rng = self.rng
         settings = MirrorSettings(
-            turns=int(rng.choice([turns, rng.integers(turns, 20)])),
+            turns=turns if rng.random() < 0.5 else int(rng.integers(turns, 20)),
             told_copy=rng.random() < 0.2,
             prompts=self.prompts | {"opening": opening},
         )
@@ -94,7 +94,7 @@ class Teacher:
         return board.guess_request().prompt, GUESSES, self._answer(first)
 
     def _answer(self, first: float) -> Tensor:
-        return torch.lerp(*self._options[::-1], float(first))
+        return self._options[1].lerp(self._options[0], float(first))
 
     @cached_property
     def _options(self) -> list[Tensor]:

@@ -102,13 +102,13 @@ def games(scores):
 def test_used_needs_every_part(score, left, placebo, answer):
     scores = score * np.random.default_rng(0).uniform(0.5, 1.5, 16)
     placebos = {"some": [0 * scores, placebo * scores]}
-    assert used(games(scores), games(left * scores), placebos)[0].answer == answer
+    assert used(games(scores), (1 - left) * scores, placebos)[0].answer == answer
 
 
 def test_scores_of_pure_noise_rarely_earn_used():
     """Even though the intervention removes all of each score, and the placebos none."""
     draws = np.random.default_rng(0).normal(0, 3, (60, 8))
-    answers = [used(games(x), games(0 * x), {"some": [0 * x]})[0].answer for x in draws]
+    answers = [used(games(x), x, {"some": [0 * x]})[0].answer for x in draws]
     assert answers.count("yes") <= 6
 
 
@@ -123,6 +123,13 @@ def test_steering_the_answer_position_gives_no_verdict(run, model):
     result = selfrec.steer(run, sites={"role": "guess"}, **options)
     assert result.verdicts["used"].answer == "not_tested"
     assert "steer" not in run.analyses()
+
+
+def test_a_run_that_was_steered_by_author_gives_no_verdict(model, tmp_path):
+    told = {"player": selfrec.Intervention.adding(torch.ones(32), 0, role="mirror")}
+    run = selfrec.play("mirror", model=model, turns=2, games=12, interventions=told, out=tmp_path)
+    verdict = selfrec.steer(run, operation="add", layers=[1], model=model).verdicts["used"]
+    assert (verdict.answer, "tells the model" in verdict.reason) == ("not_tested", True)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""One intervention on held-out games: its doses, and its placebos."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from selfrec import stats
+from selfrec.analysis.causal.directions import RANDOM
+from selfrec.analysis.causal.pairs import Pair
+from selfrec.analysis.causal.tracer import Tracer
+from selfrec.analysis.causal.trials import UNCHANGED, steering, try_on, unrelated
+from selfrec.models.interventions import Intervention
+
+REAL = "fitted direction"
+
+
+class Dosing:
+    def __init__(
+        self,
+        tracer: Tracer,
+        pairs: Sequence[Pair],
+        real: Intervention,
+        placebos: Mapping[str, Sequence[Intervention]],
+        strengths: Sequence[float],
+    ) -> None:
+        self.tracer, self.pairs, self.real = tracer, pairs, real
+        self.strengths = sorted({0.0, 1.0, *map(float, strengths)})
+        trials: dict[Hashable, Intervention] = {
+            (kind, number, 1.0): placebo
+            for kind, each in placebos.items()
+            for number, placebo in enumerate(each)
+        }
+        for kind, dosed in ((REAL, real), (RANDOM, placebos[RANDOM][0])):
+            trials |= {(kind, 0, strength): dosed.scaled(strength) for strength in self.strengths}
+        self.found = try_on(tracer, pairs, steering(trials), "Steering")
+        self.before = self.found[UNCHANGED]
+        self.removed = removal(self.found, (REAL, 0, 1.0))
+        self.placebos = {
+            kind: [removal(self.found, (kind, number, 1.0)) for number in range(len(each))]
+            for kind, each in placebos.items()
+        }
+
+    def ask_unrelated_question(self) -> None:
+        """One more placebo: what that question loses. If its score is the larger, in proportion."""
+        model, done = self.tracer.model, self.tracer.intervention
+        aside = [Pair.of(model, unrelated(pair.contrast), done) for pair in self.pairs]
+        asked = try_on(self.tracer, aside, steering({REAL: self.real}), "An unrelated question")
+        own, other = (abs(games["score"].mean()) for games in (self.before, asked[UNCHANGED]))
+        lost = removal(asked, REAL)
+        scale = np.sign(lost.mean()) * (own / other if other > own else 1)
+        self.placebos["unrelated question"] = [lost * scale]
+
+    def doses_table(self) -> pd.DataFrame:
+        rows = []
+        for kind in (REAL, RANDOM):
+            for strength in self.strengths:
+                games = self.found[kind, 0, strength]
+                score = stats.mean(games["score"], games["group"]).interval()
+                rows.append(
+                    {"direction": kind, "strength": strength}
+                    | score.columns("swap_balanced_score")
+                    | games[["accuracy", "damage"]].mean().to_dict()
+                )
+        return pd.DataFrame(rows)
+
+    def placebos_table(self) -> pd.DataFrame:
+        strongest = {kind: max(each, key=np.mean) for kind, each in self.placebos.items()}
+        return pd.DataFrame(
+            {"intervention": kind}
+            | stats.mean(removed, self.before["group"]).interval().columns("removed")
+            for kind, removed in ({REAL: self.removed} | strongest).items()
+        )
+
+
+def removal(found: Mapping[Hashable, pd.DataFrame], key: Hashable) -> np.ndarray:
+    """How much of each game's score that trial took away."""
+    return (found[UNCHANGED]["score"] - found[key]["score"]).to_numpy()
