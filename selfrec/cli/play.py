@@ -94,7 +94,7 @@ def impostor(
         str | None, Option(help="A model that labels claims and tactics. [default: a keyword rule]")
     ] = None,
     max_tokens: Annotated[
-        int | None, Option(help="The longest message. [default: 32 guided, 96 free]")
+        int | None, Option(help="The longest message. [default: 24 guided, 96 free]")
     ] = None,
     thinking_tokens: Annotated[int, Option(help="Room for native thinking, in free moves.")] = 0,
     temperature: float = 1.0,

@@ -14,7 +14,7 @@ NAMES = ("Alex", "Blake", "Casey")
 TWINS = ("twin-1", "twin-2")
 IMPOSTOR, JUDGE = "impostor", "judge"
 MAX_ROUNDS = 50
-DEFAULT_MAX_TOKENS = {"guided": 32, "free": 96}
+DEFAULT_MAX_TOKENS = {"guided": 24, "free": 96}
 
 
 class ImpostorSettings(Game):
