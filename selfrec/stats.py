@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 _SIGN_FLIPS = 9999
+_GROUPS_TO_CENTRE = 5
 
 
 @dataclass(frozen=True)
@@ -116,17 +117,22 @@ def auc(
     """
     values, positive = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
     fold_of = np.zeros(len(values), dtype=int) if folds is None else np.asarray(folds)
-    wins, pairs = 0.0, 0
-    influence = np.zeros(len(values))
+    group_of = _codes(groups, len(values))
+    # For each row: the rivals that it is ranked rightly against, of how many, and its fold's AUC.
+    wins, rivals, centres = np.zeros((3, len(values)))
     for fold in np.unique(fold_of):
         ups, downs = (np.flatnonzero((fold_of == fold) & side) for side in (positive, ~positive))
-        if len(ups) and len(downs):
-            beaten = _count_below(values[ups], values[downs])
-            beaters = len(ups) - _count_below(values[downs], values[ups])
-            influence[ups], influence[downs] = beaten - beaten.mean(), beaters - beaters.mean()
-            wins, pairs = wins + beaten.sum(), pairs + len(ups) * len(downs)
-    shares = np.bincount(_codes(groups, len(values)), influence) if len(values) else influence
-    return Linearised(wins / pairs, shares / pairs) if pairs else Linearised(np.nan, shares)
+        wins[ups], rivals[ups] = _count_below(values[ups], values[downs]), len(downs)
+        wins[downs], rivals[downs] = len(ups) - _count_below(values[downs], values[ups]), len(ups)
+        # A few groups centred on their own AUC would lose most of their error, or all of it.
+        is_small = len(np.unique(group_of[fold_of == fold])) < _GROUPS_TO_CENTRE
+        pairs = len(ups) * len(downs)
+        centres[fold_of == fold] = np.nan if is_small or not pairs else wins[ups].sum() / pairs
+    if not (pairs := rivals[positive].sum()):
+        return Linearised(np.nan, np.zeros(len(np.unique(group_of))))
+    area = wins[positive].sum() / pairs
+    influence = wins - rivals * np.nan_to_num(centres, nan=area)
+    return Linearised(area, np.bincount(group_of, influence) / pairs)
 
 
 def _count_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:

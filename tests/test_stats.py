@@ -44,6 +44,14 @@ def test_auc_error_agrees_with_a_bootstrap_of_groups(rng):
     assert stats.auc(scores, labels).error < 0.8 * spread
 
 
+@pytest.mark.parametrize("count", [10, 15, 20])
+def test_auc_error_is_not_too_small_with_few_groups_in_a_fold(rng, count):
+    groups, labels = np.repeat(np.arange(count), 2), np.tile([True, False], count)
+    areas = [stats.auc(rng.random(2 * count), labels, groups, groups % 5) for _ in range(500)]
+    assert np.mean([area.error for area in areas]) > np.std([area.value for area in areas])
+    assert np.mean([area.p_above(0.5) <= 0.05 for area in areas]) <= 0.05
+
+
 def test_copies_within_a_group_add_no_certainty(rng):
     values = rng.standard_normal(20)
     copied = stats.mean(np.repeat(values, 9), np.repeat(np.arange(20), 9))

@@ -6,7 +6,7 @@ python -m experiments.benchmarks.probe_speed
 from math import comb
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 import typer
@@ -26,13 +26,13 @@ BASELINE_VIEWS = 4
 def main(games: int = 188, sample: int = 20) -> None:
     with TemporaryDirectory() as scratch:
         run = write_run(Path(scratch), games)
-        start = perf_counter()
+        start, cpu_start = perf_counter(), process_time()
         result = selfrec.probe(scratch)
-        ours = perf_counter() - start
+        waited, ours = perf_counter() - start, process_time() - cpu_start
         examples = result.summary["examples"]
         x = run.activations(0)[:examples].numpy()
     print(f"{examples:,} sites, {len(run.layers)} layers of width {x.shape[1]}")
-    print(f"selfrec.probe, with its baselines and controls: {ours:.1f} s")
+    print(f"selfrec.probe, with its baselines and controls: {waited:.0f} s, {ours:.0f} s of CPU")
 
     # Each set of features is fitted without each fold and each pair of folds, at each penalty.
     fits = len(run.layers) * (FOLDS + comb(FOLDS, 2)) * len(PENALTIES)
@@ -43,7 +43,9 @@ def main(games: int = 188, sample: int = 20) -> None:
         "all permutations in each call": fits * (together + BASELINE_VIEWS * alone),
     }
     for name, seconds in loops.items():
-        print(f"scikit-learn, {name}: {seconds:,.0f} s, or {seconds / ours:.1f} times as long")
+        print(
+            f"scikit-learn, {name}: {seconds:,.0f} s of CPU, or {seconds / ours:.1f} times as long"
+        )
 
 
 def seconds_for_a_fit(x: np.ndarray, columns: int, sample: int) -> float:
@@ -52,9 +54,9 @@ def seconds_for_a_fit(x: np.ndarray, columns: int, sample: int) -> float:
     labels = np.random.default_rng(0).integers(2, size=(rows, columns)).astype(np.float32)
     times = []
     for _ in range(sample):
-        start = perf_counter()
+        start = process_time()
         make_pipeline(StandardScaler(), Ridge(rows)).fit(x[:rows], labels).predict(x[rows:])
-        times.append(perf_counter() - start)
+        times.append(process_time() - start)
     return float(np.median(times))
 
 

@@ -21,7 +21,7 @@ KEPT, PROBED, LABELLING = ["embed", 4, 12, 20], [4, 12], 12
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    label_sets: int = 30,
+    label_sets: int = 20,
     out: Path = Path("activations/real-words"),
 ) -> None:
     reader = selfrec.load_model(model)
