@@ -135,7 +135,7 @@ def _attention(
                     f"No attention was kept for {head}. Give (layer, head), with a layer among "
                     f"{layers} and a head from 0 to {rows['head'].max()}."
                 )
-            return {transcript_id: np.asarray(heads[tuple(head)])}
+            return {transcript_id: np.asarray(heads[head[0], head[1]])}
     raise UsageError(f"Attention was kept only for these games and transcripts: {', '.join(held)}.")
 
 
