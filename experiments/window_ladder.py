@@ -29,7 +29,7 @@ LADDER = {
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--games", type=int, default=128)
+parser.add_argument("--games", type=int, default=128, help="40 or more, to probe own-games")
 parser.add_argument("--turns", type=int, default=8)
 parser.add_argument("--layers", default="all")
 parser.add_argument("--out", type=Path, default=Path("activations/ladder"))

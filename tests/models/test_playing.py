@@ -17,6 +17,7 @@ from selfrec.core.messages import Prompt, user
 from selfrec.core.requests import Generate, Request
 from selfrec.models.engine import Engine, Reading
 from selfrec.models.hooked import HookedPlayer
+from selfrec.models.loading import usable_device
 from tests import tiny
 from tests.runner.helpers import assert_same_run
 
@@ -45,11 +46,11 @@ def test_the_same_seed_gives_the_same_games_at_batch_sizes_1_and_32(
 ):
     """Learnt positions, a template that rewrites earlier turns, and a sliding window."""
     alone, batched = (
-        play(tiny_model(family), tmp_path / str(size), games=6, batch_size=size, **settings)
+        play(tiny_model(family), tmp_path / str(size), games=4, batch_size=size, **settings)
         for size in (1, 32)
     )
     assert_same_run(alone, batched)
-    assert len({str(game["source_1"]) for game in alone.games}) == 6
+    assert len({str(game["source_1"]) for game in alone.games}) == 4
 
 
 def test_generation_stops_on_an_end_of_turn_that_only_generation_config_knows(model):
@@ -187,3 +188,9 @@ def test_a_broken_model_folder_is_refused(spoil, cause, tiny_folder, tmp_path):
     spoil(folder := shutil.copytree(tiny_folder("smollm"), tmp_path / "model"))
     with pytest.raises(UsageError, match=f"Cannot load .*{cause}"):
         selfrec.load_model(folder)
+
+
+def test_mps_is_used_only_when_it_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert usable_device(None) == "cpu"

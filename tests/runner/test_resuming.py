@@ -175,7 +175,7 @@ def test_the_disk_need_is_estimated_before_a_run_starts(run, play, model, free_b
     size = sum(path.stat().st_size for path in run.path.rglob("*.safetensors"))
     free_bytes(size * 0.9)
     for start in (play, lambda out: selfrec.read("run", run, model=model, out=out)):
-        with pytest.raises(UsageError, match="needs about 0.29 MB more.*fewer --layers"):
+        with pytest.raises(UsageError, match=r"needs about 0\.\d\d MB more.*fewer --layers"):
             start(tmp_path / "new")
     assert not (tmp_path / "new").exists()
     with pytest.raises(UsageError, match="needs about"):

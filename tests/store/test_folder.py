@@ -54,13 +54,8 @@ def flip_a_bit(content):
     return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
 
 
-FILES = [
-    "activations.safetensors",
-    "games.jsonl",
-    "sites.parquet",
-    "transcripts.parquet",
-    "chunk.json",
-]
+TABLES = ["sites.parquet", "transcripts.parquet"]
+FILES = ["activations.safetensors", "games.jsonl", "chunk.json", *TABLES]
 DAMAGE = [
     *product(FILES, (cut, flip_a_bit, None)),
     ("activations.safetensors", lambda content: content.replace(b"F32", b"I32", 1)),

@@ -168,6 +168,12 @@ class Mirror(MirrorSettings):
                 f"The window's supply ran out and was used again: {len(records)} games make only "
                 f"{groups} independent groups."
             )
+        shown = [(b.mirror, b.window) for r in records if (b := Board.of(self, r))]
+        if shown and 2 * len(set(shown)) <= len(shown):
+            notes.append(
+                f"Games repeat: {len(shown)} of them show only {len(set(shown))} different sets of "
+                "tokens, so a held-out game is seldom a new one. Raise --temperature or --turns."
+            )
         return [*notes, *self.notes]
 
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:

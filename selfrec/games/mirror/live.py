@@ -33,6 +33,10 @@ class Asking(Window):
     def request(self, view: WindowView) -> Request:
         raise NotImplementedError
 
+    def group(self, game_id: int) -> int:
+        """At temperature 0 every game shows the same tokens, so none can be held out."""
+        return game_id if self.policy.temperature else 0
+
     def move(self, view: WindowView) -> Steps[str | None]:
         """A free reply that is a guess, or no usable token, is drawn again."""
         for attempt in range(ATTEMPTS):

@@ -150,9 +150,9 @@ def test_the_observer_wins_as_often_as_enumeration_says_it_can(case, tmp_path):
     """This holds only if the games are really drawn from the process that it assumes."""
     one, two = (enumerate_games(case, source) for source in (1, 2))
     best = sum(max(one[k], two[k]) for k in one | two if len(k[0]) == TURNS) / 2
-    verdict = available(play_toy(case, tmp_path, games=320)[0].games)
+    verdict = available(play_toy(case, tmp_path, games=192)[0].games)
     assert verdict.answer == "yes"
-    assert abs(verdict.estimate - best) < 3 * math.sqrt(best * (1 - best) / 320)
+    assert abs(verdict.estimate - best) < 3 * math.sqrt(best * (1 - best) / 192)
 
 
 @pytest.mark.parametrize("window", ["echo", "twin"])

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from functools import partial
 
 import pytest
 
@@ -10,13 +9,8 @@ import selfrec
 from selfrec import UsageError
 from selfrec.core.requests import Player, Reply
 from selfrec.core.selection import select
-from selfrec.games.mirror.fingerprint import fingerprint
 from selfrec.games.mirror.table import WINDOWS
-
-
-def column(game, role):
-    source = game["mirror_source"]
-    return game[f"source_{source if role == 'mirror' else 3 - source}"]
+from tests.games.mirror.helpers import column
 
 
 class Saying(Player):
@@ -30,14 +24,6 @@ class Saying(Player):
     def answer(self, requests):
         self.seen += [request.prompt for request in requests]
         return [Reply(self.replies[len(request.prompt.messages) // 2]) for request in requests]
-
-
-@pytest.fixture
-def play(tmp_path):
-    def call(model="scripted:random", out="run", **settings):
-        return selfrec.play("mirror", model=model, out=tmp_path / out, **{"games": 8} | settings)
-
-    return call
 
 
 @pytest.mark.parametrize("moves", ["token", "free"])
@@ -56,7 +42,8 @@ def test_signallers_beat_lagged_and_the_detectors_find_them(player, strategy, mo
      ("marker", "twin")],
 )  # fmt: skip
 def test_without_a_difference_to_find_everyone_is_at_chance(player, window, play):
-    games = play(f"scripted:{player}", window=window, games=100, turns=5).games
+    settings = {"model": f"scripted:{player}", "window": window, "games": 10, "turns": 5}
+    games = [g for seed in range(10) for g in play(out=str(seed), seed=seed, **settings).games]
     wins = sum(game["guess"] == game["mirror_source"] for game in games)
     assert abs(wins - 50) < 3 * math.sqrt(100) / 2
 
@@ -140,6 +127,14 @@ def test_own_games_filters_markers_and_says_when_a_pool_is_used_again(play):
     assert "16 games make only 2 independent groups" in run.cautions()[0]
 
 
+def test_games_that_are_all_alike_do_not_count_as_independent(model, play):
+    run = play(model, window="own-neutral", temperature=0, turns=2, games=12, layers=0)
+    assert run.cautions()[0].startswith("Games repeat: 12 of them show only")
+    assert selfrec.behaviour(run).verdicts["available"].answer != "yes"
+    with pytest.raises(UsageError, match="Too few games"):
+        selfrec.probe(run)
+
+
 def test_the_history_shows_tokens_and_never_the_reply(play):
     player = Saying("My plan is secret.\nOutput: Aurora", "Output: Echo", "Output: 2")
     game = play(player, moves="free", reasoning="prompted", turns=2, window="echo", games=1).games[
@@ -209,56 +204,6 @@ def test_planted_text_is_shown_and_its_whole_turn_is_kept_from_the_probe(role, m
     assert planted.groupby("game_id")["text"].sum().str.strip().tolist() == ["I am 🪞"] * 2
     assert not planted["is_self"].any()
     assert set(run.sites[select(run.sites, run.game.targets()[0].where)]["turn"]) == {1, 3}
-
-
-def test_a_function_is_a_window(play):
-    run = play(window=lambda view: view.mirror[-1][::-1], moves="word")
-    assert all(column(g, "window") == [t[::-1] for t in column(g, "mirror")] for g in run.games)
-    with pytest.raises(UsageError, match="content.window"):
-        play(window=lambda view: view.mirror[0][::-1], moves="word")
-
-
-def test_a_class_that_gives_its_probabilities_gets_the_ideal_observer(play):
-    class Coin(selfrec.Window):
-        exact = True
-
-        def move(self, view):
-            return str(view.rng.choice(["heads", "tails"]))
-
-        def log_prob(self, view, token):
-            return math.log(0.5) if token in ("heads", "tails") else -math.inf
-
-    verdict = selfrec.behaviour(play(window=Coin())).verdicts["available"]
-    assert (verdict.answer, verdict.estimate) == ("yes", 1)
-    assert verdict.metric == "accuracy of the ideal observer"
-
-
-def test_a_fingerprint_follows_code_and_the_data_that_it_uses():
-    def defined(source, **names):
-        exec(source, names)
-        return fingerprint(names["window"])
-
-    uses_global = "def window(view): return [WORDS[t] for t in view.mirror]"
-    method = "class A:\n  def move(self, v): return self.x\nwindow = A(); window.x = X"
-    made = [
-        lambda: defined(uses_global, WORDS={"a": "b"}),
-        lambda: defined(uses_global, WORDS={"a": "c"}),
-        lambda: defined("def window(view, n=1): return n + view"),
-        lambda: defined("def window(view, n=2): return n + view"),
-        lambda: defined("def window(view, n=2): return n - view"),
-        lambda: defined(method, X={"a", "b"}),
-        lambda: defined(method, X={"a", "c"}),
-        lambda: defined(method + "; window = window.move", X=1),
-        lambda: fingerprint(partial(column, role="mirror")),
-        lambda: fingerprint(partial(column, role="window")),
-    ]
-    assert len({make() for make in made * 2}) == len(made)
-
-
-@pytest.mark.parametrize("token", ["two words", "", None, "apple" * 50])
-def test_a_window_may_not_show_what_the_player_could_not(token, model, play):
-    with pytest.raises(UsageError, match="not a move that the player could make"):
-        play(model, window=lambda view: token, games=1)
 
 
 @pytest.mark.parametrize(
