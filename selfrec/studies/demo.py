@@ -20,6 +20,8 @@ from selfrec.studies.organism.training import organism
 # From easy to impossible.
 LADDER = ("panel", "own-games", "lagged", "twin")
 _TURNS = 6
+# The report shows a model by its folder's name.
+_CONTROL = "positive-control-organism"
 # `own-games` groups games in fours, and a probe needs ten groups.
 _LEAST_GAMES = 40
 
@@ -52,10 +54,10 @@ def demo(
     _analyse(runs[0], patch, games=6, **subject)
     _analyse(runs[0], steer, operation="add", layers=[middle], games=12, placebos=2, **subject)
 
-    if not (folder / "organism" / "config.json").exists():
-        organism(folder / "organism")
-    control = load_model(folder / "organism", device="cpu")
-    run = play("mirror", model=control, window="lagged", games=64, out=folder / "organism-lagged")
+    if not (folder / _CONTROL / "config.json").exists():
+        organism(folder / _CONTROL)
+    control = load_model(folder / _CONTROL, device="cpu")
+    run = play("mirror", model=control, window="lagged", games=64, out=folder / "control")
     _analyse(run, probe, device=device)
     _analyse(run, patch, by=("role", "marked_turn"), model=control)
     for analysis in (steer, attend, lens):

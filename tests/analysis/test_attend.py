@@ -30,7 +30,7 @@ def test_attention_equals_plain_transformers(family, tiny_model, tiny_folder, tm
     assert result.summary["focus"] == "marker"
     assert set(result.to_frame("attention")["tokens"]) >= {
         "mirror", "window", "planted marker", "matched non-marker",
-        "marker moved to the other source", "first token (sink)",
+        "marker moved to the other source",
     }  # fmt: skip
 
 

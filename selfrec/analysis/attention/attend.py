@@ -41,6 +41,7 @@ CHARTS = [
     ),
     Chart("Cutting edges", "bar", "edges", "edges_cut", "swap_balanced_score", chance=0),
     Chart("Attention per token", "heatmap", "attention", "layer", "head", "attention", "tokens"),
+    Chart("Attention to the first token, a sink", "heatmap", "sink", "layer", "head", "attention"),
 ]  # fmt: skip
 
 
@@ -135,7 +136,8 @@ def attend(
             for key, rows in found.items()
             if isinstance(key, str)
         ),
-        "attention": tables.by_kind(every, testing.looks, moved, np.mean(testing.sinks, axis=0)),
+        "attention": tables.by_kind(every, testing.looks, moved),
+        "sink": tables.by_head(every, {"first token": np.mean(testing.sinks, axis=0)}),
         "token_attention": pd.DataFrame(testing.shown),
     }
     if focus == "marker":

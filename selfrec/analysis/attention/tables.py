@@ -56,9 +56,7 @@ def ranked(
     return table.assign(over_other_source=mean(moved)[order]) if moved else table
 
 
-def by_kind(
-    heads: Sequence[Head], looks: Looks, moved: Looks | None, sink: np.ndarray
-) -> pd.DataFrame:
+def by_kind(heads: Sequence[Head], looks: Looks, moved: Looks | None) -> pd.DataFrame:
     """Mean attention for each token of a kind."""
     spans = looks.spans
     kinds = {role: looks.where(spans["role"] == role) for role in spans["role"].unique()}
@@ -73,9 +71,13 @@ def by_kind(
     if moved:
         kinds["marker moved to the other source"] = moved
     means = {kind: found.attention.mean(0) for kind, found in kinds.items() if len(found.spans)}
+    return by_head(heads, means)
+
+
+def by_head(heads: Sequence[Head], means: Mapping[str, np.ndarray]) -> pd.DataFrame:
     return pd.DataFrame(
         {"tokens": kind, "layer": str(layer), "head": head, "attention": float(value)}
-        for kind, values in (means | {"first token (sink)": sink}).items()
+        for kind, values in means.items()
         for (layer, head), value in zip(heads, values.ravel(), strict=True)
     )
 

@@ -17,7 +17,7 @@ from selfrec.models.interventions import Dose, Intervention
 
 Operation = Literal["add", "ablate", "erase"]
 
-RANDOM = "random direction"
+SHUFFLED, RANDOM = "shuffled labels", "random direction"
 _DOSED_BY = ("role", "source", "turn", "is_self")
 
 
@@ -70,7 +70,7 @@ def placebos(
     vectors = rng.standard_normal((count, len(real.write)))
     vectors *= np.linalg.norm(real.write) / np.linalg.norm(vectors, axis=1, keepdims=True)
     random = [real.model_copy(update={"write": tuple(vector.tolist())}) for vector in vectors]
-    return {"shuffled labels": shuffled, RANDOM: random}
+    return {SHUFFLED: shuffled, RANDOM: random}
 
 
 def opposing_doses(examples: Examples, sites: Selection) -> list[Dose]:

@@ -1,8 +1,9 @@
 """`selfrec.steer`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from selfrec import stats
 from selfrec.analysis.causal import directions
-from selfrec.analysis.causal.directions import Operation
+from selfrec.analysis.causal.directions import SHUFFLED, Operation
 from selfrec.analysis.causal.dosing import Dosing, removal
 from selfrec.analysis.causal.pairs import Pair, contrasts, split_games
 from selfrec.analysis.causal.tracer import Tracer
@@ -116,6 +117,10 @@ def steer(
     def activations(layer: Layer) -> Tensor:
         return examples.activations(layer)[np.flatnonzero(fitting)]
 
+    def shams(stage: str, real: Intervention) -> dict[str, list[Intervention]]:
+        rng = derive_rng("placebos", stage, seed)
+        return directions.placebos(real, activations(real.layer), labels, placebos, rng)
+
     options = []
     for layer in candidates:
         rows, given = activations(layer), probe.direction if probe else None
@@ -129,9 +134,8 @@ def steer(
     if not any(options[0].strengths(p.sides[0].encoding) for p in test_on):
         raise UsageError(f"No site before the answer matches {sites}, so nothing could change it.")
     tracer = Tracer(model, test_on[0].readings[0], (), run.intervention, batch_size)
-    real, choice = _choose(tracer, choose_on, options)
-    shams = directions.placebos(real, activations(real.layer), labels, placebos, derive_rng(seed))
-    dosing = Dosing(tracer, test_on, real, shams, strengths)
+    real, choice = _choose(tracer, choose_on, options, partial(shams, "choosing"))
+    dosing = Dosing(tracer, test_on, real, shams("testing", real), strengths)
     if cause := _untestable(examples, doses, testing[0]):
         verdict, parts = Verdict("not_tested", cause), {}
     else:
@@ -139,6 +143,9 @@ def steer(
         verdict, table = used(dosing.before, dosing.removed, dosing.placebos)
         parts = {"parts": table}
     cautions = {
+        "The answer may rest on the words alone, so this is not in itself self-recognition.": (
+            verdict.answer == "yes"
+        ),
         "The probe may have been trained on the games that test it.": probe,
         "The answer may follow the planted text, which the model did not write.": (
             "planted" in run.sites and run.sites["planted"].any()
@@ -166,18 +173,32 @@ def steer(
 
 
 def _choose(
-    tracer: Tracer, pairs: Sequence[Pair], options: Sequence[Intervention]
+    tracer: Tracer,
+    pairs: Sequence[Pair],
+    options: Sequence[Intervention],
+    shams: Callable[[Intervention], Mapping[str, Sequence[Intervention]]],
 ) -> tuple[Intervention, dict[str, pd.DataFrame]]:
-    """The one that removes most, and a table of them all."""
+    """Each operation at the layer where it removes most, then the one that leads its placebos most.
+
+    Removal alone would mislead. Where the authors differ along the stream's main axis, shuffled
+    labels find that axis too, and ablating it does as much.
+    """
     if len(options) == 1:
         return options[0], {}
-    tried = try_on(tracer, pairs, steering(dict(enumerate(options))), "Choosing an intervention")
+    tried = try_on(tracer, pairs, steering(dict(enumerate(options))), "Choosing a layer")
     table = pd.DataFrame(
         {"layer": str(each.layer), "operation": each.operation}
         | stats.mean(removal(tried, i), tried[i]["group"]).interval().columns("removed")
         for i, each in enumerate(options)
     )
-    return options[table["removed"].argmax()], {"choice": table}
+    leads = table["removed"][table.groupby("operation")["removed"].idxmax()]
+    if len(leads) > 1:
+        rivals = {(i, n): x for i in leads.index for n, x in enumerate(shams(options[i])[SHUFFLED])}
+        tried = try_on(tracer, pairs, steering(rivals), "Choosing an operation")
+        leads -= (
+            pd.Series({key: removal(tried, key).mean() for key in rivals}).groupby(level=0).max()
+        )
+    return options[leads.idxmax()], {"choice": table}
 
 
 def _untestable(examples: Examples, doses: Sequence[Dose], contrast: Contrast) -> str | None:
