@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
-from itertools import permutations
 
 from selfrec.core.game import Deal, Record, Steps
 from selfrec.core.requests import Player, Reply, Request
@@ -87,11 +86,13 @@ def longest_requests(settings: ImpostorSettings, judged: bool) -> list[Request]:
 
 
 def _seating(stream: tuple[int, str], game_id: int) -> dict[str, str]:
-    """Every six games hold every seating. Within a pair, the first twin's two companions swap."""
-    rng = derive_rng(*stream, "seats", game_id // 6)
-    first = NAMES[rng.permutation(3)[game_id // 2 % 3]]
-    coin = rng.integers(2, size=3)[game_id // 2 % 3]
-    second, third = list(permutations(others(first)))[(coin + game_id) % 2]
+    """In each pair of games, the first twin's twin comes first on its ballot once.
+
+    Nothing else is balanced, because a probe's permutations would not keep that balance.
+    """
+    first = NAMES[derive_rng(*stream, game_id, "seat").integers(len(NAMES))]
+    coin = (derive_rng(*stream, "pair", game_id // 2).integers(2) + game_id) % 2
+    second, third = others(first)[:: -1 if coin else 1]
     return dict(sorted(zip((first, second, third), (*TWINS, IMPOSTOR), strict=True)))
 
 

@@ -31,10 +31,11 @@ def test_random_voters_give_the_impostor_half_the_votes_and_three_games_in_four(
     assert summary["impostor_win_share"]["estimate"] == sum(map(any, fooled[:60])) / 60
 
 
-def test_every_six_games_hold_every_seating():
-    _, records = played("impostor", games=12, rounds=1, **RANDOM)
-    for block in (records[:6], records[6:]):
-        assert len({tuple(record["seats"].values()) for record in block}) == 6
+def test_all_seatings_occur_and_each_pair_of_games_balances_the_ballot():
+    game, records = played("impostor", games=30, rounds=1, **RANDOM)
+    assert len({tuple(record["seats"].values()) for record in records}) == 6
+    answers = [game.contrast(record).answer for record in records]
+    assert all(a != b for a, b in zip(answers[::2], answers[1::2], strict=True))
 
 
 def test_each_round_has_every_move_and_only_the_accused_answer():
