@@ -143,13 +143,14 @@ class Sheet:
         givers = [e.player for e in past.entries if canonical(e.answer) == canonical(entry.answer)]
         same_answer = viewer in givers and len(givers) > 1
         # After a free reply's own reasoning, its own answer would be likely for that reason alone.
-        guided = viewer in self.settings.guided_players
+        # Leading punctuation can merge with the token before it, and so cannot be scored alone.
+        scored = viewer in self.settings.guided_players and entry.answer[:1].isalnum()
         label = replace(
             self._label("own" if is_own else "other", past.number, viewer, now, same_answer),
             source=place,
             author=self.players.get(seat(entry.player), ""),
             is_self=is_own,
-            origin=Origin(_name(viewer, past), entry.answer) if guided else None,
+            origin=Origin(_name(viewer, past), entry.answer) if scored else None,
         )
         return Span(entry.answer, label)
 

@@ -183,3 +183,11 @@ def test_the_contrast_swaps_own_and_other_and_is_read_on_the_next_answer():
 def test_bad_settings_are_named(settings, fault):
     with pytest.raises(selfrec.UsageError, match=fault):
         played("categories", **{"model": "scripted:first"} | settings)
+
+
+def test_an_answer_of_punctuation_alone_is_captured(model, tmp_path):
+    marks = "\"'()*,.:;<"
+    players = [model, Puppet(lambda request: "{" + marks[request.end.turn - 1] + "}")]
+    settings = {"info": "open", "rounds": len(marks), "max_tokens": 1, "layers": 0}
+    run = selfrec.play("categories", model=players, out=tmp_path, **settings)
+    assert run.sites.query("role == 'other'")["span_id"].nunique() == len(marks) - 1
