@@ -203,10 +203,10 @@ def games_at_once(engine: Engine, tokens: int) -> int:
 
 
 def memory_budget(device: torch.device) -> int:
-    """Bytes that keys and values may take: a quarter of what is free, up to 1 GiB on a CPU."""
+    """Bytes that keys and values may take: a quarter of what is free, up to 4 GiB on a CPU."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 4
-    return min(psutil.virtual_memory().available // 4, 2**30)
+    return min(psutil.virtual_memory().available // 4, 2**32)
 
 
 @torch.no_grad()

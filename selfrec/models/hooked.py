@@ -139,7 +139,10 @@ class HookedPlayer(Player):
     def continuation(self, text: str) -> list[int]:
         """The ids of text that follows a reply prefix."""
         chat = self.model.chat
-        return chat.encode_text("a:" + chat.defuse(text))[len(chat.encode_text("a:")) :]
+        lead, whole = chat.encode_text("a:"), chat.encode_text("a:" + chat.defuse(text))
+        # Text that merges with the colon, as ")" may, could only have been written apart from it.
+        merges = whole[: len(lead)] != lead
+        return chat.encode_text(chat.defuse(text)) if merges else whole[len(lead) :]
 
 
 def tail_log_prob(reading: Reading, first: torch.Tensor, tail: Sequence[int]) -> Decoding:
