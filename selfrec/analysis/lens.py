@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -42,7 +41,7 @@ def lens(
     model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     sites = _answer_sites(run, model)
     options = torch.tensor(sites["options"].tolist())
-    rows = []
+    rows, lasts = [], []
     for layer in progress("Logit lens", chosen):
         streams = run.activations(layer)[sites["row"].tolist()].split(_ROWS_AT_ONCE)
         logits = torch.cat(
@@ -52,17 +51,22 @@ def lens(
             ]
         )
         read = sites.assign(difference=(logits[:, 0] - logits[:, 1]).numpy())
-        for turn, games in read.groupby("turn"):
-            area = stats.auc(games["difference"], games["answer"] == 0, games["group_id"])
-            first, second = (games["difference"][games["answer"] == i].mean() for i in (0, 1))
-            rows.append(
-                {"layer": str(layer), "turn": turn, **area.interval((0, 1)).columns("auc")}
-                | {"toward_truth": (first - second) / 2, "bias": (first + second) / 2}
-            )
-    table = pd.DataFrame(rows)
-    last = table[table["turn"] == np.max(table["turn"])].reset_index(drop=True)
+        rows += [
+            {"layer": str(layer), "turn": t, **_read(games)} for t, games in read.groupby("turn")
+        ]
+        lasts.append(
+            {"layer": str(layer), **_read(read.loc[read.groupby("view")["turn"].idxmax()])}
+        )
+    table, last = pd.DataFrame(rows), pd.DataFrame(lasts)
     result = Result(name="lens", tables={"lens": table, "last_turn": last}, charts=[CHART])
     return run.conclude(result, save=save)
+
+
+def _read(games: pd.DataFrame) -> dict[str, float]:
+    area = stats.auc(games["difference"], games["answer"] == 0, games["group_id"])
+    first, second = (games["difference"][games["answer"] == i].mean() for i in (0, 1))
+    halves = {"toward_truth": (first - second) / 2, "bias": (first + second) / 2}
+    return area.interval((0, 1)).columns("auc") | halves
 
 
 def _answer_sites(run: Run, model: HookedModel) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def demo(
         runs.append(run)
     middle = runs[0].layers[len(runs[0].layers) // 3]
     _analyse(runs[0], patch, games=6, **subject)
-    _analyse(runs[0], steer, operation="add", layers=[middle], games=12, placebos=2, **subject)
+    _analyse(runs[0], steer, operation="add", layers=[middle], games=12, strengths=[1], **subject)
 
     if not (folder / _CONTROL / "config.json").exists():
         organism(folder / _CONTROL)

@@ -54,7 +54,7 @@ def doctor(
     for name, check, use in checks:
         try:
             rows.append({"check": name, "ok": True, "detail": check(subject)})
-        except UsageError as fault:
+        except (UsageError, RuntimeError) as fault:
             rows.append({"check": name, "ok": False, "detail": f"{fault} This rules out {use}."})
     return Result(
         name="doctor",

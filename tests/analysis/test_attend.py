@@ -64,7 +64,7 @@ def test_a_control_is_the_nearest_unused_non_marker_of_the_same_source():
          (False, 1, 14, 1, 5), (False, 1, 11, 4, 5), (False, 1, 11, 1, 15), (False, 1, 90, 1, 5)],
         columns=columns,
     )  # fmt: skip
-    markers, controls = match_controls(Looks(spans.assign(side=0), np.arange(8)))
+    markers, controls = match_controls(Looks(spans.assign(side=0, positive=True), np.arange(8)))
     assert (markers.attention.tolist(), controls.attention.tolist()) == ([0, 1], [3, 4])
 
 
@@ -78,7 +78,12 @@ def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"heads": [(0, 4)]}, "pairs from"), ({"layers": [3]}, "no layer"), ({"top": 13}, "--top")],
+    [
+        ({"heads": [(0, 4)]}, "pairs from"),
+        ({"heads": (1, 0)}, "pairs from"),
+        ({"layers": [3]}, "no layer"),
+        ({"top": 13}, "--top"),
+    ],
 )
 def test_a_head_or_layer_out_of_range_gets_a_message(options, message, run, model):
     with pytest.raises(selfrec.UsageError, match=message):

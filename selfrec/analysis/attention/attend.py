@@ -89,7 +89,7 @@ def attend(
     model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     chosen = choose_layers(layers, model.layers[1:])
     every = tables.heads_of(chosen, model.bridge.cfg.n_heads)
-    if heads is not None and (not heads or not set(map(tuple, heads)) <= set(every)):
+    if heads is not None and not (heads and all(head in every for head in heads)):
         raise UsageError(f"`heads` must be (layer, head) pairs from {every[0]} to {every[-1]}.")
     require_range("--top", top := len(heads) if heads else top, 1, len(every))
     rank_on, test_on = (
@@ -140,6 +140,8 @@ def attend(
         "sink": tables.by_head(every, {"first token": np.mean(testing.sinks, axis=0)}),
         "token_attention": pd.DataFrame(testing.shown),
     }
+    if heads:
+        notes.append("The heads called top here are those that you chose, whatever their rank.")
     if focus == "marker":
         results["matching"] = tables.balance(testing.looks)
     summary = {"focus": focus, "top_heads": best[:top]}
@@ -150,7 +152,7 @@ def attend(
         "seed": seed,
     }
     result = Result(
-        name="attend",
+        name="attend-custom" if heads else "attend",
         tables=results,
         charts=CHARTS,
         summary=summary,

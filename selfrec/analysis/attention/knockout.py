@@ -4,7 +4,6 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 from torch import Tensor
 
 from selfrec import stats
@@ -61,8 +60,7 @@ def cut_edges(
 
 def outcome(games: pd.DataFrame) -> dict[str, float]:
     score = stats.mean(games["score"], games["group"]).interval()
-    rest = {"probability": expit(games["score"]).mean(), "accuracy": games["accuracy"].mean()}
-    return score.columns("swap_balanced_score") | rest
+    return score.columns("swap_balanced_score") | {"accuracy": games["accuracy"].mean()}
 
 
 def knockout_table(found: Mapping[Hashable, pd.DataFrame]) -> pd.DataFrame:

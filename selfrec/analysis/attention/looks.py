@@ -75,13 +75,13 @@ def look(
 
 
 def match_controls(looks: Looks) -> tuple[Looks, Looks]:
-    """Markers, and row for row a different non-marker of the same source that is most like each."""
+    """Markers, and row for row the likest unused non-marker of the same source and author."""
     looks = looks.where(looks.spans["side"] == 0)
     spans = looks.spans
     features = spans[MATCHED_ON].astype(float)
     features = (features / features.std().replace(0, 1)).fillna(0).to_numpy()
     chosen = [np.empty((2, 0), dtype=int)]
-    for rows in spans.groupby("source").indices.values():
+    for rows in spans.groupby(["source", "positive"]).indices.values():
         is_marker = spans["marker"].to_numpy(dtype=bool)[rows]
         markers, others = rows[is_marker], rows[~is_marker]
         first, second = linear_sum_assignment(cdist(features[markers], features[others]))

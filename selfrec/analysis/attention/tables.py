@@ -18,7 +18,7 @@ ByGame = Mapping[tuple[int, int], np.ndarray]
 def excess(looks: Looks, focus: str) -> ByGame:
     """Attention to markers over their controls', or to the positive class over the other's.
 
-    Each author is seen in both columns, so the second is matched on source and distance too.
+    Each author is seen as both sources, so the second is matched on source too.
     """
     if focus == "marker":
         markers, controls = match_controls(looks)

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from selfrec.analysis.probes.examples import Examples
 from selfrec.core.errors import UsageError
+from selfrec.core.game import Record
 from selfrec.core.layers import Layer
 from selfrec.core.selection import Selection, select
 from selfrec.models.interventions import Dose, Intervention
@@ -19,6 +21,19 @@ Operation = Literal["add", "ablate", "erase"]
 
 SHUFFLED, RANDOM = "shuffled labels", "random direction"
 _DOSED_BY = ("role", "source", "turn", "is_self")
+
+
+class Sample(NamedTuple):
+    activations: Tensor
+    labels: np.ndarray
+    groups: np.ndarray
+
+    @classmethod
+    def of(cls, examples: Examples, layer: Layer, games: Sequence[Record]) -> "Sample":
+        spans = examples.spans
+        rows = np.flatnonzero(examples.usable & spans["game_id"].isin(g["game_id"] for g in games))
+        groups = spans["group_id"].to_numpy()
+        return cls(examples.activations(layer)[rows], examples.labels[rows], groups[rows])
 
 
 def fit(
@@ -55,18 +70,27 @@ def fit(
     )
 
 
-def placebos(
-    real: Intervention,
-    activations: Tensor,
-    labels: np.ndarray,
-    count: int,
-    rng: np.random.Generator,
-) -> dict[str, list[Intervention]]:
-    """The same operation fitted to shuffled labels, and as large a change in a random direction."""
-    shuffled = [
-        fit(real.operation, real.layer, real.doses, activations, rng.permutation(labels))
-        for _ in range(count)
+def separation(real: Intervention, fitted: Sample, held_out: Sample) -> pd.Series:
+    """For each held-out group, how far its classes lie apart along the direction, in deviations."""
+    vector = torch.tensor(real.read or real.write)
+    known, unseen = ((sample.activations @ vector).numpy() for sample in (fitted, held_out))
+    sign = np.sign(known[fitted.labels].mean() - known[~fitted.labels].mean())
+    scores = pd.Series(sign * unseen / max(unseen.std(), 1e-30))
+    means = [
+        scores[side].groupby(held_out.groups[side]).mean()
+        for side in (held_out.labels, ~held_out.labels)
     ]
+    return (means[0] - means[1]).dropna()
+
+
+def placebos(
+    real: Intervention, sample: Sample, count: int, rng: np.random.Generator
+) -> dict[str, list[Intervention]]:
+    """The operation with half the groups' labels swapped, and as large a change at random."""
+    groups, shuffled = np.unique(sample.groups), []
+    for _ in range(count):
+        labels = sample.labels ^ np.isin(sample.groups, rng.permutation(groups)[::2])
+        shuffled.append(fit(real.operation, real.layer, real.doses, sample.activations, labels))
     vectors = rng.standard_normal((count, len(real.write)))
     vectors *= np.linalg.norm(real.write) / np.linalg.norm(vectors, axis=1, keepdims=True)
     random = [real.model_copy(update={"write": tuple(vector.tolist())}) for vector in vectors]

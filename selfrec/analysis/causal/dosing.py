@@ -1,6 +1,6 @@
 """One intervention on held-out games: its doses, and its placebos."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,8 @@ from selfrec import stats
 from selfrec.analysis.causal.directions import RANDOM
 from selfrec.analysis.causal.pairs import Pair
 from selfrec.analysis.causal.tracer import Tracer
-from selfrec.analysis.causal.trials import UNCHANGED, steering, try_on, unrelated
+from selfrec.analysis.causal.trials import UNCHANGED, steering, try_on, unrelated, unrelated_on_both
+from selfrec.core.messages import Contrast
 from selfrec.models.interventions import Intervention
 
 REAL = "fitted direction"
@@ -34,6 +35,7 @@ class Dosing:
         for kind, dosed in ((REAL, real), (RANDOM, placebos[RANDOM][0])):
             trials |= {(kind, 0, strength): dosed.scaled(strength) for strength in self.strengths}
         self.found = try_on(tracer, pairs, steering(trials), "Steering")
+        self.unrelated_score = np.nan
         self.before = self.found[UNCHANGED]
         self.removed = removal(self.found, (REAL, 0, 1.0))
         self.placebos = {
@@ -42,14 +44,19 @@ class Dosing:
         }
 
     def ask_unrelated_question(self) -> None:
-        """One more placebo: what that question loses. If its score is the larger, in proportion."""
+        """Two more placebos: what that question's score loses, and how far its answer is pushed."""
+        self.unrelated_score, lost = self._aside(unrelated)
+        own, other = abs(self.before["score"].mean()), abs(self.unrelated_score)
+        # A larger score has more to lose, so its loss counts in proportion.
+        self.placebos["unrelated question, harm"] = [lost * (own / other if other > own else 1)]
+        self.placebos["unrelated question, push"] = [self._aside(unrelated_on_both)[1]]
+
+    def _aside(self, asking: Callable[[Contrast], Contrast]) -> tuple[float, np.ndarray]:
         model, done = self.tracer.model, self.tracer.intervention
-        aside = [Pair.of(model, unrelated(pair.contrast), done) for pair in self.pairs]
+        aside = [Pair.of(model, asking(pair.contrast), done) for pair in self.pairs]
         asked = try_on(self.tracer, aside, steering({REAL: self.real}), "An unrelated question")
-        own, other = (abs(games["score"].mean()) for games in (self.before, asked[UNCHANGED]))
         lost = removal(asked, REAL)
-        scale = np.sign(lost.mean()) * (own / other if other > own else 1)
-        self.placebos["unrelated question"] = [lost * scale]
+        return asked[UNCHANGED]["score"].mean(), lost * np.sign(lost.mean())
 
     def doses_table(self) -> pd.DataFrame:
         rows = []

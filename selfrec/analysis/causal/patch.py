@@ -1,6 +1,6 @@
 """`selfrec.patch`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -34,10 +34,7 @@ _DEFAULT_LAYERS = 8
 _LARGEST = 8
 # Below this, a share of the score would be a share of noise.
 _LEAST_SCORE = 0.05
-_CAPTION = (
-    "How much of the swap-balanced score each patch removes, as a mean over games. "
-    "A patch of every site at one layer removes all of it."
-)
+_CAPTION = "How much of the swap-balanced score each patch removes, as a mean over games."
 
 
 def patch(
@@ -74,10 +71,16 @@ def patch(
         raise UsageError("--heads needs --component head.")
     if isinstance(metric, Probe):
         metric.require_model(run.manifest.reader_name, run.reader.revision)
+    if not (metric is None or callable(metric)) or not isinstance(sites or {}, Mapping):
+        raise UsageError("`metric` takes a probe or a function, and `sites` a dict of columns.")
     own = [contrasts] if isinstance(contrasts, Contrast) else contrasts
     chosen = pairs.contrasts(run, run.games, games) if own is None else list(own)
     if not chosen:
         raise UsageError("The list of contrasts is empty.")
+    if run.manifest.identity.interventions and {c.original.seat for c in chosen} != {
+        run.reader.seats[0]
+    }:
+        raise UsageError(f"A steered run can be patched in the view of {run.reader.seats[0]} only.")
     if sites is None and component == "head" and (end := chosen[0].original.end):
         sites = {"role": end.role}
     by = [by] if isinstance(by, str) else list(by)
@@ -111,7 +114,7 @@ def patch(
     found = sweep(partial(exact, tracer) if method == "exact" else estimate)
     each = pd.DataFrame(scores.values())
     score = stats.mean(each["score"], each["group"]).interval()
-    is_clear = abs(score.estimate) >= _LEAST_SCORE and not score.low <= 0 <= score.high
+    is_clear = abs(score.estimate) >= _LEAST_SCORE and (score.low > 0 or score.high < 0)
     effects = _summarise(found, is_clear)
     sizes = found.groupby("cell", sort=False)["effect"].mean().abs()
     top = set(sizes.nlargest(_LARGEST).index)
@@ -169,8 +172,15 @@ def _patches(
 ) -> Patches:
     select(pair.slots, {column: [] for column in by})  # Refuses an unknown column.
     named: dict[str, list[tuple[int, int]]] = {}
+    # Patching the answer position moves the answer whatever its turn, so it is kept apart.
+    answer = end.role if (end := pair.contrast.original.end) else None
     for slot in pair.slots[select(pair.slots, sites)].to_dict("records"):
-        parts = [f"{c} {slot[c]}".removeprefix("role ") for c in by if not pd.isna(slot[c])]
+        columns = by
+        if slot["role"] == answer:
+            if sites and "role" not in sites:
+                continue
+            columns = ["role"] if by and "role" not in by else by
+        parts = [f"{c} {slot[c]}".removeprefix("role ") for c in columns if not pd.isna(slot[c])]
         named.setdefault(", ".join(parts) or ("other" if by else "all"), []).extend(slot["aligned"])
     return {
         Cell(layer, head, site): list(dict.fromkeys(aligned))

@@ -49,7 +49,10 @@ def _answered(
         if metric is None:
             return torch.cat([side.margin(side.logits(part)) for part in hidden.split(64)])
         rows = (side.logits(row[None, :1])[0, 0] for row in hidden)
-        return torch.stack([torch.as_tensor(metric(row, contrast)).reshape(()) for row in rows])
+        scores = torch.stack([torch.as_tensor(metric(row, contrast)) for row in rows])
+        if scores.numel() != len(hidden):
+            raise UsageError("A metric must return one number.")
+        return scores.flatten()
 
     return Readout(side.answering, None, score)
 

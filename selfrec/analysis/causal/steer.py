@@ -7,13 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from selfrec import stats
 from selfrec.analysis.causal import directions
-from selfrec.analysis.causal.directions import SHUFFLED, Operation
+from selfrec.analysis.causal.directions import SHUFFLED, Operation, Sample
 from selfrec.analysis.causal.dosing import Dosing, removal
 from selfrec.analysis.causal.pairs import Pair, contrasts, split_games
 from selfrec.analysis.causal.tracer import Tracer
@@ -23,7 +21,7 @@ from selfrec.analysis.probes.examples import Examples, find_target, gather_spans
 from selfrec.analysis.probes.trained import Probe
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart, Verdict
-from selfrec.core.layers import Layer, LayerChoice, choose_layers, evenly_spaced
+from selfrec.core.layers import LayerChoice, choose_layers, evenly_spaced
 from selfrec.core.messages import Contrast
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import Selection
@@ -33,8 +31,10 @@ from selfrec.results import Result
 from selfrec.run import RunLike, open_run
 
 _DEFAULT_LAYERS = 6
+_PLACEBOS = 5
 # With fewer, no sign test can reach 0.05.
 _LEAST_GROUPS = 5
+_LEAST_UNRELATED_SCORE = 0.2
 
 CHARTS = [
     Chart(
@@ -68,7 +68,7 @@ def steer(
     layers: LayerChoice = None,
     probe: Probe | None = None,
     strengths: Sequence[float] = (-1, 0.5, 1, 2),
-    placebos: int = 5,
+    placebos: int = _PLACEBOS,
     games: int = 32,
     seed: int = 0,
     model: HookedModel | str | Path | None = None,
@@ -90,20 +90,20 @@ def steer(
     require_range("--games", games, 2 * _LEAST_GROUPS, math.inf)
     if not all(map(math.isfinite, strengths)):
         raise UsageError("--strengths must be finite numbers.")
+    operations = [operation] if operation else list(get_args(Operation))
     if probe:
         probe.require_model(run.manifest.reader_name, run.reader.revision)
         layers = [probe.layer] if layers is None else layers
+        if not (operations := [name for name in operations if name != "erase"]):
+            raise UsageError("Erasing fits a direction of its own, so it takes no --probe.")
     candidates = choose_layers(layers, run.reader.layers)
-    if layers is None and len(candidates) > _DEFAULT_LAYERS:
-        # After the last block, no site can affect a later position.
-        candidates = evenly_spaced(candidates, _DEFAULT_LAYERS + 1)[:-1]
+    contrasts(run, run.games, 1)  # Refuses a run with no answer to read.
     target = find_target(run, None)
     examples = gather_spans(run, target, probe.pooling if probe else "mean")
     if not examples.usable.any():
         verdict = Verdict("not_tested", target.untestable or "No usable sites are left.")
         return run.conclude(SteerResult(name="steer", verdicts={"used": verdict}), save=save)
     doses = directions.opposing_doses(examples, sites or {})
-
     first, second = split_games(run, seed)
     choosing, testing = (contrasts(run, half, games // 2) for half in (first, second))
     if (groups := len({contrast.group_id for contrast in testing})) < _LEAST_GROUPS:
@@ -111,23 +111,23 @@ def steer(
             f"Too few games to steer: {groups} independent groups are left to test on, and it "
             f"takes {_LEAST_GROUPS}. Play more --games."
         )
-    fitting = examples.usable & examples.spans["game_id"].isin([r["game_id"] for r in first]).values
-    labels = examples.labels[fitting]
 
-    def activations(layer: Layer) -> Tensor:
-        return examples.activations(layer)[np.flatnonzero(fitting)]
+    model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    if not (candidates := [layer for layer in candidates if layer != model.layers[-1]]):
+        raise UsageError("After the last block no site affects a later one. Use an earlier layer.")
+    if layers is None:
+        candidates = evenly_spaced(candidates, _DEFAULT_LAYERS)
+    fitting = {layer: Sample.of(examples, layer, first) for layer in candidates}
+    options = [
+        directions.fit(name, layer, doses, *sample[:2], probe.direction if probe else None)
+        for layer, sample in fitting.items()
+        for name in operations
+    ]
 
     def shams(stage: str, real: Intervention) -> dict[str, list[Intervention]]:
         rng = derive_rng("placebos", stage, seed)
-        return directions.placebos(real, activations(real.layer), labels, placebos, rng)
+        return directions.placebos(real, fitting[real.layer], placebos, rng)
 
-    options = []
-    for layer in candidates:
-        rows, given = activations(layer), probe.direction if probe else None
-        for name in [operation] if operation else get_args(Operation):
-            options.append(directions.fit(name, layer, doses, rows, labels, given))
-
-    model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     choose_on, test_on = (
         [Pair.of(model, c, run.intervention) for c in h] for h in (choosing, testing)
     )
@@ -140,9 +140,14 @@ def steer(
         verdict, parts = Verdict("not_tested", cause), {}
     else:
         dosing.ask_unrelated_question()
-        verdict, table = used(dosing.before, dosing.removed, dosing.placebos)
+        held_out = Sample.of(examples, real.layer, second)
+        apart = directions.separation(real, fitting[real.layer], held_out)
+        verdict, table = used(dosing.before, dosing.removed, dosing.placebos, apart)
         parts = {"parts": table}
     cautions = {
+        "The model cannot answer the unrelated question, so sparing it shows little.": (
+            verdict.answer == "yes" and dosing.unrelated_score < _LEAST_UNRELATED_SCORE
+        ),
         "The answer may rest on the words alone, so this is not in itself self-recognition.": (
             verdict.answer == "yes"
         ),
@@ -153,8 +158,8 @@ def steer(
     }
     summary = {"layer": real.layer, "operation": real.operation}
     result = SteerResult(
-        # Only the preset sites and direction give the run its verdict.
-        name="steer-custom" if sites or probe else "steer",
+        # Only the preset sites, direction and number of placebos give the run its verdict.
+        name="steer-custom" if sites or probe or placebos < _PLACEBOS else "steer",
         tables={
             "doses": dosing.doses_table(),
             "placebos": dosing.placebos_table(),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from selfrec import stats
 from selfrec.analysis.causal.edits import Edit, Steer
 from selfrec.analysis.causal.pairs import Pair, Side, balanced
 from selfrec.analysis.causal.tracer import Tracer, Variant
-from selfrec.core.messages import Contrast, Prompt, Span, user
+from selfrec.core.messages import Contrast, Prompt, Span, Transcript, user
 from selfrec.core.progress import progress
 from selfrec.core.prompts import fill
 from selfrec.models.interventions import Intervention
@@ -49,6 +50,8 @@ def try_on(
             "accuracy": (stats.correct(original.tolist()) + stats.correct((-other).tolist())) / 2,
             "damage": torch.stack([*map(_damage, pair.sides, logits)]).mean(0).tolist(),
         }
+        if len(pair.contrast.original.options) < 2:
+            measures["accuracy"] = np.full(len(rows), np.nan)  # There is no right answer.
         for i, games in enumerate(rows.values()):
             games.append(
                 {"group": pair.contrast.group_id, **{k: v[i] for k, v in measures.items()}}
@@ -58,18 +61,22 @@ def try_on(
 
 def unrelated(contrast: Contrast) -> Contrast:
     """The same game and options, under a question that has nothing to do with authorship."""
-    original = contrast.original
-
-    def asking(first: str, second: str) -> Prompt:
-        question = user(*fill(UNRELATED, first=Span(first.strip()), second=Span(second.strip())))
-        return Prompt((*original.prompt.messages, question), (UNRELATED_REPLY,))
-
-    options = tuple(f" {option.strip()}" for option in original.options)
-    asked, turned = (
-        replace(original, prompt=asking(*order), options=options)
-        for order in (options, options[::-1])
-    )
+    asked, turned = (_asking(contrast.original, step) for step in (1, -1))
     return replace(contrast, original=asked, counterfactual=turned, answer=0)
+
+
+def unrelated_on_both(contrast: Contrast) -> Contrast:
+    """That question after each side. Any score is a push that does not heed what is asked."""
+    original, other = (_asking(side, 1) for side in (contrast.original, contrast.counterfactual))
+    return replace(contrast, original=original, counterfactual=other)
+
+
+def _asking(transcript: Transcript, step: int) -> Transcript:
+    names = [option.strip() for option in transcript.options]
+    first, second = map(Span, names[::step])
+    question = user(*fill(UNRELATED, first=first, second=second))
+    prompt = Prompt((*transcript.prompt.messages, question), (UNRELATED_REPLY,))
+    return replace(transcript, prompt=prompt, options=tuple(f" {name}" for name in names))
 
 
 def steering(interventions: Mapping[Any, Intervention]) -> dict[Hashable, Trial]:

@@ -24,7 +24,10 @@ def follows(games: pd.DataFrame) -> tuple[stats.Interval, float]:
 
 
 def used(
-    before: pd.DataFrame, removed: np.ndarray, placebos: Mapping[str, Sequence[np.ndarray]]
+    before: pd.DataFrame,
+    removed: np.ndarray,
+    placebos: Mapping[str, Sequence[np.ndarray]],
+    apart: pd.Series,
 ) -> tuple[Verdict, pd.DataFrame]:
     """The verdict, and its parts. Every part must pass, so the largest p is the verdict's."""
     groups, scores = before["group"], before["score"].to_numpy()
@@ -34,6 +37,11 @@ def used(
         excesses[f"it beats the placebo: {kind}"] = [removed - placebo for placebo in each]
     follows_truth = chance.estimate >= LEAST_PROBABILITY and follows_p <= ALPHA
     parts = [("the answer follows the truth", chance, follows_p, follows_truth)]
+    # A direction fitted to noise beats five placebos one time in six, whatever the games say.
+    p = stats.sign_flip_p(apart)
+    parts.append(
+        ("its direction separates the authors", stats.mean(apart).interval(), p, p <= ALPHA)
+    )
     for name, each in excesses.items():
         p = max(stats.sign_flip_p(excess, groups) for excess in each)
         parts.append((name, stats.mean(min(each, key=np.mean), groups).interval(), p, p <= ALPHA))

@@ -1,8 +1,10 @@
 """Patching against plain `run_with_hooks` loops, and against what must hold exactly."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -114,6 +116,38 @@ def test_one_swapped_turn_leaves_earlier_turns_without_effect(run, model):
     effects = selfrec.patch(run, contrasts, by=["turn"], model=model).to_frame()
     largest = effects.groupby("site")["effect"].apply(lambda x: x.abs().max())
     assert largest["turn 1"] == 0 < largest["turn 2"]
+
+
+def test_the_answer_position_is_never_pooled_with_moves(run, model):
+    for sites, cells in ((None, {"turn 3", "guess"}), ({"turn": 3}, {"turn 3"})):
+        effects = selfrec.patch(run, by=["turn"], sites=sites, games=2, model=model).to_frame()
+        last = effects[effects["layer"] == "2"].groupby("site")["effect"].mean()
+        assert set(last.index) & {"turn 3", "guess"} == cells
+        assert last["turn 3"] == 0
+
+
+def test_bfloat16_patches_as_float32_does(run, model):
+    exact, rounded = (
+        selfrec.patch(run, games=2, **how).to_frame()["effect"]
+        for how in ({"model": model}, {"dtype": "bfloat16"})
+    )
+    assert 0 < (exact - rounded).abs().max() < 0.5 * exact.abs().max()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        selfrec.patch,
+        partial(selfrec.patch, method="attribution"),
+        selfrec.steer,
+        selfrec.attend,
+        selfrec.lens,
+    ],
+)
+def test_cuda_gives_the_cpus_results(analysis, run):
+    cpu, cuda = (analysis(run, device=device).to_frame() for device in ("cpu", "cuda"))
+    pd.testing.assert_frame_equal(cpu, cuda, atol=5e-3, rtol=0.05)
 
 
 def test_a_probe_reads_out_only_what_comes_before_it(run, model):

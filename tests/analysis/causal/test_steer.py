@@ -85,6 +85,9 @@ def test_steering_one_seat_changes_its_moves_and_not_its_twins(model, tmp_path):
     assert shown(plain, "window") == shown(steered, "window")
 
 
+APART = pd.Series(np.ones(16))
+
+
 def games(scores):
     return pd.DataFrame({"group": range(len(scores)), "score": scores})
 
@@ -102,13 +105,29 @@ def games(scores):
 def test_used_needs_every_part(score, left, placebo, answer):
     scores = score * np.random.default_rng(0).uniform(0.5, 1.5, 16)
     placebos = {"some": [0 * scores, placebo * scores]}
-    assert used(games(scores), (1 - left) * scores, placebos)[0].answer == answer
+    assert used(games(scores), (1 - left) * scores, placebos, APART)[0].answer == answer
+
+
+def test_a_direction_fitted_to_noise_rarely_earns_used():
+    """Even though the answer follows the truth, and the intervention removes all of its score."""
+    rng, scores, answers = np.random.default_rng(0), np.full(16, 3.0), []
+    labels, groups = np.arange(64) % 2 == 0, np.arange(64) // 4
+    for shift in [0] * 60 + [3]:
+        fitted, held_out = (
+            directions.Sample(torch.tensor(rows + shift * labels[:, None]).float(), labels, groups)
+            for rows in rng.standard_normal((2, 64, 8))
+        )
+        real = directions.fit("erase", 0, [Dose()], fitted.activations, labels)
+        apart = directions.separation(real, fitted, held_out)
+        answers.append(used(games(scores), scores, {"some": [0 * scores]}, apart)[0].answer)
+    assert answers[:-1].count("yes") <= 6
+    assert answers[-1] == "yes"
 
 
 def test_scores_of_pure_noise_rarely_earn_used():
     """Even though the intervention removes all of each score, and the placebos none."""
     draws = np.random.default_rng(0).normal(0, 3, (60, 8))
-    answers = [used(games(x), x, {"some": [0 * x]})[0].answer for x in draws]
+    answers = [used(games(x), x, {"some": [0 * x]}, APART)[0].answer for x in draws]
     assert answers.count("yes") <= 6
 
 
@@ -138,6 +157,7 @@ def test_a_run_that_was_steered_by_author_gives_no_verdict(model, tmp_path):
         ({"sites": {"turn": 9}}, "No site of this run matches"),
         ({"sites": {"role": "move"}}, "No site before the answer"),
         ({"sites": {"text": "a"}}, "chooses sites by role"),
+        ({"layers": [2]}, "After the last block"),
         ({"layers": [9]}, "no layer '9'"),
         ({"operation": "swap"}, "no operation 'swap'"),
         ({"games": 4}, "--games must be"),
