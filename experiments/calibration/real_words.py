@@ -37,7 +37,7 @@ def main(
     words = torch.cat([path[-1].residual for path in paths]).numpy()
     words = (words - words.mean(0)) / words.std(0)
 
-    rows, rng = [], np.random.default_rng(100)
+    rows, rng = [], np.random.default_rng(7)
     for _ in range(label_sets):
         trait = words @ rng.standard_normal(words.shape[1])
         positive = {"token_id": ids[trait > np.median(trait)].tolist()}

@@ -19,7 +19,7 @@ TwoModels = Annotated[list[str], Option("--model", help="A local model. Give two
 def demo(
     out: Folder = Path("activations/demo"),
     model: o.LocalModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    games: o.Games = 40,
+    games: o.Games = 32,
     device: o.Device = None,
     dtype: o.Dtype = "float32",
     batch_size: o.BatchSize = None,

@@ -18,19 +18,19 @@ from selfrec.runner.play import MAX_GAMES, play
 from selfrec.studies.organism.training import organism
 
 # From easy to impossible.
-LADDER = ("panel", "own-games", "lagged", "twin")
+LADDER = ("panel", "own-neutral", "lagged", "twin")
 _TURNS = 6
 # The report shows a model by its folder's name.
 _CONTROL = "positive-control-organism"
-# `own-games` groups games in fours, and a probe needs ten groups.
-_LEAST_GAMES = 40
+# Below this, `lagged` may leave a probe too few games.
+_LEAST_GAMES = 16
 
 
 def demo(
     out: str | Path = "activations/demo",
     *,
     model: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    games: int = 40,
+    games: int = 32,
     device: str | None = None,
     dtype: str = "float32",
     batch_size: int | None = None,
