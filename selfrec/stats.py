@@ -94,8 +94,8 @@ def sign_flip_p(values: ArrayLike, groups: ArrayLike | None = None) -> float:
     if np.allclose(np.abs(totals), abs(totals[0])):
         return float(stats.binom.sf((totals > 0).sum() - 1, len(totals), 0.5))
     rng = np.random.default_rng(0)
-    null = [totals @ (rng.integers(2, size=len(totals)) * 2 - 1) for _ in range(_SIGN_FLIPS)]
-    return permutation_p(totals.sum(), null)
+    signs = (rng.integers(2, size=(99, len(totals))) * 2 - 1 for _ in range(_SIGN_FLIPS // 99))
+    return permutation_p(totals.sum(), np.concatenate([block @ totals for block in signs]))
 
 
 def permutation_p(observed: float, null: ArrayLike) -> float:

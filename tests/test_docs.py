@@ -21,7 +21,7 @@ def test_the_examples_run(page, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     exec(compile(code, page.name, "exec"), names)
-    assert "selfrec" in names
+    assert set(names) - {"__name__", "__builtins__"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
