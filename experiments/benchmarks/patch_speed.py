@@ -1,62 +1,89 @@
-"""How much faster are the exact sweep and attribution than a loop of `run_with_hooks`?
+"""How much faster are exact sweeps and attribution than a loop of `run_with_hooks`?
 
-The sweep is every layer by every move and the guess of one 8-turn game, in both directions. The
-loop costs the same for every cell, so it is timed on a sample.
+Each sweep patches one 8-turn game in both directions. The loop costs the same for every cell, so it
+is timed on a sample, which also checks the sweep's values.
 """
 
-import random
 import resource
 import tempfile
 import time
+from functools import partial
+from typing import Any
 
+import pandas as pd
 import torch
 
 import selfrec
 from selfrec.cli import keep_freed_memory
 
 SAMPLE = 8
+SWEEPS: dict[str, dict[str, Any]] = {
+    "residual": {"sites": {"role": ["mirror", "window", "guess"]}, "by": ["role", "turn"]},
+    "head": {"sites": {"role": "guess"}, "by": ["role", "turn"]},
+}
 
-keep_freed_memory()
-model = selfrec.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-with tempfile.TemporaryDirectory() as folder:
-    run = selfrec.play("mirror", model=model, games=1, turns=8, out=folder)
-    sweep = {"sites": {"role": ["mirror", "window", "guess"]}, "by": ["role", "turn"]}
+
+def overwrite(tensor: torch.Tensor, hook: Any, cache: Any, at: tuple[Any, ...]) -> torch.Tensor:
+    tensor[at] = cache[hook.name][at]
+    return tensor
+
+
+@torch.no_grad()
+def plain_loop(
+    run: selfrec.Run, model: selfrec.HookedModel, cells: pd.DataFrame
+) -> tuple[float, float, float]:
+    """Seconds a cell, the largest difference from its effect, and the largest effect."""
+    contrast, sites = run.counterfactual(0), run.sites.query("transcript_id == '0/main'")
+    sides = [model.chat.encode_transcript(t) for t in (contrast.original, contrast.counterfactual)]
+    original, swapped = (torch.tensor([side.ids], device=model.device) for side in sides)
+    right, wrong = (sides[0].tails[i][0] for i in (contrast.answer, 1 - contrast.answer))
+    hook = "blocks.{}.attn.hook_z" if "head" in cells else "blocks.{}.hook_out"
+    clean = model.bridge(original)[0, -1]
+    names = [hook.format(layer) for layer in cells["layer"]]
+    _, cache = model.bridge.run_with_cache(swapped, names_filter=names)
+
+    errors, start = [], time.perf_counter()
+    for name, cell in zip(names, cells.to_dict("records"), strict=True):
+        role, turn = cell["site"].split(", turn ")
+        (position,) = sites["position"][(sites["role"] == role) & (sites["turn"] == int(turn))]
+        at = (0, position, cell["head"]) if "head" in cell else (0, position)
+        hooks = [(name, partial(overwrite, cache=cache, at=at))]
+        change = clean - model.bridge.run_with_hooks(original, fwd_hooks=hooks)[0, -1]
+        errors.append(abs(float(change[right] - change[wrong]) / 2 - cell["effect"]))
+    return (time.perf_counter() - start) / len(cells), max(errors), cells["effect"].abs().max()
+
+
+def measure(run: selfrec.Run, model: selfrec.HookedModel, component: str) -> dict[str, Any]:
+    sweep = partial(selfrec.patch, run, component=component, layers="all", model=model)
     seconds, results = {}, {}
     for method in ("exact", "attribution"):
         start = time.perf_counter()
-        results[method] = selfrec.patch(run, method=method, layers="all", model=model, **sweep)
+        results[method] = sweep(method=method, **SWEEPS[component])
         seconds[method] = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    sites = run.sites[run.sites["transcript_id"] == "0/main"]
-    contrast = run.counterfactual(0)
+    effects = results["exact"].to_frame()
+    cells = effects.query("direction == 'into the original' and layer != 'embed'")
+    each, error, largest = plain_loop(run, model, cells.sample(SAMPLE, random_state=0))
+    loop = each * len(effects)
+    return {
+        "patches": len(effects),
+        "loop, s": loop,
+        **{f"{method}, s": taken for method, taken in seconds.items()},
+        **{f"loop / {method}": loop / taken for method, taken in seconds.items()},
+        "largest difference from the loop": error,
+        "largest effect among those": largest,
+        "attribution's correlation": results["attribution"].summary["agreement"]["correlation"],
+        "peak GiB so far": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
 
-effects = results["exact"].to_frame()
-encodings = [model.chat.encode_transcript(t) for t in (contrast.original, contrast.counterfactual)]
-original, swapped = (torch.tensor([encoding.ids], device=model.device) for encoding in encodings)
-right, wrong = (encodings[0].tails[i][0] for i in (contrast.answer, 1 - contrast.answer))
-cells = effects[(effects["direction"] == "into the original") & (effects["layer"] != "embed")]
-errors = []
-with torch.no_grad():
-    clean = model.bridge(original)[0, -1]
-    _, cache = model.bridge.run_with_cache(
-        swapped, names_filter=lambda n: n.endswith("hook_out") and n.count(".") == 2
-    )
-    start = time.perf_counter()
-    for cell in random.Random(0).sample(cells.to_dict("records"), SAMPLE):
-        role, turn = cell["site"].split(", turn ")
-        (position,) = sites["position"][(sites["role"] == role) & (sites["turn"] == int(turn))]
 
-        def overwrite(stream: torch.Tensor, hook: object, at: int = position) -> torch.Tensor:
-            stream[:, at] = cache[hook.name][:, at]
-            return stream
+def main() -> None:
+    keep_freed_memory()
+    model = selfrec.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with tempfile.TemporaryDirectory() as folder:
+        run = selfrec.play("mirror", model=model, games=1, turns=8, out=folder)
+        table = pd.DataFrame({component: measure(run, model, component) for component in SWEEPS})
+    print(table.to_string(float_format="{:.4g}".format))
 
-        hooks = [(f"blocks.{cell['layer']}.hook_out", overwrite)]
-        change = clean - model.bridge.run_with_hooks(original, fwd_hooks=hooks)[0, -1]
-        errors.append(abs(float(change[right] - change[wrong]) / 2 - cell["effect"]))
-loop = (time.perf_counter() - start) / SAMPLE * len(effects)
 
-print(f"{len(effects)} patches of {original.shape[1]} tokens. The loop would take {loop:.0f} s.")
-for method, taken in seconds.items():
-    print(f"{method}: {taken:.1f} s, {loop / taken:.1f} times faster")
-print(f"Largest difference from the loop: {max(errors):.1e}. Peak memory: {peak:.1f} GiB.")
-print("Attribution against exact:", results["attribution"].summary["agreement"])
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """Keys and values kept once for each token, and the forward pass that reads and extends them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -144,7 +145,7 @@ def forward(model: HookedModel, pool: KVPool, rows: Sequence[Row]) -> torch.Tens
         positions[i, : len(row.ids)] = np.arange(len(row.ids)) + len(row.past)
     table = torch.from_numpy(slots).to(model.device)
     pool.linears = pool.linears or PackedLinears(model.bridge)
-    with pool.linears.in_place():
+    with pool.linears.in_place(ids.size):
         return final_hidden(
             model,
             torch.from_numpy(ids).to(model.device),
@@ -169,14 +170,16 @@ def batches(model: HookedModel, rows: Sequence[R], size: int) -> Iterator[list[R
     """Groups of rows of like length, each small enough for one pass."""
     kind = "cpu" if model.device.type == "cpu" else "other"
     rows = sorted(rows, key=lambda row: -len(row.ids))
+    as_long = Counter(len(row.ids) for row in rows)
     start = 0
     while start < len(rows):
-        width, end, past = len(rows[start].ids), start + 1, len(rows[start].past)
+        width, end, past, padding = len(rows[start].ids), start + 1, len(rows[start].past), 0
         while end < min(len(rows), start + size):
-            past = max(past, len(rows[end].past))
+            past, length = max(past, len(rows[end].past)), len(rows[end].ids)
+            # Taking only some rows of a length would add padding and spare no pass.
+            if length < len(rows[end - 1].ids):
+                padding += (width - length) * as_long[length]
             tokens = (end - start + 1) * width
-            # The rows to come are no longer than this one, so each would be padded as much.
-            padding = (width - len(rows[end].ids)) * (min(len(rows), start + size) - end)
             crowded = tokens > _MAX_TOKENS[kind] or tokens * (past + width) > _MAX_SCORES
             crowded |= (end - start + 1) * (past + width) > _MAX_KEYS[kind]
             if crowded or padding > _PASS_COST[kind] or past + width > model.context:

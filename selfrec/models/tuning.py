@@ -4,6 +4,7 @@ Outside these context managers the bridge is as TransformerLens made it.
 """
 
 import copy
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,9 @@ _FUSED = "selfrec_fused"
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 # Below this, the call costs more than it saves.
 _LEAST_ONEDNN_WEIGHTS = 2**16
+# Packed weights spare a copy at each call. With many rows that counts for little, and oneDNN then
+# beats PyTorch's own kernel only with AVX-512.
+_MOST_ONEDNN_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 256
 _PARTS: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
 
 
@@ -83,9 +87,9 @@ class PackedLinears:
         }
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def in_place(self, rows: int) -> Iterator[None]:
         with ExitStack() as stack:
-            for linear, forward in self.forwards.items():
+            for linear, forward in self.forwards.items() if rows <= _MOST_ONEDNN_ROWS else ():
                 stack.enter_context(replaced(linear, "forward", forward))
             yield
 

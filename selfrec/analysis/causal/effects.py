@@ -1,6 +1,6 @@
-"""The effect of patching each cell of a sweep in one pair: exactly, or to first order."""
+"""The effect of patching each cell of a sweep: exactly, or to first order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from selfrec.analysis.causal.edits import Component, Overwrite, head_columns, hook_name
 from selfrec.analysis.causal.pairs import Pair, Side, balanced
 from selfrec.analysis.causal.readouts import Readout
-from selfrec.analysis.causal.tracer import Tracer, Variant, shared_length
+from selfrec.analysis.causal.tracer import Trace, Tracer, Variant, shared_length
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.models.interventions import Intervention
@@ -33,38 +33,45 @@ Effects = tuple[float, np.ndarray]
 """The pair's swap-balanced score, and `[cell, side]`: how much of it patching that side removes."""
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """What to patch in one pair, and how to read each side."""
+
+    pair: Pair
+    readouts: Sequence[Readout]
+    component: Component
+    patches: Patches
+
+
 @torch.no_grad()
-def exact(
-    tracer: Tracer, pair: Pair, readouts: Sequence[Readout], component: Component, patches: Patches
-) -> Effects:
-    heads, shared = tracer.model.bridge.cfg.n_heads, shared_length(*pair.readings)
-    with tracer.traces(pair.readings) as traces:
-        variants = []
-        for side, readout in enumerate(readouts):
-            variants.append(Variant(traces[side], [], readout.positions, readout.layer))
-            for cell, aligned in patches.items():
-                # Within the shared opening a token would only be given its own value.
-                moved = [both for both in aligned if both[0] != both[1] or both[0] >= shared]
-                into, origin = ([both[i] for both in moved] for i in (side, 1 - side))
-                values = traces[1 - side].kept[hook_name(component, cell.layer)][origin]
-                columns = None if cell.head is None else head_columns(cell.head, heads, values)
-                edit = Overwrite(component, cell.layer, into, values, columns)
-                variants.append(Variant(traces[side], [edit], readout.positions, readout.layer))
-        read = tracer.rerun(variants)
-    original = readouts[0].score(torch.stack(read[: len(read) // 2]))
-    other = readouts[1].score(torch.stack(read[len(read) // 2 :]))
+def exact(tracer: Tracer, sweep: Sweep) -> Effects:
+    with tracer.traces(sweep.pair.readings) as traces:
+        read = tracer.rerun(list(_variants(sweep, traces)))
+    original = sweep.readouts[0].score(torch.stack(read[: len(read) // 2]))
+    other = sweep.readouts[1].score(torch.stack(read[len(read) // 2 :]))
     removed = balanced(original[0], original[1:]), balanced(other[1:], other[0])
     return float(balanced(original[0], other[0])), np.stack(removed, axis=1)
 
 
-def attributed(
-    done: Intervention | None,
-    pair: Pair,
-    readouts: Sequence[Readout],
-    component: Component,
-    patches: Patches,
-) -> Effects:
+def _variants(sweep: Sweep, traces: Sequence[Trace]) -> Iterator[Variant]:
+    """Each side as it is, and then with each patch."""
+    heads = sweep.pair.sides[0].model.bridge.cfg.n_heads
+    shared = shared_length(*sweep.pair.readings)
+    for side, readout in enumerate(sweep.readouts):
+        yield Variant(traces[side], [], readout.positions, readout.layer)
+        for cell, aligned in sweep.patches.items():
+            # Within the shared opening a token would only be given its own value.
+            moved = [both for both in aligned if both[0] != both[1] or both[0] >= shared]
+            into, origin = ([both[i] for both in moved] for i in (side, 1 - side))
+            values = traces[1 - side].kept[hook_name(sweep.component, cell.layer)][origin]
+            columns = None if cell.head is None else head_columns(cell.head, heads, values)
+            edit = Overwrite(sweep.component, cell.layer, into, values, columns)
+            yield Variant(traces[side], [edit], readout.positions, readout.layer)
+
+
+def attributed(done: Intervention | None, sweep: Sweep) -> Effects:
     """The gradient times the change: one backward pass for each side, however many cells."""
+    pair, readouts, component, patches = sweep.pair, sweep.readouts, sweep.component, sweep.patches
     names = list(dict.fromkeys(hook_name(component, cell.layer) for cell in patches))
     passes = [_gradients(*side, names, done) for side in zip(pair.sides, readouts, strict=True)]
     scores, all_values, all_slopes = zip(*passes, strict=True)

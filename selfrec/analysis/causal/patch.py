@@ -1,7 +1,7 @@
 """`selfrec.patch`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
@@ -12,7 +12,7 @@ import pandas as pd
 from selfrec import stats
 from selfrec.analysis.causal import pairs
 from selfrec.analysis.causal.edits import Component, hook_name
-from selfrec.analysis.causal.effects import Cell, Effects, Patches, attributed, exact
+from selfrec.analysis.causal.effects import Cell, Effects, Patches, Sweep, attributed, exact
 from selfrec.analysis.causal.pairs import Pair
 from selfrec.analysis.causal.readouts import Metric, metric_name, readouts
 from selfrec.analysis.causal.tracer import Tracer
@@ -88,31 +88,22 @@ def patch(
     model = run.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     units = _units(model, component, method, layers, heads)
     every = [Pair.of(model, contrast, run.intervention) for contrast in chosen]
-    work = [(pair, found) for pair in every if (found := _patches(pair, units, sites or {}, by))]
-    if not work:
+    sweeps = [
+        Sweep(pair, readouts(run, pair, metric), component, patches)
+        for pair in every
+        if (patches := _patches(pair, units, sites or {}, by))
+    ]
+    if not sweeps:
         roles = ", ".join(dict.fromkeys(role for p in every for role in p.slots["role"]))
         raise UsageError(f"No site of these games matches {sites}. Their roles are: {roles}.")
 
-    def sweep(effects: Callable[..., Effects], cells: set[Cell] | None = None) -> pd.DataFrame:
-        rows = []
-        for pair, patches in progress("Patching", work):
-            patches = {c: aligned for c, aligned in patches.items() if cells is None or c in cells}
-            score, found = effects(pair, readouts(run, pair, metric), component, patches)
-            game = {"group": pair.contrast.group_id, "score": score}
-            rows += [
-                {**game, "cell": cell, "direction": direction, "effect": effect}
-                for cell, both in zip(patches, found, strict=True)
-                for direction, effect in zip(DIRECTIONS, both, strict=True)
-            ]
-            scores[id(pair)] = game
-        return pd.DataFrame(rows)
-
-    scores: dict[int, dict[str, float]] = {}
     keep = [hook_name(component, layer) for layer, _ in units]
-    tracer = Tracer(model, work[0][0].readings[0], keep, run.intervention, batch_size)
-    estimate = partial(attributed, run.intervention)
-    found = sweep(partial(exact, tracer) if method == "exact" else estimate)
-    each = pd.DataFrame(scores.values())
+    tracer = Tracer(model, sweeps[0].pair.readings[0], keep, run.intervention, batch_size)
+    exactly = partial(exact, tracer)
+    found = _measure(
+        sweeps, exactly if method == "exact" else partial(attributed, run.intervention)
+    )
+    each = found.drop_duplicates("pair")
     score = stats.mean(each["score"], each["group"]).interval()
     is_clear = abs(score.estimate) >= _LEAST_SCORE and (score.low > 0 or score.high < 0)
     effects = _summarise(found, is_clear)
@@ -124,7 +115,11 @@ def patch(
     summary = {"metric": named, "score": asdict(score)}
     notes = [] if is_clear else ["The score is not clearly off zero, so effects are given raw."]
     if method == "attribution":
-        confirmed = _summarise(sweep(partial(exact, tracer), top), False)
+        again = [
+            replace(sweep, patches={cell: at for cell, at in sweep.patches.items() if cell in top})
+            for sweep in sweeps
+        ]
+        confirmed = _summarise(_measure(again, exactly), False)
         confirmed = confirmed[["cell", "direction", "effect"]].rename(columns={"effect": "exact"})
         largest = largest.merge(confirmed, on=["cell", "direction"])
         summary["agreement"], note = _agreement(largest)
@@ -187,6 +182,19 @@ def _patches(
         for layer, head in units
         for site, aligned in named.items()
     }
+
+
+def _measure(sweeps: Sequence[Sweep], effects: Callable[[Sweep], Effects]) -> pd.DataFrame:
+    rows = []
+    for number, sweep in enumerate(progress("Patching", sweeps)):
+        score, found = effects(sweep)
+        game = {"pair": number, "group": sweep.pair.contrast.group_id, "score": score}
+        rows += [
+            {**game, "cell": cell, "direction": direction, "effect": effect}
+            for cell, both in zip(sweep.patches, found, strict=True)
+            for direction, effect in zip(DIRECTIONS, both, strict=True)
+        ]
+    return pd.DataFrame(rows)
 
 
 def _summarise(found: pd.DataFrame, with_shares: bool) -> pd.DataFrame:
