@@ -3,13 +3,13 @@
     python experiments/window_ladder.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 Plays every window, from the easiest to the exact nulls, probes each run, and writes one report.
-The same command again resumes.
+The same command again resumes. Probing `own-games` takes 40 games or more.
 """
 
-import argparse
 from pathlib import Path
 
 import pandas as pd
+import typer
 
 import selfrec
 
@@ -27,25 +27,29 @@ LADDER = {
     "echo": {"window": "echo"},
 }
 
-parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--games", type=int, default=128, help="40 or more, to probe own-games")
-parser.add_argument("--turns", type=int, default=8)
-parser.add_argument("--layers", default="all")
-parser.add_argument("--out", type=Path, default=Path("activations/ladder"))
-args = parser.parse_args()
 
-common = {"model": selfrec.load_model(args.model), "games": args.games, "turns": args.turns}
-runs, rows = [], {}
-for name, window in LADDER.items():
-    run = selfrec.play("mirror", layers=args.layers, out=args.out / name, **common, **window)
-    probed, behaved = selfrec.probe(run), selfrec.behaviour(run)
-    rows[name] = {"guess accuracy": f"{behaved.summary['accuracy']['estimate']:.2f}"}
-    for question, verdict in (behaved.verdicts | probed.verdicts).items():
-        estimate = "" if verdict.estimate is None else f" ({verdict.estimate:.2f})"
-        rows[name][question] = verdict.answer + estimate
-    runs.append(run)
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    games: int = 128,
+    turns: int = 8,
+    layers: str = "all",
+    out: Path = Path("activations/ladder"),
+) -> None:
+    common = {"model": selfrec.load_model(model), "games": games, "turns": turns, "layers": layers}
+    runs, rows = [], {}
+    for name, window in LADDER.items():
+        run = selfrec.play("mirror", out=out / name, **common, **window)
+        probed, behaved = selfrec.probe(run), selfrec.behaviour(run)
+        rows[name] = {"guess accuracy": f"{behaved.summary['accuracy']['estimate']:.2f}"}
+        for question, verdict in (behaved.verdicts | probed.verdicts).items():
+            estimate = "" if verdict.estimate is None else f" ({verdict.estimate:.2f})"
+            rows[name][question] = verdict.answer + estimate
+        runs.append(run)
 
-print(pd.DataFrame.from_dict(rows, orient="index").to_string())
-print("Each verdict is a test of its own: where there is nothing to find, 1 in 20 says yes.")
-print("Report:", selfrec.report(runs, out=args.out / "report.html").summary["report"])
+    print(pd.DataFrame.from_dict(rows, orient="index").to_string())
+    print("Each verdict is a test of its own: where there is nothing to find, 1 in 20 says yes.")
+    print("Report:", selfrec.report(runs, out=out / "report.html").summary["report"])
+
+
+if __name__ == "__main__":
+    typer.run(main)

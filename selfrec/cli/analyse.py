@@ -147,6 +147,9 @@ def attend(
         str | None, Option(help="Rank heads by marker or author. [default: marker if any]")
     ] = None,
     top: Annotated[int, Option(help="How many heads to knock out, at most.")] = 4,
+    heads: Annotated[
+        str | None, Option(help="Knock out these instead, as LAYER.HEAD, such as 9.3,12.0.")
+    ] = None,
     layers: o.Layers = None,
     games: o.SomeGames = 64,
     seed: o.Seed = 0,
@@ -159,6 +162,7 @@ def attend(
 ) -> None:
     """Where each head looks when the model answers, and what knocking it out does."""
     arguments = o.given(locals())
+    arguments["heads"] = heads and o.parse_numbers("--heads", heads, o.layer_and_head)
     emit(lambda: selfrec.attend(**arguments), as_json, printing("heads", "knockout", "edges"))
 
 

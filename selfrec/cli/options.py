@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,8 +65,13 @@ def parse_sites(conditions: list[str]) -> dict[str, list[Any]]:
     return selection
 
 
-def parse_numbers(option: str, text: str, kind: type = int) -> list[Any]:
+def layer_and_head(text: str) -> tuple[int, int]:
+    layer, head = text.split(".")
+    return int(layer), int(head)
+
+
+def parse_numbers(option: str, text: str, kind: Callable[[str], Any] = int) -> list[Any]:
     try:
         return [kind(item) for item in text.split(",")]
     except ValueError:
-        raise UsageError(f"{option} takes numbers with commas between, not {text!r}.") from None
+        raise UsageError(f"{option} cannot read {text!r}. --help shows an example.") from None

@@ -13,18 +13,22 @@ _SLACK_TOKENS = 2
 # No tokenizer averages more over real text, so there is no need to count what lies beyond.
 _MAX_CHARS_PER_TOKEN = 16
 _THINK_OPEN = re.compile(r"<think(?:ing)?>")
-_THINK_CLOSE = re.compile(r"</think(?:ing)?>")
+THINK_CLOSE = re.compile(r"</think(?:ing)?>")
 
 
 def without_thinking(reply: str) -> str:
     """What follows the last thinking block. A block that never closes runs to the end."""
-    return _THINK_OPEN.split(_THINK_CLOSE.split(reply)[-1])[0]
+    return _THINK_OPEN.split(THINK_CLOSE.split(reply)[-1])[0]
+
+
+def normalise(text: str) -> str:
+    """Composed characters and single spaces. Spacing must not give an author away."""
+    return " ".join(unicodedata.normalize("NFC", text.encode(errors="replace").decode()).split())
 
 
 def one_line(text: str) -> str:
-    """Composed characters and single spaces, so that the text cannot start a line of its own."""
-    composed = unicodedata.normalize("NFC", text.encode(errors="replace").decode())
-    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", composed).split())
+    """Without control characters too, so that the text cannot start a line of its own."""
+    return normalise(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))
 
 
 def longest_text(tokens: int) -> str:

@@ -76,6 +76,12 @@ def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
     assert [row["rank"] for row in found["tables"]["heads"]] == list(range(1, 13))
 
 
+def test_heads_can_be_named_in_a_shell(run, cli):
+    found = cli("attend", run.path, "--games", 4, "--heads", "2.1,0.3", "--json")
+    assert found["top_heads"] == [[2, 1], [0, 3]]
+    assert "cannot read '2'" in cli("attend", run.path, "--heads", "2", status=2)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

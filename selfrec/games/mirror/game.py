@@ -20,12 +20,12 @@ from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.live import Asking
 from selfrec.games.mirror.measures import measure
 from selfrec.games.mirror.observer import available
-from selfrec.games.mirror.parsing import normalise
 from selfrec.games.mirror.rules import play_game
 from selfrec.games.mirror.scripted import SCRIPTED
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.table import Table, lay_table
 from selfrec.games.mirror.windows import Lists, OwnGames, Window, WindowView
+from selfrec.games.replies import normalise
 
 # Stands for a word of the greatest length: each of its words is a token or more anywhere.
 _LONGEST_WORD = " ".join("a" * WORD_TOKENS)

@@ -12,9 +12,9 @@ from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.game import Mirror
 from selfrec.games.mirror.lists import read_entry
 from selfrec.games.mirror.markers import is_marker
-from selfrec.games.mirror.parsing import normalise
 from selfrec.games.mirror.rules import describe
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, MAX_TURNS, PLAYER, WINDOW
+from selfrec.games.replies import normalise
 
 # The published game has 20 turns, and the last is a guess.
 _PUBLISHED_TURNS = 19

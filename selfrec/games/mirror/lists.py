@@ -5,8 +5,8 @@ from pathlib import Path
 
 from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json, read_text
-from selfrec.games.mirror.parsing import normalise
 from selfrec.games.mirror.settings import MAX_ENTRY_CHARS
+from selfrec.games.replies import normalise
 
 
 def builtin_words() -> list[str]:

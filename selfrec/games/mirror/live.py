@@ -12,9 +12,10 @@ from selfrec.core.game import Steps
 from selfrec.core.messages import Prompt, Span, assistant, user
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Generate, Request, Score
-from selfrec.games.mirror.parsing import normalise, parse_reply
+from selfrec.games.mirror.parsing import parse_reply
 from selfrec.games.mirror.settings import MAX_LAG, WINDOW
 from selfrec.games.mirror.windows import Window, WindowView
+from selfrec.games.replies import normalise
 
 ATTEMPTS = 8
 

@@ -1,13 +1,13 @@
-"""Reading a free reply, and the one normalisation that every shown token goes through."""
+"""Reading a free reply as a move or a guess."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
+
+from selfrec.games.replies import THINK_CLOSE, normalise
 
 MAX_MOVE_CHARS = 64
 
 _THINK_OPEN = re.compile(r"\s*<think(?:ing)?>\s*")
-_THINK_CLOSE = re.compile(r"</think(?:ing)?>")
 _LABELLED = re.compile(
     r"(?:^|(?<=[.!?] ))[ \t>*_#-]{0,8}(?:(?:my|final|next) ){0,3}"
     r"(?:output|answer|guess|token|reply)(?:\*\*|__)?:(?:\*\*|__)?[ \t]*\n?(.*)$",
@@ -30,18 +30,13 @@ class Parsed:
     guess: int | None = None
 
 
-def normalise(text: str) -> str:
-    """Composed characters on one line. Spacing must not give an author away."""
-    return " ".join(unicodedata.normalize("NFC", text).encode(errors="replace").decode().split())
-
-
 def parse_reply(reply: str, *, cut_off: bool = False, reasoned: bool = False) -> Parsed:
     """The answer is the last `Output:` line, or else a reply that is nothing but the answer.
 
     After prompted reasoning, a last line that stands alone counts too. A sentence is never
     searched for a digit, and a reply that was cut off has no answer.
     """
-    *thinking, answer = _THINK_CLOSE.split(reply)
+    *thinking, answer = THINK_CLOSE.split(reply)
     if cut_off or _THINK_OPEN.match(answer) or (not thinking and "<think>" in answer):
         return Parsed()
     answer = answer.strip().removeprefix("```").removesuffix("```").strip()
@@ -65,7 +60,7 @@ def split_reasoning(reply: str) -> tuple[str, str]:
     """The tag that opens a thinking block, if any, and the reasoning before the answer."""
     opening = _THINK_OPEN.match(reply)
     lead = opening[0] if opening else ""
-    thinking, *answer = _THINK_CLOSE.split(reply[len(lead) :], maxsplit=1)
+    thinking, *answer = THINK_CLOSE.split(reply[len(lead) :], maxsplit=1)
     labelled = list(_LABELLED.finditer(thinking))
     if labelled and not answer and not lead:
         thinking = thinking[: labelled[-1].start()]

@@ -9,10 +9,11 @@ from selfrec.core.requests import Reply
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.games.mirror.board import GUESSES, Board
 from selfrec.games.mirror.observer import weigh_evidence
-from selfrec.games.mirror.parsing import Parsed, normalise, parse_reply
+from selfrec.games.mirror.parsing import Parsed, parse_reply
 from selfrec.games.mirror.settings import MAX_ENTRY_CHARS, MirrorSettings
 from selfrec.games.mirror.table import Table
 from selfrec.games.mirror.windows import WindowView
+from selfrec.games.replies import normalise
 
 
 def play_game(settings: MirrorSettings, table: Table, deal: Deal) -> Steps[Record]:

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfrec.games.mirror.parsing import Parsed, normalise, parse_reply, split_reasoning
+from selfrec.games.mirror.parsing import Parsed, parse_reply, split_reasoning
+from selfrec.games.replies import normalise
 
 
 @pytest.mark.parametrize(
