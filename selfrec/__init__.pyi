@@ -9,6 +9,7 @@ from .analysis.probes.trained import load_probe as load_probe
 from .analysis.probes.transfer import transfer as transfer
 from .core.errors import SelfrecWarning as SelfrecWarning
 from .core.errors import UsageError as UsageError
+from .core.findings import Chart as Chart
 from .core.findings import Verdict as Verdict
 from .core.selection import Target as Target
 from .games.mirror.windows import Window as Window
