@@ -33,8 +33,13 @@ class Block:
     y: Tensor
 
     @cached_property
-    def gram(self) -> Tensor:
-        return self.x.T @ self.x
+    def mean(self) -> Tensor:
+        return self.sums[0] / max(len(self.x), 1)
+
+    @cached_property
+    def scatter(self) -> Tensor:
+        moved = self.x - self.mean
+        return moved.T @ moved
 
     @cached_property
     def sums(self) -> tuple[Tensor, ...]:
@@ -43,11 +48,11 @@ class Block:
     def correlation(self, weights: Tensor) -> Tensor:
         """`[penalty, column]`: of these rows' scores with their labels, from the sums alone."""
         count, (total, _, positives, product) = len(self.x), self.sums
+        sums = total @ weights
         if count > self.x.shape[1]:
-            squares = (weights * (self.gram @ weights)).sum(1)
+            squares = (weights * (self.scatter @ weights)).sum(1) + sums.square() / count
         else:
             squares = (self.x @ weights).square().sum(1)
-        sums = total @ weights
         covariance = (weights * product).sum(1) - sums * positives / count
         spread = (squares - sums.square() / count) * positives * (1 - positives / count)
         return torch.where(spread > 1e-5 * squares, covariance * spread.rsqrt(), 0)
@@ -84,10 +89,11 @@ def fit(
     if count < width:
         solvers = _wide_solvers(standard, penalties)
     else:
-        gram = sum((block.gram for block in blocks[1:]), blocks[0].gram) / count
-        solvers = _tall_solvers(
-            gram.addr_(mean, mean, alpha=-1).mul_(scale).mul_(scale[:, None]), penalties
-        )
+        # Spread within the blocks plus spread between them. Subtracting the squared mean instead
+        # can round the matrix to one that has no Cholesky factor.
+        between = torch.stack([(block.mean - mean) * len(block.x) ** 0.5 for block in blocks])
+        scatter = sum((block.scatter for block in blocks), between.T @ between)
+        solvers = _tall_solvers(scatter.mul_(scale / count).mul_(scale[:, None]), penalties)
 
     if kind == "ridge":
         weights = torch.stack([solve(covariance * scale[:, None]) for solve in solvers])

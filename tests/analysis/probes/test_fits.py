@@ -60,6 +60,19 @@ def test_logistic_equals_scikit_learns(shape):
             np.testing.assert_allclose(scores[:, column], expected, atol=5e-3, rtol=5e-3)
 
 
+def test_rows_that_lie_close_together_far_from_the_centre_are_fitted():
+    """As when a fold that is left out holds the few sites that differ from all the rest."""
+    rng = np.random.default_rng(0)
+    labels = rng.random((900, 1)) < 0.5
+    trait = rng.standard_normal((900, 1)) + labels
+    x = torch.tensor(1 + 0.005 * trait * rng.uniform(1, 2, 256)).float()
+    y = torch.tensor(labels).float()
+    weights, biases = fit([Block(x[i::3], y[i::3]) for i in range(3)], "ridge")
+    for penalty, scores in zip(PENALTIES, x @ weights + biases, strict=True):
+        expected = ridge(len(x), penalty).fit(x.double(), labels[:, 0] - 0.5).predict(x)
+        np.testing.assert_allclose(scores[:, 0], expected, atol=1e-3)
+
+
 def test_mass_mean_is_the_difference_of_the_class_means():
     x, labels = data(200, 10)
     y = labels[:, 1]
