@@ -48,6 +48,15 @@ def test_scores_by_token_turn_and_game_follow_the_planted_signal(twins):
     )
 
 
+@pytest.mark.parametrize(("strength", "answer"), [(4, "yes"), (0, "not_detected")])
+def test_a_coming_marker_is_found_only_if_the_move_site_holds_it(twins, strength, answer):
+    coin = np.random.default_rng(0).random(len(twins.sites)) < 0.4
+    coming = (twins.sites["role"] == "move") & coin
+    run, _ = planted(twins, 1, coming, strength)
+    run.sites = twins.sites.assign(marker=coming)
+    assert answers(selfrec.probe(run, target="marker", layers=[1], save=False))[0] == answer
+
+
 def test_a_signal_that_is_only_likelihood_is_no_gain_over_likelihood(twins):
     noise = np.random.default_rng(0).standard_normal(len(twins.sites))
     logprob = (twins.sites["role"] == "mirror") * 1.5 + noise
