@@ -1,7 +1,8 @@
 """Progress bars, on standard error."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -18,5 +19,18 @@ def progress(
         delay=1,
         leave=False,
         mininterval=0.2 if sys.stderr.isatty() else 10,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+        miniters=0,
+        smoothing=0,
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
     )
+
+
+def step_counter(bar: tqdm) -> Callable[[], None]:
+    """Counts beside the bar, which stands still for minutes while a batch of long games plays."""
+    steps = count(1)
+
+    def advance() -> None:
+        bar.set_postfix_str(f"step {next(steps)} of this batch", refresh=False)
+        bar.update(0)
+
+    return advance

@@ -1,7 +1,7 @@
 """Advancing many games at once."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from selfrec.core.game import Steps
@@ -10,7 +10,11 @@ from selfrec.core.requests import Failure, Player, Request
 T = TypeVar("T")
 
 
-def drive(games: Mapping[int, Steps[T]], seats: Mapping[str, Player]) -> dict[int, T | Failure]:
+def drive(
+    games: Mapping[int, Steps[T]],
+    seats: Mapping[str, Player],
+    after_step: Callable[[], None] = lambda: None,
+) -> dict[int, T | Failure]:
     """Play to the end. Each step, a player gets the requests of all games and all its seats."""
     results: dict[int, T | Failure] = {}
     replies: dict[int, Any] = dict.fromkeys(games)
@@ -33,4 +37,5 @@ def drive(games: Mapping[int, Steps[T]], seats: Mapping[str, Player]) -> dict[in
             answers = player.answer([request for _, _, request in queue])
             for (game_id, place, _), answer in zip(queue, answers, strict=True):
                 replies[game_id][place] = answer
+        after_step()
     return results

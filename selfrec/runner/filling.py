@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game, Record
 from selfrec.core.layers import LayerChoice, choose_layers
-from selfrec.core.progress import progress
+from selfrec.core.progress import progress, step_counter
 from selfrec.core.requests import Failure, Player
 from selfrec.models.capture import capture
 from selfrec.models.hooked import HookedPlayer
@@ -22,8 +23,9 @@ DEFAULT_BATCH_SIZE = 32
 MAX_GAMES = 1_000_000
 
 Shard = str | tuple[int, int] | None
-Source = Callable[[Sequence[int]], Mapping[int, Record | Failure]]
-"""Gives the records of these game ids, by playing them or by looking them up."""
+Source = Callable[[Sequence[int], Callable[[], None]], Mapping[int, Record | Failure]]
+"""Gives the records of these game ids, by looking them up, or by playing them with a call after
+each step."""
 
 
 def parse_shard(shard: Shard) -> tuple[int, int]:
@@ -78,7 +80,7 @@ class Filling:
                 if start == at_once:  # The size of a game can now be measured.
                     require_room(store, self.manifest.games)
                 group = chunks[start : start + at_once]
-                failed = self._store(store, group, bar.update)
+                failed = self._store(store, group, bar)
                 failures += failed
                 if len(failed) == sum(map(len, group)):
                     raise UsageError(
@@ -87,17 +89,15 @@ class Filling:
                     )
         return failures
 
-    def _store(
-        self, store: ChunkStore, chunks: list[list[int]], advance: Callable[[int], object]
-    ) -> list[Failure]:
+    def _store(self, store: ChunkStore, chunks: list[list[int]], bar: tqdm) -> list[Failure]:
         for player in self.players:
             player.forget()
         ids = [i for chunk in chunks for i in chunk]
         outcomes: dict[int, Record | Failure] = {}
         for start in range(0, len(ids), self.batch_size):
             batch = ids[start : start + self.batch_size]
-            outcomes |= self.source(batch)
-            advance(len(batch))
+            outcomes |= self.source(batch, step_counter(bar))
+            bar.update(len(batch))
         for chunk in chunks:
             done = {i: r for i in chunk if not isinstance(r := outcomes[i], Failure)}
             while done and not self._commit(store, list(done.values())):

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -130,9 +130,9 @@ def _play_into(
             )
         pool = {record["game_id"]: record for record in Run(folder / "pool").games}
 
-    def source(ids: Sequence[int]) -> dict[int, Record | Failure]:
+    def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
         deals = {i: game.play(Deal(i, seed, manifest.player_names, pool)) for i in ids}
-        return {i: _finished(i, outcome) for i, outcome in drive(deals, seats).items()}
+        return {i: _finished(i, outcome) for i, outcome in drive(deals, seats, after_step).items()}
 
     filling = Filling(folder, manifest, game, source, list(seats.values()), reader, batch_size)
     return filling.fill(range(games), shard, f"Playing {game.condition()}")

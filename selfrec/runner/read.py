@@ -71,7 +71,7 @@ def read(
         folder,
         begin(folder, manifest, reader, vectors),
         game,
-        lambda ids: {i: by_id[i] for i in ids},
+        lambda ids, _: {i: by_id[i] for i in ids},
         [reader],
         reader,
         batch_size or manifest.chunk_size,
