@@ -19,6 +19,7 @@ def progress(
         delay=1,
         leave=False,
         mininterval=0.2 if sys.stderr.isatty() else 10,
+        # So that `step_counter` can redraw without advancing, and not skew the time remaining.
         miniters=0,
         smoothing=0,
         bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
