@@ -1,7 +1,6 @@
 """Outside texts as a game that can only be read: each is the assistant's reply to its prompt."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -12,7 +11,6 @@ from selfrec.core.messages import Label, Prompt, Span, Transcript, user
 from selfrec.core.selection import Target
 from selfrec.games.duplicates import families, joined, words
 from selfrec.games.texts.chats import messages_of
-from selfrec.games.texts.table import Columns, read_table
 
 READER = "author"
 NO_PROMPT = "Write something."
@@ -97,14 +95,3 @@ def _copies(texts: pd.Series, groups: pd.Series) -> pd.Series:
     is_short = texts.map(lambda text: len(words(text)) < _WORDS_TO_RECOGNISE)
     reach = groups.groupby(family).transform("nunique")
     return family.mask(is_short | (reach == 1) | (reach > groups.nunique() / 2), -1)
-
-
-def read_texts(
-    path: str | Path, self_author: str | None = None, with_prompt: bool = True, **columns: Any
-) -> tuple[Game, list[Record], dict[str, str]]:
-    """Texts that share a prompt or a named group are one group."""
-    table = read_table(path, Columns.of(**columns))
-    author = table.require_self(self_author)
-    records = [{"game_id": i, **row} for i, row in enumerate(table.rows)]
-    settings = {"self_author": author, "content": table.content, "with_prompt": with_prompt}
-    return Texts.configure(**settings, notes=table.notes), records, {READER: author}
