@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Scalar = str | int | float | bool | None
+Role = Literal["system", "user", "assistant"]
 
 
 class Origin(NamedTuple):
@@ -58,12 +59,16 @@ def plain_text(parts: Parts) -> str:
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["user", "assistant"]
+    role: Role
     parts: Parts
 
     @property
     def text(self) -> str:
         return plain_text(self.parts)
+
+
+def system(*parts: Part) -> Message:
+    return Message("system", parts)
 
 
 def user(*parts: Part) -> Message:
@@ -78,8 +83,8 @@ def assistant(*parts: Part) -> Message:
 class Prompt:
     """Messages, then the start of the assistant's reply.
 
-    There is no system role, and neighbours of one role are merged when they are shown, because
-    some chat templates accept nothing else.
+    Neighbours of one role are merged when they are shown, because some chat templates accept
+    nothing else. A system message is the user's where a template has no place for it.
     """
 
     messages: tuple[Message, ...]
@@ -90,7 +95,7 @@ class Prompt:
     """Thinking that is already written. A template shows it in its own marks, before `reply`."""
 
     def turns(self) -> list[Message]:
-        """The messages with strictly alternating roles."""
+        """The messages, with no two neighbours of one role."""
         merged: list[Message] = []
         for message in self.messages:
             if merged and merged[-1].role == message.role:

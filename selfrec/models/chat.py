@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from selfrec.core.errors import UsageError
-from selfrec.core.messages import Label, Message, Parts, Prompt, Transcript
+from selfrec.core.messages import Label, Message, Parts, Prompt, Transcript, user
 from selfrec.core.requests import Reply
 from selfrec.core.seeds import digest
 from selfrec.core.thinking import THINK, WORD_JOINER
@@ -148,9 +148,10 @@ class Chat:
 
     def mark_turns(self, messages: tuple[Message, ...], thinking: bool) -> Marked:
         """Up to the end of the generation prompt."""
-        bare = Prompt(messages)
-        turns = [{"role": m.role, "content": self._marked(m.parts)} for m in bare.turns()]
-        return Marked(self._template.render(turns, thinking=thinking), tuple(bare.labelled()))
+        turns, order = self._arranged(messages)
+        given = [{"role": turn.role, "content": self._marked(turn.parts)} for turn in turns]
+        labelled = Prompt(tuple(turns[i] for i in order)).labelled()
+        return Marked(self._template.render(given, thinking=thinking), tuple(labelled))
 
     def mark_reply(self, prompt: Prompt) -> Marked:
         thought, reply = self._marked(prompt.thought), self._marked(prompt.reply)
@@ -217,6 +218,21 @@ class Chat:
         """Break up any control token's text with an invisible character, so that it stays text."""
         text = _MARKS.sub("\ufffd", text)
         return self._controls.sub(lambda m: m[0][0] + WORD_JOINER + m[0][1:], text)
+
+    def _arranged(self, messages: tuple[Message, ...]) -> tuple[list[Message], Sequence[int]]:
+        """The turns to give the template, and the order in which it shows them.
+
+        Some templates take a system message only at the start, and some not at all. It is then
+        the user's. Some of Mistral's move it to the last user message.
+        """
+        turns = Prompt(messages).turns()
+        for start in (1, 0):
+            roles = tuple(turn.role for turn in turns)
+            if "system" in roles and (order := self._template.order(roles)):
+                return turns, order
+            later = (user(*t.parts) if t.role == "system" else t for t in turns[start:])
+            turns = Prompt((*turns[:start], *later)).turns()
+        return turns, range(len(turns))
 
     def _ids_and_offsets(self, text: str) -> np.ndarray:
         encoded = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)

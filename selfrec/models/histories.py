@@ -35,7 +35,9 @@ class Histories:
     def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
         """The first history of each length is rendered whole too, as a template may count turns."""
         thinking = prompt.thinking or bool(prompt.thought)
-        if (closing := self._closings[thinking]) is None:
+        # A template may move a system message as the conversation grows.
+        has_system = any(message.role == "system" for message in prompt.messages)
+        if has_system or (closing := self._closings[thinking]) is None:
             return self.chat.encode(prompt, options)
         encoding = self._encode(prompt, options, thinking, closing)
         if (length := (len(prompt.messages), thinking)) not in self._tried:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from datetime import date
+from functools import cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -34,6 +35,7 @@ class Template:
             if QUESTION["content"] not in self.render([QUESTION]):
                 raise refusal("leaves out the user's message")
         self.switch = self._find_switch()
+        self.order = cache(self._order)
 
     def render(
         self,
@@ -64,6 +66,12 @@ class Template:
             return self.render(turns, **options)
         except UsageError:
             return ""
+
+    def _order(self, roles: tuple[str, ...]) -> list[int] | None:
+        """In what order it shows messages of these roles, or None unless it shows each once."""
+        turns = [{"role": role, "content": f"zq{i}qz"} for i, role in enumerate(roles)]
+        order = [int(i) for i in re.findall(r"zq(\d+)qz", self.attempt(turns))]
+        return order if sorted(order) == list(range(len(roles))) else None
 
     def _find_switch(self) -> dict[str, Any]:
         usual = self.render([QUESTION])

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2 import TemplateError
 from transformers.utils import chat_template_utils
 
 import selfrec
-from selfrec.core.messages import Label, Prompt, Span, assistant, user
+from selfrec.core.messages import Label, Prompt, Span, assistant, system, user
 from selfrec.core.requests import Generate, Reply, Request, Score
 from selfrec.core.thinking import KNOWN_MARKS, split_thinking
 from selfrec.games.mirror import Mirror
@@ -64,9 +65,9 @@ def chat_of(template):
     return Chat(tokenizer(), TEMPLATES.get(template, template))
 
 
-def theirs(name, *more, **options):
+def theirs(name, *more, history=HISTORY, **options):
     """`apply_chat_template` on the history and any more messages."""
-    turns = [*({"role": m.role, "content": m.text} for m in HISTORY), *more]
+    turns = [*({"role": m.role, "content": m.text} for m in history), *more]
     if re.match("idefics|llava|smolvlm(?!_v2)", name):
         turns = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     if options["enable_thinking"] and re.match("deepseekv3_v[56]", name):
@@ -129,6 +130,52 @@ def test_every_template_of_trl_gives_the_tokens_of_apply_chat_template(monkeypat
     print(len(TEMPLATES), "templates:", dict(counts))
     assert not wrong
     assert counts["finished reply"] > len(TEMPLATES) / 2
+
+
+def test_a_system_message_is_where_each_template_puts_it_or_opens_the_users(monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
+    monkeypatch.setattr(chat_template_utils, "datetime", clock)
+    told, asked = Span("Be brief", Label("told", 0)), Span("Where?", Label("asked", 1))
+    messages, folded = (system(told), user(asked), *HISTORY[1:]), set()
+    asking = {"add_generation_prompt": True, "enable_thinking": True}
+    for name in TEMPLATES:
+        try:
+            text = theirs(name, history=messages, **asking)
+        except (TemplateError, TypeError):
+            text = ""
+        if told.text not in text:
+            folded.add(name)
+            text = theirs(name, history=(user("Be brief\n\nWhere?"), *HISTORY[1:]), **asking)
+        chat = chat_of(name)
+        encoding = chat.encode(Prompt(messages, thinking=True))
+        assert encoding.ids == chat.encode_text(text), name
+        spans = {
+            span.label.role: chat.decode([encoding.ids[p] for p in span.positions]).strip()
+            for span in encoding.spans
+        }
+        assert spans == {"told": told.text, "asked": asked.text}, name
+    assert "gemma" in folded
+    assert not folded & {"gemma3", "smollm2", "llama3_2", "qwen3", "gptoss"}
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "shown"),
+    [
+        ("smollm2", "s u a s u", "s u a s u"),
+        ("gemma3", "s u a s u", "s u a su"),
+        ("gemma", "s u a s u", "su a su"),
+        ("gemma3", "s", "s"),
+    ],
+)
+def test_a_system_message_that_has_no_place_is_never_dropped(name, given, shown):
+    roles = {"s": system, "u": user, "a": assistant}
+    messages = tuple(roles[letter](letter * 3) for letter in given.split())
+    expected = [
+        (roles[turn[-1]] if len(given) > 1 else user)("\n\n".join(letter * 3 for letter in turn))
+        for turn in shown.split()
+    ]
+    text = theirs(name, history=expected, add_generation_prompt=True, enable_thinking=False)
+    assert chat_of(name).encode(Prompt(messages)).text == text
 
 
 class Forced:
