@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from sklearn.base import BaseEstimator
 
 from selfrec.analysis.probes import difference
@@ -23,7 +22,7 @@ from selfrec.core.layers import LayerChoice
 from selfrec.core.places import Component
 from selfrec.core.seeds import digest
 from selfrec.core.selection import Target
-from selfrec.models.loading import usable_device
+from selfrec.models.loading import one_device
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run, RunLike, open_run
@@ -87,7 +86,7 @@ def compare(
         permutations=permutations,
         seed=seed,
     )
-    runs, fitting_on = _same_games(run_a, run_b), torch.device(usable_device(device))
+    runs, fitting_on = _same_games(run_a, run_b), one_device(device)
     # In one order, so that swapping the runs is no new attempt.
     each = sorted(({"reader": _fingerprint(r), **identify(r, spec)[1]} for r in runs), key=digest)
     settings = {"effect": spec.effect, "readers": each}

@@ -25,7 +25,7 @@ from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
 from selfrec.core.layers import LayerChoice
 from selfrec.core.places import Component, Place
 from selfrec.core.selection import Target
-from selfrec.models.loading import usable_device
+from selfrec.models.loading import one_device
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run, RunLike, open_run
@@ -134,7 +134,7 @@ def probe(
         permutations=permutations,
         seed=seed,
     )
-    fitting_on = torch.device(usable_device(device))
+    fitting_on = one_device(device)
     try:
         result = describe(sweep_run(run, spec, fitting_on), spec)
     except NothingToProbe as cause:

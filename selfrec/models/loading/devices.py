@@ -12,6 +12,7 @@ _MUCH_SLOWER = 2
 
 
 def usable_device(device: str | None) -> str:
+    """As transformers takes it, so it may be `auto`."""
     if device is None:
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -21,6 +22,11 @@ def usable_device(device: str | None) -> str:
             f"The device {device!r} cannot be used here: {first_line(error)}"
         ) from None
     return device
+
+
+def one_device(device: str | None) -> torch.device:
+    """For work that is not spread over several, such as a probe's fits."""
+    return torch.device(usable_device(None if device == "auto" else device))
 
 
 def require_as_loaded(
