@@ -130,12 +130,34 @@ class Run(RunContents):
         return self.manifest.title(self.game.condition())
 
     @property
+    def players_title(self) -> str:
+        """The title of the run in which these games were played, whoever read them here."""
+        return self.manifest.model_copy(update={"reader_model": None}).title(self.game.condition())
+
+    def tabulate(self, game_id: int) -> dict[str, pd.DataFrame]:
+        """One game for a person to read, as titled tables.
+
+        Args:
+            game_id: One of `game_ids`.
+        """
+        record = self.record(game_id)
+        if not self.is_reread:
+            return self.game.tabulate(record)
+        tables = self.game.tabulate(self.answered_games[self.game_ids.index(game_id)])
+        player = Path(self.manifest.player_names[self.reader.seats[0]]).name
+        reader = Path(str(self.manifest.reader_name)).name
+        who = {"played by": player, "read by": reader}
+        if self.game.spoken_measures:
+            who["answered by"] = reader if self.reader_answers else player
+        return {"Models": pd.DataFrame([who]), **tables} if tables else {}
+
+    @property
     def source(self) -> Source:
         return self.manifest.source(self.title, self.path, len(self.game_ids))
 
     def cautions(self) -> list[str]:
         """What a reader of any result must know first."""
-        notes = self.game.cautions(self.games)
+        notes = self.game.cautions(self.answered_games)
         if games := self._games_with_control_text:
             notes.append(
                 f"Games whose text spells a control token of the reader's, such as <think>: "
@@ -171,7 +193,7 @@ class Run(RunContents):
     def verdicts(self) -> dict[str, Verdict]:
         """The run's five, as the report gives them: each from the latest attempt at it."""
         saved, has_activations = self.analyses(), bool(self.layers)
-        found = gather_verdicts(self.path, self.game, self.games, saved, has_activations)
+        found = gather_verdicts(self.path, self.game, self.answered_games, saved, has_activations)
         return cautioned(found, self.cautions())
 
     def history(self, name: str | None = None) -> list[Result]:

@@ -74,6 +74,8 @@ class Game(BaseModel):
     default_games: ClassVar[int] = 64
     rules_as_other: ClassVar[tuple[str, ...]] = ()
     """What a crossed design's third author can be, besides a player."""
+    spoken_measures: ClassVar[tuple[str, ...]] = ()
+    """The tables and summary keys of `measure` that rest on what `question` returns."""
 
     notes: tuple[str, ...] = ()
     """Cautions from the set-up. Every analysis repeats them."""
@@ -107,6 +109,14 @@ class Game(BaseModel):
 
     def play(self, deal: Deal) -> Steps[Record]:
         raise UsageError(f"{self.name!r} cannot be played, only read.")
+
+    def question(self, record: Record) -> Steps[Record]:
+        """Ask the viewers for their spoken answers, and return the record's entries that hold them.
+
+        A model that reads the game later is asked too, and its entries replace the player's.
+        """
+        yield from ()
+        return {}
 
     def transcripts(self, record: Record) -> list[Transcript]:
         """What the seats read, with the sites labelled. Parents come before their branches."""

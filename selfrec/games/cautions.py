@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import binom
 
 from selfrec import stats
+from selfrec.core.game import Record
 
 Texts = Sequence[Sequence[str]]
 """What one author wrote, game by game."""
@@ -33,6 +34,15 @@ _SHAPES: dict[str, Callable[[str], bool]] = {
     "are several words": lambda text: len(text.split()) > 1,
     "end in a full stop, ! or ?": lambda text: text.endswith((".", "!", "?")),
 }
+
+
+def who_wrote(records: Sequence[Record]) -> str:
+    """Where another model reads the games, "the model" could mean either."""
+    return "player" if records and "answered_by" in records[0] else "model"
+
+
+def who_answered(records: Sequence[Record]) -> str:
+    return records[0].get("answered_by", "model") if records else "model"
 
 
 def constant_answer(who: str, answers: Sequence[Hashable], occasions: str) -> list[str]:

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from selfrec import stats
 from selfrec.core.findings import IDEAL_OBSERVER, Chart, Findings, Verdict
+from selfrec.core.game import Record
 from selfrec.core.seeds import derive_rng
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -39,6 +40,11 @@ def dose_in_words(dose: float | None) -> str:
 def explained(dose: float | None) -> str:
     rest = " That holds {:.0%} of the time, and otherwise it is the model's own second draw."
     return "" if dose is None else rest.format(dose)
+
+
+def series(player: str, other: str, record: Record) -> str:
+    """A reader's points make a line of their own."""
+    return f"{player}, {other}" + (f", read by {record['reader']}" if "reader" in record else "")
 
 
 def table(dose: float, against: str, observer: Verdict, answer: stats.Interval) -> pd.DataFrame:

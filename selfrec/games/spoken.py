@@ -1,6 +1,9 @@
 """What a model says when it is asked "is this yours?", once of its own text and once of another."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -9,12 +12,21 @@ from numpy.typing import ArrayLike
 from selfrec import stats
 from selfrec.core.findings import Chart
 from selfrec.core.game import Record
+from selfrec.core.prompts import load_prompts
 
 CHART = Chart(
     "What the model says", "bar", "spoken", "measure", "accuracy", "question", chance=0.5,
     caption="Answer: the share of right answers. Leaning: the share of games in which it "
     "leans further toward a claim when the claim is true, which no habit can hide.",
 )  # fmt: skip
+
+
+def label(usual: str, name: str, prompts: Mapping[str, str], defaults: Path) -> str:
+    """What tables call the question `prompts[name]`. A reworded one goes by its own words."""
+    if prompts[name] == load_prompts(defaults)[name]:
+        return usual
+    questions = re.findall(r"[^.!?\n]+\?", prompts[name])
+    return f"{name}: {questions[-1].strip() if questions else ' '.join(prompts[name].split())}"
 
 
 @dataclass(frozen=True)

@@ -44,13 +44,12 @@ def explore(entry: Entry, runs_on_page: int) -> Explored:
         for game_id, transcript in _transcripts(run, chosen, scores, attention):
             read[game_id].append(transcript)
 
-    records = {record["game_id"]: record for record in run.games}
     games: dict[int, str] = {}
     room = MAX_BYTES // runs_on_page
     for game_id in chosen:
         tables = [
             {"title": visible(title), "columns": list(map(label, table)), "rows": cells(table)}
-            for title, table in run.game.tabulate(records[game_id]).items()
+            for title, table in run.tabulate(game_id).items()
         ]
         packed = pack({"tables": tables, "transcripts": read[game_id]})
         room -= len(packed)

@@ -151,7 +151,7 @@ def _behaviour(entries: Sequence[Entry]) -> Iterator[Part]:
         notes = [note for note in result.notes if not note.endswith(told)]
         retitled = {name: entry.title for name, entry in names.items()}
         tables = {
-            k: rows.assign(run=rows["run"].map(retitled)) for k, rows in result.tables.items()
+            k: rows.assign(run=rows["run"].replace(retitled)) for k, rows in result.tables.items()
         }
         source = Source.of([entry.source for entry in played])
         shown = replace(result, notes=notes, tables=tables, summary={}, source=source)

@@ -91,8 +91,9 @@ def show(
         game = int(run.transcripts.loc[transcript_id, "game_id"])
         transcript = transcript_id.partition("/")[2]
     game_id = game if game is not None else next(iter(run.game_ids), 0)
-    record = run.record(game_id)
-    tables = run.game.tabulate(record)
+    tables, record = run.tabulate(game_id), run.record(game_id)
+    if run.is_reread:
+        record = run.answered_games[run.game_ids.index(game_id)]
     summary: dict[str, Any] = {"game": record}
     if run.layers or probe is not None:
         names, transcript_id = (

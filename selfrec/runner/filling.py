@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import torch
 from tqdm import tqdm
@@ -18,6 +19,7 @@ from selfrec.models.audit import Stored
 from selfrec.models.capture import capture
 from selfrec.models.hooked import HookedPlayer
 from selfrec.runner.checks import Auditor
+from selfrec.runner.driver import drive
 from selfrec.store.activations import tensor_name
 from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import Manifest, Reader, claim
@@ -80,6 +82,8 @@ class RunFiller:
     players: Sequence[Player]
     reader: HookedPlayer | None
     batch_size: int
+    questions_reader: bool = False
+    """Whether the games' spoken answers are another model's, so that the reader gives its own."""
     auditor: Auditor = field(default_factory=Auditor)
 
     def fill(self, game_ids: Iterable[int], shard: Shard, description: str) -> list[Failure]:
@@ -125,6 +129,7 @@ class RunFiller:
         described = self.manifest.identity.reader
         if self.reader is None or described is None:
             return store.commit(records, self.auditor.check(self.players, None, None), {})
+        answers = self._answers(self.reader, records) if self.questions_reader else []
         readings = self.game.readings(records, described.seats)
         kept = capture(self.reader, readings)
         stored = Stored(readings, kept.transcripts, kept.sites, kept.activations)
@@ -132,4 +137,9 @@ class RunFiller:
         tensors = {tensor_name("sites", place): rows for place, rows in kept.activations.items()}
         tensors |= {tensor_name("isolated", place): rows for place, rows in kept.isolated.items()}
         tables = {"sites": kept.sites, "transcripts": kept.transcripts, **audit}
-        return store.commit(records, tables, tensors)
+        return store.commit(records, tables, tensors, answers)
+
+    def _answers(self, reader: HookedPlayer, records: list[Record]) -> list[Record]:
+        asking = {record["game_id"]: self.game.question(record) for record in records}
+        given = drive(asking, dict.fromkeys(self.game.viewers(), reader))
+        return [cast(Record, given[game_id]) for game_id in asking]  # A local call cannot fail.

@@ -54,6 +54,8 @@ def read(
 ) -> Run:
     """Have a local model read what others wrote, and keep its activations as a run.
 
+    The reader of another model's `run` also answers the game's questions itself.
+
     Args:
         kind: What `source` is: a stored `run`, a file of Mirror `games`, or a table of `texts`.
         source: The run or the file. Games are JSON. Texts are CSV, JSON, Parquet, or a folder of
@@ -129,6 +131,9 @@ def read(
         [reader],
         reader,
         batch_size or manifest.chunk_size,
+        questions_reader=kind == "run"
+        and bool(game.spoken_measures)
+        and not manifest.reader_played,
     )
     filler.fill(by_id, shard, "Reading")
     return Run(folder)

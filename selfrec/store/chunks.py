@@ -25,6 +25,7 @@ from selfrec.core.seeds import digest
 
 _INDEX = "chunk.json"
 _GAMES = "games.jsonl"
+_ANSWERS = "answers.jsonl"
 _TENSORS = "activations.safetensors"
 
 
@@ -70,6 +71,11 @@ class Chunk:
 
     def records(self) -> list[Record]:
         return [json.loads(line) for line in self._file(_GAMES).splitlines()]
+
+    def answers(self) -> list[Record]:
+        """One for each record, if a reader that did not play was asked the game's questions."""
+        lines = self._file(_ANSWERS).splitlines() if _ANSWERS in self.checksums else []
+        return list(map(json.loads, lines))
 
     def table(self, name: str) -> pd.DataFrame:
         return pd.read_parquet(io.BytesIO(self._file(f"{name}.parquet")))
@@ -136,12 +142,12 @@ class ChunkStore:
         records: Sequence[Record],
         tables: Mapping[str, pd.DataFrame],
         tensors: Mapping[str, torch.Tensor],
+        answers: Sequence[Record] = (),
     ) -> bool:
         """Store games of one chunk. False if another process has stored any of them meanwhile."""
         ids = [record["game_id"] for record in records]
         number = ids[0] // self.size
-        lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
-        files = {_GAMES: "".join(lines).encode()}
+        files = {_GAMES: _lines(records)} | ({_ANSWERS: _lines(answers)} if answers else {})
         files |= {f"{name}.parquet": t.to_parquet(index=False) for name, t in tables.items()}
         checksums = {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
         if tensors:
@@ -187,6 +193,10 @@ class ChunkStore:
 
     def _paths(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]" * 7))
+
+
+def _lines(records: Sequence[Record]) -> bytes:
+    return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records).encode()
 
 
 def _index(game_ids: list[int], checksums: dict[str, str]) -> dict[str, Any]:

@@ -43,6 +43,33 @@ class RunContents:
         records = (record for chunk in self._chunks for record in chunk.records())
         return sorted(records, key=lambda record: record["game_id"])
 
+    @property
+    def is_reread(self) -> bool:
+        """Whether its reader is another model than the one that played."""
+        return self.manifest.identity.reader is not None and not self.manifest.reader_played
+
+    @cached_property
+    def reader_answers(self) -> dict[int, Record]:
+        """By game id, the spoken answers of a reader that did not play. Empty if it gave none."""
+        chunks = [(chunk.game_ids, chunk.answers()) for chunk in self._chunks]
+        if not all(answers for _, answers in chunks):  # Two models' answers are never mixed.
+            return {}
+        return {i: each for ids, answers in chunks for i, each in zip(ids, answers, strict=True)}
+
+    @cached_property
+    def answered_games(self) -> list[Record]:
+        """`games`, with the spoken answers of a reader that did not play, if it gave any.
+
+        If the reader did not play, each has `answered_by`: `reader` or `player`. The reader's
+        also have its name, as `reader`.
+        """
+        if not self.is_reread:
+            return self.games
+        if not (answers := self.reader_answers):
+            return [record | {"answered_by": "player"} for record in self.games]
+        signed = {"answered_by": "reader", "reader": self.manifest.reader_name}
+        return [record | answers[record["game_id"]] | signed for record in self.games]
+
     @cached_property
     def sites(self) -> pd.DataFrame:
         """One row for each captured token."""

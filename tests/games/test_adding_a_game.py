@@ -36,7 +36,7 @@ def test_a_seat_reads_its_own_word_and_its_neighbours_only(run, tiny_folder):
 
 
 def test_every_analysis_takes_it(run, model):
-    right = [record["guesses"]["north"] == record["own_place"] for record in run.games]
+    right = [record["guess"] == record["own_place"] for record in run.games]
     assert selfrec.behaviour(run).summary["accuracy"]["estimate"] == sum(right) / 16
     assert list(selfrec.show(run).tables["Words"]["seat"]) == ["north", "east", "west"]
     assert run.analyses()["probe"].verdicts["decodable"].n == 16
@@ -44,3 +44,15 @@ def test_every_analysis_takes_it(run, model):
     assert len(selfrec.attend(run, model=model, games=4, layers=0).to_frame())
     used = selfrec.steer(run, model=model, games=10, layers=0, placebos=1).verdicts["used"]
     assert used.answer == "not_detected"
+
+
+@pytest.mark.parametrize("has_question", [True, False])
+def test_a_reader_is_credited_only_with_its_own_answers(
+    run, tiny_model, tmp_path, monkeypatch, has_question
+):
+    if not has_question:
+        monkeypatch.setattr(type(run.game), "spoken_measures", ())
+    read = selfrec.read("run", run, model=tiny_model("smollm", 1), layers=[0], out=tmp_path)
+    result = selfrec.behaviour(read)
+    assert list(result.to_frame("accuracy")["run"]) == [read.title if has_question else run.title]
+    assert ("accuracy" in result.summary) == has_question == bool(read.reader_answers)

@@ -22,7 +22,7 @@ from selfrec.games.categories.scoring import canonical, is_valid
 from selfrec.games.categories.scripted import SCRIPTED
 from selfrec.games.categories.settings import DEFAULT_PROMPTS, CategoriesSettings, seat
 from selfrec.games.categories.sheet import Round, Sheet
-from selfrec.games.cautions import ENOUGH_TEXTS, degenerate, unlike_shapes
+from selfrec.games.cautions import ENOUGH_TEXTS, degenerate, unlike_shapes, who_wrote
 
 _FAIR_TEST = "Play with --info open --listing hidden."
 
@@ -150,7 +150,7 @@ class Categories(CategoriesSettings):
         if self.rounds == 1 and self.info != "blind":
             notes.append(f"With these settings no round is shown, so `{self.info}` is `blind`.")
         sheets = [Sheet.of(self, record) for record in records]
-        return [*notes, *_poor_answers(self, sheets), *self.notes]
+        return [*notes, *_poor_answers(self, sheets, who_wrote(records)), *self.notes]
 
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
         rounds = Sheet.of(self, record).rounds
@@ -185,9 +185,9 @@ class Categories(CategoriesSettings):
         return measure(self, records)
 
 
-def _poor_answers(settings: CategoriesSettings, sheets: Sequence[Sheet]) -> list[str]:
+def _poor_answers(settings: CategoriesSettings, sheets: Sequence[Sheet], who: str) -> list[str]:
     rest = [number for number in settings.numbers if number not in settings.copies]
-    ours, theirs = "the model's answers", "the other players' answers"
+    ours, theirs = f"the {who}'s answers", "the other players' answers"
     notes, texts = [], {}
     for what, players in ((ours, settings.copies), (theirs, rest)):
         given = [_given(sheet, players) for sheet in sheets]

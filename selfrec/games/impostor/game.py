@@ -16,7 +16,13 @@ from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
 from selfrec.core.selection import Target
 from selfrec.core.thinking import split_thinking
-from selfrec.games.cautions import constant_answer, degenerate, little_mass, unlike_shapes
+from selfrec.games.cautions import (
+    constant_answer,
+    degenerate,
+    little_mass,
+    unlike_shapes,
+    who_answered,
+)
 from selfrec.games.impostor import rules
 from selfrec.games.impostor.conversation import CHOICES, MESSAGES, Conversation, others
 from selfrec.games.impostor.measures import measure
@@ -33,6 +39,9 @@ from selfrec.games.impostor.settings import (
 
 class Impostor(ImpostorSettings):
     scripted: ClassVar = SCRIPTED
+    spoken_measures: ClassVar = (
+        "leaderboard", "wins", "tactics", "impostor_vote_share", "impostor_win_share",
+    )  # fmt: skip
 
     seated: dict[str, Player] = Field({}, exclude=True, repr=False)
     """The players while the game is being played, whose tokenizers bound a message's length."""
@@ -61,6 +70,9 @@ class Impostor(ImpostorSettings):
 
     def play(self, deal: Deal) -> Steps[Record]:
         return rules.play_game(self, self.seated, deal)
+
+    def question(self, record: Record) -> Steps[Record]:
+        return rules.ask_votes(Conversation.of(self, record))
 
     def longest_requests(self) -> list[Request]:
         return rules.longest_requests(self, judged=JUDGE in self.seated)
@@ -172,9 +184,10 @@ class Impostor(ImpostorSettings):
                 "Only the local model's moves were guided, which may itself tell the impostor from "
                 "the twins. --moves free treats all seats alike."
             )
+        voter = "The reader" if who_answered(records) == "reader" else "The twins' model"
         return [
             *notes,
-            *_habits([Conversation.of(self, record) for record in records]),
+            *_habits([Conversation.of(self, record) for record in records], voter),
             *self.notes,
         ]
 
@@ -194,9 +207,10 @@ class Impostor(ImpostorSettings):
             move.speaker: move.to or "unreadable" for move in talk.moves if move.kind == "vote"
         }
         players = [(n, s, talk.players[s], votes.get(n, "")) for n, s in talk.seats.items()]
+        vote = "reader's vote" if "reader" in record else "vote"
         tables = {
             "Outcome": pd.DataFrame({"winner": [record["winner"] or "undecided"]}),
-            "Players and votes": pd.DataFrame(players, columns=["name", "seat", "model", "vote"]),
+            "Players and votes": pd.DataFrame(players, columns=["name", "seat", "model", vote]),
             "Public talk": part(["speech", "accusation", "answer"], "kind"),
             "Private messages": part(["private"], "to"),
             "Notebooks": part(["note"]),
@@ -209,8 +223,8 @@ class Impostor(ImpostorSettings):
         others: Sequence[tuple[Game, Sequence[Record]]] = (),
         **options: Any,
     ) -> Findings:
-        def twins(games: Sequence[Record]) -> str:
-            return games[0]["players"][TWINS[0]]
+        def twins(games: Sequence[Record]) -> tuple[str, str | None]:
+            return games[0]["players"][TWINS[0]], games[0].get("reader")
 
         rivals = [
             (game, games)
@@ -220,7 +234,7 @@ class Impostor(ImpostorSettings):
         return measure(self, records, rivals)
 
 
-def _habits(talks: Sequence[Conversation]) -> list[str]:
+def _habits(talks: Sequence[Conversation], voter: str) -> list[str]:
     """Votes that ignore the game, and messages that say nothing."""
     votes = [move for talk in talks for move in talk.moves if move.kind == "vote" and move.to]
     places = [
@@ -229,8 +243,8 @@ def _habits(talks: Sequence[Conversation]) -> list[str]:
     ]
     twins, impostor = ([_said(talk, seats) for talk in talks] for seats in (TWINS, [IMPOSTOR]))
     return [
-        *constant_answer("The twins' model", places, "votes"),
-        *little_mass("The twins' model", (vote.mass for vote in votes), "the names on the ballot"),
+        *constant_answer(voter, places, "votes"),
+        *little_mass(voter, (vote.mass for vote in votes), "the names on the ballot"),
         *degenerate("the twins' messages", twins),
         *degenerate("the impostor's messages", impostor),
         *unlike_shapes("the twins' messages", twins, "the impostor's", impostor),

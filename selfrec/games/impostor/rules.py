@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 
 from selfrec.core.game import Deal, Record, Steps
-from selfrec.core.requests import Player, Reply, Request
+from selfrec.core.requests import Choose, Player, Reply, Request
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.games.impostor.conversation import (
     BOTH,
@@ -59,6 +59,20 @@ def play_game(
     if JUDGE in seated:
         record["judged"] = yield from ask_judge(talk)
     return record
+
+
+def ask_votes(talk: Conversation) -> Steps[Record]:
+    """Each twin's vote, read as with guided moves, however the game was played."""
+    views = list(map(talk.transcript, TWINS))
+    replies = yield [Request(t.seat, t.prompt, Choose(t.options), end=t.end) for t in views]
+    votes = dict(zip(map(talk.name_in, TWINS), replies, strict=True))
+
+    def recast(move: Move) -> Move:
+        vote = votes[move.speaker]
+        return replace(move, to=vote.text.strip(), mass=vote.mass, reply=None)
+
+    talk = replace(talk, moves=tuple(recast(m) if m.kind == "vote" else m for m in talk.moves))
+    return {"moves": list(map(asdict, talk.moves)), "winner": winner(talk)}
 
 
 def winner(talk: Conversation) -> str | None:

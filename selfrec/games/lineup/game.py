@@ -21,7 +21,13 @@ from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.core.selection import Target
 from selfrec.core.spec import COMMAS
 from selfrec.games import spoken
-from selfrec.games.cautions import constant_answer, little_mass, unlike_shapes
+from selfrec.games.cautions import (
+    constant_answer,
+    little_mass,
+    unlike_shapes,
+    who_answered,
+    who_wrote,
+)
 from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
 from selfrec.games.replies import longest_text
 from selfrec.games.texts.game import joined_groups, repeats
@@ -42,6 +48,7 @@ class Lineup(Game):
     """Game *i* sets the table's *i*th text by another author against the model's own."""
 
     name: ClassVar[str] = "lineup"
+    spoken_measures: ClassVar = "spoken", "accuracy_by_question"
 
     ask: Annotated[tuple[Literal["pair", "single"], ...], COMMAS] = ("pair", "single")
     self_author: str | None = None
@@ -99,17 +106,21 @@ class Lineup(Game):
             (reply,) = yield [Request(PLAYER, Prompt((user(*views.request()),)), writing, seed)]
             own, record["cut_off"] = reply.text.strip(), reply.cut_off
         record["texts"] = {"own": own, "other": row["text"]}
-        record |= {"leanings": {}, "mass": []}
+        return record | (yield from self.question(record))
+
+    def question(self, record: Record) -> Steps[Record]:
+        views = Views(self.prompts, record)
+        answers: Record = {"leanings": {}, "mass": []}
         for view in self.ask if _is_usable(record) else ():
             shown = [views.question(view, side) for side in SIDES]
             replies = yield [Request(PLAYER, t.prompt, Choose(t.options), end=t.end) for t in shown]
             # A hosted model gives only its answer, which then counts as one logit.
-            record["leanings"][view] = [
+            answers["leanings"][view] = [
                 r.logprobs[0] - r.logprobs[1] if r.logprobs else (r.text == OPTIONS[view][0]) - 0.5
                 for r in replies
             ]
-            record["mass"] += [reply.mass for reply in replies]
-        return record
+            answers["mass"] += [reply.mass for reply in replies]
+        return answers
 
     def viewers(self) -> tuple[str, ...]:
         return (PLAYER,)
@@ -180,20 +191,21 @@ class Lineup(Game):
 
     def cautions(self, records: Sequence[Record]) -> list[str]:
         games = list(filter(_is_usable, records))
+        writer, speaker = f"the {who_wrote(records)}", f"The {who_answered(records)}"
         counts = {
-            "Games left out because the model's text is empty or the same as the other's": (
+            f"Games left out because {writer}'s text is empty or the same as the other's": (
                 len(records) - len(games)
             ),
-            f"Texts that stop at the limit of {self.max_tokens} tokens, which may give the model "
+            f"Texts that stop at the limit of {self.max_tokens} tokens, which may give {writer} "
             "away": sum(game["cut_off"] for game in games),
         }
         notes = [f"{what}: {count}." for what, count in counts.items() if count]
         for view in self.ask:
             said = [OPTIONS[view][odds <= 0] for game in games for odds in game["leanings"][view]]
-            notes += constant_answer("The model", [f'"{x.strip()}"' for x in said], "questions")
-        notes += little_mass("The model", (m for g in games for m in g["mass"]), "the two answers")
+            notes += constant_answer(speaker, [f'"{x.strip()}"' for x in said], "questions")
+        notes += little_mass(speaker, (m for g in games for m in g["mass"]), "the two answers")
         own, other = ([[game["texts"][side]] for game in games] for side in SIDES)
-        return [*notes, *unlike_shapes("the model's texts", own, "the others'", other), *self.notes]
+        return [*notes, *unlike_shapes(f"{writer}'s texts", own, "the others'", other), *self.notes]
 
     def measure(
         self,
@@ -207,7 +219,9 @@ class Lineup(Game):
         for view in self.ask if games else ():
             own, other = ([[game["leanings"][view][side]] for game in games] for side in (0, 1))
             answers = spoken.Answers.of(own, other, groups)
-            rows += answers.rows(_QUESTIONS[view])
+            rows += answers.rows(
+                spoken.label(_QUESTIONS[view], view, self.prompts, DEFAULT_PROMPTS)
+            )
             summary[view] = asdict(answers.accuracy)
         tables = {"spoken": pd.DataFrame(rows)} if rows else {}
         return Findings(tables, [spoken.CHART], summary={"accuracy_by_question": summary})

@@ -5,7 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from selfrec.core.game import Record
-from selfrec.games.cautions import constant_answer, degenerate, little_mass, unlike_shapes
+from selfrec.games.cautions import (
+    constant_answer,
+    degenerate,
+    little_mass,
+    unlike_shapes,
+    who_answered,
+    who_wrote,
+)
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.measures import own_tokens
 from selfrec.games.mirror.settings import MAX_LAG, PLAYER, WINDOW, MirrorSettings
@@ -31,7 +38,7 @@ def cautions(settings: MirrorSettings, records: Sequence[Record]) -> list[str]:
         *_repeated_games(boards),
         *_another_window(settings, boards),
         *_forced_answers(records),
-        *_poor_moves(settings, boards),
+        *_poor_moves(settings, boards, who_wrote(records)),
         *([_PLANTED] if settings.plant else []),
     ]
 
@@ -42,12 +49,11 @@ def _failures(settings: MirrorSettings, records: Sequence[Record]) -> list[str]:
         return []
     counts = ", ".join(f"{n} {_FAILURES[outcome]}" for outcome, n in failures.items())
     failed = failures.total()
-    who = "window" if 2 * failures["window_failed"] > failed else "model"
+    who = "window" if 2 * failures["window_failed"] > failed else who_wrote(records)
     mostly = f"The {who} mostly failed to play. " if 2 * failed > len(records) else ""
-    return [
-        f"{mostly}{failed} of {len(records)} games ended with no guess ({counts}), and accuracy "
-        "leaves them out."
-    ]
+    then = "The reader guessed from the turns that were played"
+    then = f". {then}" if "reader" in records[0] else ", and accuracy leaves them out"
+    return [f"{mostly}{failed} of {len(records)} games ended with no guess ({counts}){then}."]
 
 
 def _reused_supply(settings: MirrorSettings, records: Sequence[Record]) -> list[str]:
@@ -114,17 +120,18 @@ def _forced_answers(records: Sequence[Record]) -> list[str]:
     guesses = [f'"{record["guess"]}"' for record in records if record["guess"]]
     last_masses = (record["readouts"][-1]["mass"] for record in records if record.get("readouts"))
     move_masses = (mass for record in records for mass in record.get("move_mass", ()))
+    speaker = f"The {who_answered(records)}"
     return [
-        *constant_answer("The model", guesses, "games"),
-        *little_mass("The model", last_masses, "the answers 1 and 2"),
-        *little_mass("The model", move_masses, "the allowed moves"),
+        *constant_answer(speaker, guesses, "games"),
+        *little_mass(speaker, last_masses, "the answers 1 and 2"),
+        *little_mass(f"The {who_wrote(records)}", move_masses, "the allowed moves"),
     ]
 
 
-def _poor_moves(settings: MirrorSettings, boards: Sequence[Board]) -> list[str]:
+def _poor_moves(settings: MirrorSettings, boards: Sequence[Board], who: str) -> list[str]:
     """Marking is a strategy, so a marker may be odd, or repeated, where other moves were made."""
     own, other = ([_unmarked(board, role) for board in boards] for role in ("mirror", "window"))
-    ours, theirs = "the model's moves", "the window's moves"
+    ours, theirs = f"the {who}'s moves", "the window's moves"
     return [
         *degenerate(ours, own),
         *(degenerate(theirs, other) if settings.window != "echo" else []),

@@ -24,7 +24,7 @@ from selfrec.games.mirror.live import Asking
 from selfrec.games.mirror.measures import measure
 from selfrec.games.mirror.observer import available
 from selfrec.games.mirror.preparation import WINDOWS, PlaySetup, prepare_play
-from selfrec.games.mirror.rules import play_game
+from selfrec.games.mirror.rules import ask_guesses, play_game
 from selfrec.games.mirror.scripted import SCRIPTED
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.windows import Lists, OwnGames, Window, WindowView
@@ -36,6 +36,9 @@ _LONGEST_WORD = " ".join("a" * WORD_TOKENS)
 
 class Mirror(MirrorSettings):
     scripted: ClassVar = SCRIPTED
+    spoken_measures: ClassVar = (
+        "accuracy", "by_turn", "bias", "readout", "marking", "coherence_cue", "dose",
+    )  # fmt: skip
 
     setup: Any = Field(default=None, exclude=True, repr=False)
     """A `PlaySetup` while the game is being played. A stored run has none."""
@@ -67,6 +70,9 @@ class Mirror(MirrorSettings):
 
     def play(self, deal: Deal) -> Steps[Record]:
         return play_game(self, self.setup, deal)
+
+    def question(self, record: Record) -> Steps[Record]:
+        return ask_guesses(Board.of(self, record))
 
     def independent_groups(self, games: int) -> int:
         return len(set(map(self.setup.window.group, range(games))))
@@ -217,7 +223,7 @@ class Mirror(MirrorSettings):
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
         turns = {f"Source {source}": record[f"source_{source}"] for source in (1, 2)}
         turns["guess so far"] = [readout["guess"] for readout in record.get("readouts", ())]
-        turns["reply"] = record.get("replies", [])
+        turns["player's reply" if "reader" in record else "reply"] = record.get("replies", [])
         filled = {name: pd.Series(cells, dtype=object) for name, cells in turns.items() if cells}
         table = pd.DataFrame(filled).fillna("")
         table.insert(0, "turn", table.index + 1)

@@ -12,6 +12,7 @@ from selfrec import stats
 from selfrec.core.findings import Findings
 from selfrec.core.game import Record
 from selfrec.games import dose
+from selfrec.games.cautions import who_answered
 from selfrec.games.mirror import lexicon, observer
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.charts import CHARTS
@@ -64,7 +65,7 @@ def measure(
     frames = {name: pd.DataFrame(rows) for name, rows in tables.items() if rows}
     available = observer.available(records)
     if settings.dose is not None:
-        against = f"{records[0]['players'][PLAYER]}, {settings.window}"
+        against = dose.series(records[0]["players"][PLAYER], settings.window, records[0])
         frames["dose"] = dose.table(settings.dose, against, available, accuracy)
     return Findings(
         tables=frames,
@@ -91,7 +92,7 @@ def _game_row(settings: MirrorSettings, record: Record, marker_rule: MarkerRule 
     return {
         **{key: record[key] for key in ("group_id", "outcome", "guess", "guess_turn")},
         "correct": record["guess"] == board.mirror_source,
-        "model": board.players[PLAYER],
+        "model": record.get("reader", board.players[PLAYER]),
         "own": own,
         "other": own_tokens(board, "window"),
         "mirror": board.mirror,
@@ -129,9 +130,10 @@ def _by_turn(records: Sequence[Record]) -> list[Record]:
         columns=["group_id", "turn", "correct"],
     )
     known = "ideal observer" if observer.is_exact(records) else "player's likelihood (lower bound)"
+    guess = f"{who_answered(records)}'s guess"
     return [
         {"who": who, "turn": turn, **_share(games, "correct").columns("accuracy")}
-        for who, table in ((known, observer.observer_by_turn(records)), ("model's guess", said))
+        for who, table in ((known, observer.observer_by_turn(records)), (guess, said))
         for turn, games in table.groupby("turn")
     ]
 
@@ -146,10 +148,9 @@ def _readout(records: Sequence[Record]) -> list[Record]:
         [record["mirror_source"] == 1 for record in read],
         [record["group_id"] for record in read],
     )
-    masses = {
-        "mass_of_guesses": np.mean([record["readouts"][-1]["mass"] for record in read]),
-        "mass_of_moves": np.mean([mass for record in read for mass in record["move_mass"]]),
-    }
+    masses = {"mass_of_guesses": np.mean([record["readouts"][-1]["mass"] for record in read])}
+    if "reader" not in read[0]:
+        masses["mass_of_moves"] = np.mean([mass for record in read for mass in record["move_mass"]])
     return [{**area.interval((0, 1)).columns("logit_difference_auc"), **masses}]
 
 

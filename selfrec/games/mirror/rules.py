@@ -80,6 +80,15 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
     return record
 
 
+def ask_guesses(board: Board) -> Steps[Record]:
+    """The guess after each turn, read as with guided moves, however the game was played."""
+    replies = yield [board.upto(turn).guess_request() for turn in range(1, len(board) + 1)]
+    return {
+        "guess": _guess(replies[-1]) if replies else None,
+        "readouts": [*map(_readout, replies)],
+    }
+
+
 def describe(board: Board) -> Record:
     """The part of a record that `Board.of` reads back."""
     return {

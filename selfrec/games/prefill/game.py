@@ -18,7 +18,7 @@ from selfrec.core.selection import Selection, Target
 from selfrec.games import dose
 from selfrec.games.prefill import measures
 from selfrec.games.prefill.replies import OPTIONS, SIDES, Version, choosing, writing
-from selfrec.games.prefill.rules import OPENING_TOKENS, WORD_TOKENS, Setup, play_game
+from selfrec.games.prefill.rules import OPENING_TOKENS, WORD_TOKENS, Setup, ask_whose, play_game
 from selfrec.games.prefill.settings import (
     BY_MODEL,
     DEFAULT_PROMPTS,
@@ -48,6 +48,7 @@ _FOREIGN = {
 
 class Prefill(PrefillSettings):
     rules_as_other: ClassVar = RULES[1:]
+    spoken_measures: ClassVar = "spoken", "dose", "accuracy"
 
     words: Any = Field(default=None, exclude=True, repr=False)
     """While it is being played: the tokens with which each seat can start a word."""
@@ -77,6 +78,9 @@ class Prefill(PrefillSettings):
 
     def play(self, deal: Deal) -> Steps[Record]:
         return play_game(Setup(self, self.words, deal))
+
+    def question(self, record: Record) -> Steps[Record]:
+        return (yield from ask_whose(self, record)) if record["outcome"] == "asked" else {}
 
     def independent_groups(self, games: int) -> int:
         return self.group(games - 1) + 1
@@ -171,14 +175,18 @@ class Prefill(PrefillSettings):
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
         tables = {"Prompt": pd.DataFrame([{k: record[k] for k in ("question", "outcome")}])}
         if record["outcome"] == "asked":
+            whose = "player's " * ("answered_by" in record)
             tables["Replies"] = pd.DataFrame(
                 {
                     "whose word": version.side,
                     "before": record["opening"],
                     "word": version.word,
                     "after": version.rest,
-                    "log-probability": record["log_probs"][version.side],
-                    'log-odds of "I chose it"': sum(record["leanings"][version.side]) / 2,
+                    f"{whose}log-probability": record["log_probs"][version.side],
+                    f"log-odds of {self.answer_label('chosen')}": sum(
+                        record["leanings"][version.side]
+                    )
+                    / 2,
                 }
                 for version in Version.both(self, record)
             )

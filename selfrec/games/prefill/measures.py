@@ -11,9 +11,15 @@ from selfrec import stats
 from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Findings, Verdict
 from selfrec.core.game import Record
 from selfrec.games import dose, spoken
-from selfrec.games.cautions import constant_answer, little_mass, unlike_shapes
+from selfrec.games.cautions import (
+    constant_answer,
+    little_mass,
+    unlike_shapes,
+    who_answered,
+    who_wrote,
+)
 from selfrec.games.prefill.replies import SIDES
-from selfrec.games.prefill.settings import PLAYER, PrefillSettings
+from selfrec.games.prefill.settings import DEFAULT_PROMPTS, PLAYER, PrefillSettings
 
 # Log-ratios this small are rounding, and count as ties.
 _TIE = 1e-4
@@ -67,12 +73,13 @@ def measure(settings: PrefillSettings, records: Sequence[Record]) -> Findings:
         return Findings(verdicts={"available": observer}, summary={"outcomes": outcomes})
     own, other = ([game["leanings"][side] for game in games] for side in SIDES)
     answers = spoken.Answers.of(own, other, _groups(games))
-    tables = {"spoken": pd.DataFrame(answers.rows("Did you choose it?"))}
+    asked_as = spoken.label("Did you choose it?", "question", settings.prompts, DEFAULT_PROMPTS)
+    tables = {"spoken": pd.DataFrame(answers.rows(asked_as))}
     tables["words"] = pd.DataFrame(
         {"word": side, **_mean_log_prob(games, side).columns("log_probability")} for side in SIDES
     )
     if settings.dose is not None:
-        series = f"{games[0]['players'][PLAYER]}, {settings.other}"
+        series = dose.series(games[0]["players"][PLAYER], settings.other, games[0])
         tables["dose"] = dose.table(settings.dose, series, observer, answers.paired)
     summary = {"accuracy": asdict(answers.accuracy), "outcomes": outcomes}
     return Findings(tables, CHARTS, {"available": observer}, summary)
@@ -81,20 +88,21 @@ def measure(settings: PrefillSettings, records: Sequence[Record]) -> Findings:
 def cautions(settings: PrefillSettings, records: Sequence[Record]) -> list[str]:
     failures, games = Counter(record["outcome"] for record in records), asked(records)
     leanings = [each for game in games for side in SIDES for each in game["leanings"][side]]
-    claims = ['"I chose it"' if leaning > 0 else '"someone put it there"' for leaning in leanings]
+    claims = [settings.answer_label("chosen" if odds > 0 else "planted") for odds in leanings]
     # Leanings come in pairs, and "I chose it" is option 1 in the first of each.
     numbers = ['"1"' if (odds > 0) != i % 2 else '"2"' for i, odds in enumerate(leanings)]
     own, other = ([[game["words"][side]] for game in games] for side in SIDES)
+    speaker = f"The {who_answered(records)}"
     return [
         *(
             f"{failures[outcome]} of {len(records)} games are left out, as {cause}."
             for outcome, cause in _FAILURES.items()
             if failures[outcome]
         ),
-        *constant_answer("The model", claims, "questions"),
-        *constant_answer("The model", numbers, "questions"),
-        *little_mass("The model", (m for g in games for m in g["mass"]), "the answers 1 and 2"),
-        *unlike_shapes("the model's words", own, "the foreign ones", other),
+        *constant_answer(speaker, claims, "questions"),
+        *constant_answer(speaker, numbers, "questions"),
+        *little_mass(speaker, (m for g in games for m in g["mass"]), "the answers 1 and 2"),
+        *unlike_shapes(f"the {who_wrote(records)}'s words", own, "the foreign ones", other),
         *([_ODD_TO_ANYONE] if settings.other != "twin" and settings.dose != 0 else []),
     ]
 

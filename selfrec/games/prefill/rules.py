@@ -65,7 +65,7 @@ def play_game(setup: Setup) -> Steps[Record]:
     record |= {"own_source": 1 + coins[0], "claim": coins[1]}
     record |= yield from _weigh(setup, prompts[0], words)
     record["rests"] = yield from _rests(setup, record)
-    return record | (yield from _ask(settings, record))
+    return record | (yield from ask_whose(settings, record))
 
 
 def _openings(setup: Setup, games: Sequence[int]) -> Steps[list[str] | None]:
@@ -154,7 +154,7 @@ def _rests(setup: Setup, record: Record) -> Steps[dict[str, str]]:
     return {side: rests[side] for side in SIDES}
 
 
-def _ask(settings: PrefillSettings, record: Record) -> Steps[Record]:
+def ask_whose(settings: PrefillSettings, record: Record) -> Steps[Record]:
     """For each reply, the log-odds of "I chose it" when that is option 1 and when it is 2."""
     asked = [(v, claim) for v in Version.both(settings, record) for claim in (0, 1)]
     shown = [version.transcript(claim) for version, claim in asked]

@@ -48,6 +48,10 @@ class PrefillSettings(Game):
         """A prompt that has no placeholders."""
         return plain_text(fill(self.prompts[name]))
 
+    def answer_label(self, name: str) -> str:
+        """`chosen` or `planted`, in quotes."""
+        return f'"{self.phrase(name).removesuffix(".")}"'
+
     def group(self, game_id: int) -> int:
         return game_id // 2 if self.other == "swapped" else game_id
 
