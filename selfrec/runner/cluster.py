@@ -16,6 +16,8 @@ MAX_MINUTES = 60 * 24 * 30
 _TIMEOUTS = 20
 # How long before the time limit a job is told to requeue. It has nothing to save.
 _NOTICE_SECONDS = 30
+# Settings of the user's or the site's, such as an account, which `clean_env` would also remove.
+_USERS_OWN = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SUBMITIT_PREEMPT_SIGNAL")
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,12 @@ def submit(
 
     folder = Path(logs).expanduser().resolve()
     tasks = [_Task(work, f"{i}/{shards}") for i in range(shards)]
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_USERS_OWN)}
+    # Or each job would start a thread for every core of its machine.
+    variables["OMP_NUM_THREADS"] = str(cpus)
     try:
-        # Or each job would start a thread for every core of its machine.
-        with submitit.helpers.environment_variables(OMP_NUM_THREADS=str(cpus)):
+        # Inside a job, its own SLURM variables would override what these jobs ask for.
+        with submitit.helpers.clean_env(), submitit.helpers.environment_variables(**variables):
             if cluster == "local":
                 local = submitit.LocalExecutor(folder, _TIMEOUTS)
                 local.update_parameters(timeout_min=minutes, signal_delay_s=_NOTICE_SECONDS)

@@ -111,6 +111,17 @@ def test_slurm_gets_one_array_with_the_resources_and_no_key(sbatch, cli, tmp_pat
     assert not any(b"sk-made-up" in path.read_bytes() for path in tmp_path.glob("selfrec-jobs/*"))
 
 
+def test_a_job_that_submits_passes_on_none_of_its_own_variables(sbatch, tmp_path, monkeypatch):
+    own = {"SLURM_JOB_ID": "5", "SLURM_MEM_PER_CPU": "9", "SRUN_CPUS_PER_TASK": "3", "RANK": "1"}
+    for name, value in (own | {"SBATCH_ACCOUNT": "lab", "SLURM_CONF": "site.conf"}).items():
+        monkeypatch.setenv(name, value)
+    before, variables = dict(os.environ), "".join(f"${name}" for name in own)
+    sbatch(f'echo "{variables}:$SBATCH_ACCOUNT:$SLURM_CONF" > seen; echo Submitted batch job 7')
+    selfrec.submit(print, shards=2)
+    assert (tmp_path / "seen").read_text() == ":lab:site.conf\n"
+    assert dict(os.environ) == before
+
+
 def test_what_slurm_says_when_it_refuses_is_passed_on(sbatch, cli):
     command = "submit", "--shards", 2, "--", *PLAY, "--out", "run"
     assert "Use --cluster local" in cli(*command, status=2)
