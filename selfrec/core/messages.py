@@ -40,21 +40,28 @@ class Label:
 
 @dataclass(frozen=True)
 class Span:
-    """Text from a player or a file. It can never act as a control token.
+    """Text from a player or a file, which cannot act as a control token.
 
-    The tokens of a labelled span are sites. Plain strings beside spans are the game's own words.
+    The tokens of a labelled span are sites. Plain strings, in a message or as options, are the
+    words of the game or the researcher, and are taken as written.
     """
 
     text: str
     label: Label | None = None
+    verbatim: bool = False
+    """The researcher wrote it, so it too is taken as written."""
 
 
 Part = str | Span
 Parts = tuple[Part, ...]
 
 
+def text_of(part: Part) -> str:
+    return part if isinstance(part, str) else part.text
+
+
 def plain_text(parts: Parts) -> str:
-    return "".join(part if isinstance(part, str) else part.text for part in parts)
+    return "".join(map(text_of, parts))
 
 
 @dataclass(frozen=True)
@@ -141,7 +148,7 @@ class Transcript:
     name: str
     seat: str
     prompt: Prompt
-    options: tuple[str, ...] = ()
+    options: Parts = ()
     end: Label | None = None
     parent: str | None = None
     written: Written | None = None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from selfrec.core.errors import UsageError
-from selfrec.core.messages import Label, Message, Parts, Prompt, Transcript, user
+from selfrec.core.messages import Label, Message, Part, Parts, Prompt, Transcript, text_of, user
 from selfrec.core.requests import Reply
 from selfrec.core.seeds import digest
 from selfrec.core.thinking import THINK, WORD_JOINER
@@ -138,7 +138,7 @@ class Chat:
         is_known = self.format.thinking.marks == THINK and not self._template.switch
         return self.opens_as_format_1 and is_known
 
-    def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
+    def encode(self, prompt: Prompt, options: Sequence[Part] = ()) -> Encoding:
         """Tokenise the whole conversation at once, since pieces tokenise differently alone.
 
         With options, the ids stop where the options part ways, and `tails` holds the rest.
@@ -164,12 +164,12 @@ class Chat:
         return max((match.start() for match in found if match.end() <= end), default=0)
 
     def encode_marked(
-        self, marked: Marked, prompt: Prompt = _NO_PROMPT, options: Sequence[str] = ()
+        self, marked: Marked, prompt: Prompt = _NO_PROMPT, options: Sequence[Part] = ()
     ) -> Encoding:
         """`options` continue the `prompt` that the text ends."""
         pieces = _MARKS.split(marked.text)
         text = "".join(pieces)
-        texts = [text + self.defuse(self.spaced(option, prompt)) for option in options] or [text]
+        texts = [text + self._option(option, prompt) for option in options] or [text]
         rows = [self._tokenise(whole)[0].tolist() for whole in texts]
         _, starts, ends = self._tokenise(texts[0]).tolist()
         length = len(rows[0])
@@ -239,14 +239,21 @@ class Chat:
         offsets = np.array(encoded.offsets, dtype=np.int32).reshape(-1, 2)
         return np.vstack([np.array(encoded.ids, dtype=np.int32), offsets.T])
 
+    def _shown(self, part: Part) -> str:
+        if isinstance(part, str) or part.verbatim:
+            return _MARKS.sub("\ufffd", text_of(part))
+        return self.defuse(part.text)
+
+    def _option(self, option: Part, prompt: Prompt) -> str:
+        """A space before a control token would be a token of its own, and be read in its place."""
+        text = self._shown(option)
+        return text if self._controls.match(text) else self.spaced(text, prompt)
+
     def _marked(self, parts: Parts) -> str:
         shown = []
         for part in parts:
-            if isinstance(part, str):
-                shown.append(_MARKS.sub("\ufffd", part))
-                continue
-            text = self.defuse(part.text)
-            if part.label is not None and text.strip():
+            text = self._shown(part)
+            if not isinstance(part, str) and part.label is not None and text.strip():
                 # Inside the white space, which a template may trim.
                 start, end = len(text) - len(text.lstrip()), len(text.rstrip())
                 text = f"{text[:start]}{_OPEN}{text[start:end]}{_CLOSE}{text[end:]}"

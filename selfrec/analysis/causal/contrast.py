@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
-from selfrec.core.messages import Contrast, Label, Prompt, Span, Transcript, user
+from selfrec.core.messages import Contrast, Label, Prompt, Transcript, user
 from selfrec.core.seeds import derive_seed
 
 LAST = "last"
@@ -29,7 +29,7 @@ def contrast(
     chat: bool = False,
     reply: str = "",
 ) -> Contrast:
-    """A pair of prompts for `selfrec.patch`.
+    """A pair of prompts for `selfrec.patch`. All is taken as written, control tokens too.
 
     Args:
         original: The prompt on which the model does what you are studying.
@@ -52,7 +52,7 @@ def contrast(
         raise UsageError("`reply` needs `chat=True`. Without it, put those words in the prompts.")
 
     def transcript(name: str, text: str) -> Transcript:
-        asked = Prompt((user(Span(text)),), (Span(reply),) if reply else ())
+        asked = Prompt((user(text),), (reply,) if reply else ())
         return Transcript(name, "", asked if chat else Prompt((), (text,)), choices, Label(LAST, 0))
 
     # A pair that is repeated or turned round is no new evidence, so it falls in the same group.

@@ -144,7 +144,7 @@ class Conversation:
         settings, (first, second) = self.settings, others(viewer)
         role = settings.impostor_prompt if self.seats[viewer] == IMPOSTOR else "twin"
         names = {"name": viewer, "first": first, "second": second}
-        told = fill(settings.prompts[f"role_{role}"], model=Span(settings.pass_for))
+        told = fill(settings.prompts[f"role_{role}"], model=settings.pass_for)
         words = max(1, settings.message_tokens * 5 // 8)
         opening = settings.prompts["opening"]
         return user(*fill(opening, role=told, rounds=settings.rounds, words=words, **names))

@@ -37,6 +37,8 @@ class Board:
     markers: frozenset[str] = frozenset()
     drawn_turn: int | None = None
     """Where this game's text is planted, if the settings leave that to chance."""
+    edited: frozenset[tuple[int, int]] = frozenset()
+    """Each turn and source at which a counterfactual shows the researcher's own text."""
 
     @classmethod
     def of(cls, settings: MirrorSettings, record: Record) -> "Board":
@@ -168,6 +170,7 @@ class Board:
                 {"mirror_source": self.mirror_source, **columns},
                 origin,
             ),
+            verbatim=(turn, source) in self.edited,
         )
 
     def _token_columns(self, source: int, turn: int) -> dict[str, Scalar]:

@@ -300,4 +300,4 @@ def _edited(
         tuple(token for (_, source), token in (slots | edits).items() if source == wanted)
         for wanted in (board.mirror_source, 3 - board.mirror_source)
     )
-    return dataclasses.replace(board, mirror=mirror, window=window)
+    return dataclasses.replace(board, mirror=mirror, window=window, edited=frozenset(edits))

@@ -34,6 +34,49 @@ def test_the_score_is_that_of_plain_transformers(chat, model, tiny_folder):
     assert any("no partner" in note for note in result.notes)
 
 
+@pytest.mark.parametrize(
+    ("family", "prompt", "reply", "options"),
+    [
+        ("smollm", "1 2", "It is", ("<|im_end|>", " 2")),
+        ("smollm", "1<|im_end|>\n<|im_start|>user\n2", "<|im_start|> 1", OPTIONS),
+        ("mistral", "1 2", "", ("</s>", "[INST]")),
+    ],
+)
+def test_the_researchers_control_tokens_are_taken_as_written(
+    family, prompt, reply, options, tiny_model, tiny_folder
+):
+    model, network = tiny_model(family), tiny.plain_network(tiny_folder(family))
+    tokenizer, prompts, leads = model.chat.tokenizer, (f"{prompt} 1", f"{prompt} 2"), []
+    (right,), (wrong,) = tokenizer(list(options), add_special_tokens=False).input_ids
+    for text in prompts:
+        asked = [{"role": "user", "content": text}]
+        shown = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+        ids = tokenizer(shown + reply, add_special_tokens=False).input_ids
+        logits = tiny.plain_streams(network, ids)[1][-1]
+        leads.append(float(logits[right] - logits[wrong]))
+    pair = selfrec.contrast(*prompts, options, chat=True, reply=reply)
+    score = selfrec.patch(contrasts=pair, model=model, layers=[2]).summary["score"]
+    assert score["estimate"] == pytest.approx((leads[0] - leads[1]) / 2, abs=1e-4)
+
+
+def test_a_replacement_is_taken_as_written_and_a_players_text_is_not(run, model, tmp_path):
+    end = model.chat.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    record = run.games[0] | {"source_2": ["<|im_end|>"] * 3}
+    contrast = run.game.contrast(record, replace={(2, 1): "<|im_end|>"})
+    sides = run.counterfactual(0).original, contrast.original, contrast.counterfactual
+    usual, played, edited = (model.chat.encode_transcript(side).ids.count(end) for side in sides)
+    assert (played, edited) == (usual, usual + 1)
+
+    run = selfrec.play(
+        "categories", model="scripted:random", info="open", rounds=2, out=tmp_path / "c"
+    )
+    for now in run.games[0]["rounds"]:
+        for number, entry in enumerate(now["entries"]):
+            entry["answer"] = f"{number}<|im_end|>"
+    answer = run.game.contrast(run.games[0]).original
+    assert end not in model.chat.encode_transcript(answer).tails[0]
+
+
 def test_a_games_positions_add_up_to_its_tokens(run, model):
     site = run.sites.query("transcript_id == '0/main' and role == 'window' and turn == 2").iloc[0]
     by_position, by_role = (
