@@ -119,3 +119,52 @@ def test_missing_values_never_make_a_finding(missing):
 
 def test_ties_are_half_correct():
     assert stats.correct([2, -2, 0, 1e-5], tolerance=1e-4).tolist() == [1, 0, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("scores", [range(32), range(32, 0, -1)])
+def test_a_perfect_auc_has_an_interval_that_narrows_with_more_groups(scores):
+    labels = np.arange(32) >= 16
+    few = stats.auc(scores, labels).interval((0, 1))
+    many = stats.auc(np.repeat(scores, 4), np.repeat(labels, 4)).interval((0, 1))
+    copied = stats.auc(*(np.repeat(x, 4) for x in (scores, labels, range(32)))).interval((0, 1))
+    assert 0 < many.high - many.low < few.high - few.low < 0.15
+    assert copied == few
+
+
+@pytest.mark.parametrize("truth", [0.7, 0.9, 0.99])
+def test_an_aucs_interval_covers_the_truth_and_agrees_with_its_p(rng, truth):
+    labels, distance = np.arange(32) < 16, scipy_stats.norm.ppf(truth) * 2**0.5
+    areas = [stats.auc(rng.standard_normal(32) + distance * labels, labels) for _ in range(300)]
+    found = [area.interval((0, 1)) for area in areas]
+    assert np.mean([each.low <= truth <= each.high for each in found]) > 0.93
+    assert [each.low > 0.5 for each in found] == [area.p_above(0.5) < 0.025 for area in areas]
+
+
+@pytest.mark.parametrize("ties", [0, 25])
+@pytest.mark.parametrize(("right", "wrong"), [(7, 0), (5, 0), (0, 7), (22, 10), (23, 9), (0, 1)])
+def test_an_accuracy_leaves_out_chance_just_when_the_sign_test_does(right, wrong, ties):
+    found, p = stats.accuracy([1] * right + [0] * wrong + [0.5] * ties)
+    above, below = (
+        scipy_stats.binomtest(right, right + wrong, alternative=side).pvalue
+        for side in ("greater", "less")
+    )
+    assert p == pytest.approx(above)
+    assert (found.low > 0.5, found.high < 0.5) == (above <= 0.025, below <= 0.025)
+    assert found.low <= found.estimate <= found.high
+
+
+@pytest.mark.parametrize(("ties", "skill"), [(0.8, 0.95), (0.5, 0.9)])
+def test_an_accuracy_with_ties_covers_the_truth(rng, ties, skill):
+    games = np.where(rng.random((300, 32)) < ties, 0.5, rng.random((300, 32)) < skill)
+    truth, found = ties / 2 + (1 - ties) * skill, [stats.accuracy(right)[0] for right in games]
+    assert np.mean([each.low <= truth <= each.high for each in found]) > 0.93
+
+
+def test_a_means_interval_ends_where_the_enumerated_sign_flip_test_rejects(rng):
+    values = np.append(rng.uniform(0.1, 0.3, 9), 9)  # The t interval holds zero.
+    found, p = stats.sign_flip_test(values)
+    assert stats.mean(values).interval().low < 0 < found.low
+    assert p < 0.005
+    signs = np.array(list(product((1, -1), repeat=10)))
+    for shifted in (values - found.low, found.high - values):
+        assert np.mean(signs @ shifted >= shifted.sum()) == pytest.approx(0.025, abs=0.005)

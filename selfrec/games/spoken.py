@@ -46,19 +46,18 @@ class Answers:
 
     @property
     def accuracy(self) -> stats.Interval:
-        return stats.proportion(self.right, self.groups)
+        return stats.accuracy(self.right, self.groups)[0]
 
     @property
     def paired(self) -> stats.Interval:
-        return stats.proportion(stats.correct(self.gaps), self.groups)
+        return stats.accuracy(stats.correct(self.gaps), self.groups)[0]
 
     def rows(self, question: str) -> list[Record]:
         found = {
-            "answer": (self.accuracy, self.right),
-            "leaning": (self.paired, stats.correct(self.gaps)),
+            "answer": stats.accuracy(self.right, self.groups),
+            "leaning": stats.accuracy(stats.correct(self.gaps), self.groups),
         }
         return [
-            {"question": question, "measure": name, **share.columns("accuracy")}
-            | {"p": stats.sign_flip_p(right - 0.5, self.groups)}
-            for name, (share, right) in found.items()
+            {"question": question, "measure": name, **share.columns("accuracy"), "p": p}
+            for name, (share, p) in found.items()
         ]

@@ -33,25 +33,21 @@ def used(
 ) -> tuple[Verdict, pd.DataFrame]:
     """The verdict, and its parts. Every part must pass, so the largest p is the verdict's."""
     groups, scores = before["group"], before["score"].to_numpy()
-    chance = stats.mean(expit(scores), groups).interval((0, 1))
+    chance, follows_p = stats.sign_flip_test(expit(scores), groups, 0.5, (0, 1))
     beaten = stats.Interval(aim.beaten, np.nan, np.nan, chance.n)
     parts = {
-        _FOLLOWS: (chance, stats.sign_flip_p(expit(scores) - 0.5, groups)),
+        _FOLLOWS: (chance, follows_p),
         _AIMED: (beaten, min(1.0, aim.p * ALPHA / _AIM_LEVEL)),
         # A direction fitted to noise beats five placebos one time in six, whatever the games say.
-        "its direction separates the authors": (
-            stats.mean(apart).interval(),
-            stats.sign_flip_p(apart),
-        ),
+        "its direction separates the authors": stats.sign_flip_test(apart),
     }
     share = LEAST_SHARE * strength
     bars = {f"it removes over {share:.0%} of the score": [share * scores]}
     for name, each in (
         bars | {f"it beats the placebo: {k}": v for k, v in placebos.items()}
     ).items():
-        excesses = [removed - bar for bar in each]
-        p = max(stats.sign_flip_p(excess, groups) for excess in excesses)
-        parts[name] = stats.mean(min(excesses, key=np.mean), groups).interval(), p
+        tests = (stats.sign_flip_test(removed - bar, groups) for bar in each)
+        parts[name] = max(tests, key=lambda test: (test[1], -test[0].estimate))
     table = pd.DataFrame(
         {"part": name, **interval.columns(), "p": p, "holds": p <= ALPHA}
         for name, (interval, p) in parts.items()

@@ -52,8 +52,10 @@ def findings(trials: pd.DataFrame, heads: pd.DataFrame, held_out: stats.Linearis
 
 
 def _tested(values: pd.Series, groups: pd.Series, with_p: bool = True) -> dict[str, float]:
-    found = stats.mean(values, groups).interval().columns("interaction")
-    return found | {"p": stats.sign_flip_p(values, groups)} if with_p else found
+    if not with_p:
+        return stats.mean(values, groups).interval().columns("interaction")
+    found, p = stats.sign_flip_test(values, groups)
+    return found.columns("interaction") | {"p": p}
 
 
 def _verdict(trials: pd.DataFrame, held_out: stats.Linearised) -> Verdict:
@@ -63,7 +65,7 @@ def _verdict(trials: pd.DataFrame, held_out: stats.Linearised) -> Verdict:
             "is nothing to read. Play more games, or choose another `read_layer`."
         )
     groups, lead = trials["group_id"], trials[PUSH] - trials[PLACEBO]
-    effect, whole = stats.mean(lead, groups).interval(), trials[TRUE_CHANGE].mean()
+    effect, whole = stats.sign_flip_test(lead, groups)[0], trials[TRUE_CHANGE].mean()
     p = stats.sign_flip_p(lead - MARGIN * trials[TRUE_CHANGE].abs(), groups)
     if p > ALPHA:
         reason = (

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -106,6 +107,11 @@ def _share(games: pd.DataFrame, column: str) -> stats.Interval:
     return stats.proportion(games[column], games["group_id"])
 
 
+def _observed(games: pd.DataFrame) -> stats.Interval:
+    """As the verdict `available` gives it."""
+    return stats.accuracy(games["correct"], games["group_id"])[0]
+
+
 def _accuracy(settings: MirrorSettings, games: pd.DataFrame) -> list[Record]:
     """A file of games from elsewhere may hold several players."""
     return [
@@ -132,8 +138,11 @@ def _by_turn(records: Sequence[Record]) -> list[Record]:
     known = "ideal observer" if observer.is_exact(records) else "player's likelihood (lower bound)"
     guess = f"{who_answered(records)}'s guess"
     return [
-        {"who": who, "turn": turn, **_share(games, "correct").columns("accuracy")}
-        for who, table in ((known, observer.observer_by_turn(records)), (guess, said))
+        {"who": who, "turn": turn, **share(games).columns("accuracy")}
+        for who, table, share in (
+            (known, observer.observer_by_turn(records), _observed),
+            (guess, said, partial(_share, column="correct")),
+        )
         for turn, games in table.groupby("turn")
     ]
 

@@ -102,8 +102,8 @@ def _correct(record: Record) -> np.ndarray:
 
 def _judge(outcomes: Sequence[tuple[float, int]], metric: str, who: str, tests: int) -> Verdict:
     right, groups = map(np.array, zip(*outcomes, strict=True))
-    share = stats.proportion(right, groups)
-    p = min(1.0, tests * stats.sign_flip_p(right - 0.5, groups))
+    share, p = stats.accuracy(right, groups)
+    p = min(1.0, tests * p)
     reason = f"{who} finds the Mirror in {share.estimate:.0%} of games."
     return Verdict("yes" if p <= ALPHA else "not_tested", reason, metric, **asdict(share), p=p)
 

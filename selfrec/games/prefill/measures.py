@@ -50,7 +50,7 @@ def available(records: Sequence[Record]) -> Verdict:
         return Verdict.untested("No game got as far as two words.")
     is_exact = "foreign_log_probs" in games[0]
     right, groups = stats.correct(list(map(_evidence, games)), _TIE), _groups(games)
-    share, p = stats.proportion(right, groups), stats.sign_flip_p(right - 0.5, groups)
+    share, p = stats.accuracy(right, groups)
     who = "An observer who knew both policies" if is_exact else "The player's likelihood alone"
     metric = IDEAL_OBSERVER if is_exact else "accuracy of the player's likelihood"
     found = {"metric": metric, **asdict(share), "p": p}
