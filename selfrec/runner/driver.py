@@ -1,11 +1,13 @@
 """Advancing many games at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from selfrec.core.game import Steps
-from selfrec.core.requests import Failure, Player, Request
+from selfrec.core.requests import Failure, Player, Reply, Request
+from selfrec.models.remote import RemotePlayer
 
 T = TypeVar("T")
 
@@ -14,10 +16,15 @@ def drive(
     games: Mapping[int, Steps[T]],
     seats: Mapping[str, Player],
     after_step: Callable[[], None] = lambda: None,
+    run: Path | None = None,
 ) -> dict[int, T | Failure]:
-    """Play to the end. Each step, a player gets the requests of all games and all its seats."""
+    """Play to the end. Each step, a player gets the requests of all games and all its seats.
+
+    The folder `run` keeps hosted players' answers, so that a game played again gets them free.
+    """
     results: dict[int, T | Failure] = {}
     replies: dict[int, Any] = dict.fromkeys(games)
+    step = 0
     while replies:
         queues: dict[Player, list[tuple[int, int, Request]]] = defaultdict(list)
         for game_id, received in list(replies.items()):
@@ -34,8 +41,19 @@ def drive(
             for place, request in enumerate(requests):
                 queues[seats[request.seat]].append((game_id, place, request))
         for player, queue in queues.items():
-            answers = player.answer([request for _, _, request in queue])
+            requests = [request for _, _, request in queue]
+            if run and isinstance(player, RemotePlayer):
+                files = [calls_of(run, game) / f"{step}-{place}.json" for game, place, _ in queue]
+                answers: Sequence[Reply | Failure] = player.answer(requests, files)
+            else:
+                answers = player.answer(requests)
             for (game_id, place, _), answer in zip(queue, answers, strict=True):
                 replies[game_id][place] = answer
+        step += 1
         after_step()
     return results
+
+
+def calls_of(run: Path, game_id: int) -> Path:
+    """The folder of a game's answered calls, until the game is stored."""
+    return run / "calls" / f"{game_id:07d}"

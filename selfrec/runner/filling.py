@@ -1,6 +1,7 @@
 """Bringing a run folder up to the games asked for, chunk by chunk."""
 
 import re
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,7 @@ from selfrec.models.audit import Stored
 from selfrec.models.capture import capture
 from selfrec.models.hooked import HookedPlayer
 from selfrec.runner.checks import Auditor
-from selfrec.runner.driver import drive
+from selfrec.runner.driver import calls_of, drive
 from selfrec.store.activations import tensor_name
 from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import Manifest, Reader, claim
@@ -123,6 +124,8 @@ class RunFiller:
             while done and not self._commit(store, list(done.values())):
                 # Another process got there first, but perhaps with only some of these games.
                 done = {i: done[i] for ids in store.missing(done) for i in ids}
+            for i in (i for i in chunk if not isinstance(outcomes[i], Failure)):
+                shutil.rmtree(calls_of(self.folder, i), ignore_errors=True)
         return [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
 
     def _commit(self, store: ChunkStore, records: list[Record]) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from selfrec.core.errors import warn
 from selfrec.core.game import Game
 from selfrec.core.messages import Prompt, user
 from selfrec.core.requests import Generate, Player, Request
+from selfrec.models.completions import ServedBy
 from selfrec.models.remote import RemotePlayer
 from selfrec.models.request_options import deciding
 from selfrec.store.chunks import ChunkStore
-from selfrec.store.manifest import FILE_NAME, HostedCall, read_manifest
+from selfrec.store.manifest import FILE_NAME, HostedCall, Manifest, read_manifest
 
 # For a game that does not say what it will ask.
 _GREETING = Prompt((user("Say hello."),))
@@ -33,16 +33,21 @@ def try_seats(
     held = read_manifest(folder) if hosted and (folder / FILE_NAME).is_file() else None
     if not hosted or (held and not ChunkStore(folder, held.chunk_size).missing(range(games))):
         return [], []
-    before = {call.seat: call.served_by for call in held.hosted_calls} if held else {}
+    if held:
+        keep_servers(hosted, held)
     longest = {request.seat: request for request in game.longest_requests()}
     calls, notes = [], []
     for seat, player in hosted.items():
         trial = player.try_out(longest.get(seat, Request(seat, _GREETING, Generate())))
-        calls.append(HostedCall(seat=seat, sent=trial.sent, served_by=trial.served_by))
+        model, provider = trial.served_by
+        calls.append(HostedCall(seat=seat, sent=trial.sent, served_by=model, provider=provider))
         notes += trial.notes
-        if before.get(seat, trial.served_by) != trial.served_by:
-            warn(
-                f"{player.name} is now served by {trial.served_by}, and the stored games were "
-                f"played by {before[seat]}. Choose another `out` to keep them apart."
-            )
     return calls, list(dict.fromkeys(notes))
+
+
+def keep_servers(seats: Mapping[str, Player], manifest: Manifest) -> None:
+    """Hold each hosted seat to the model and the provider that the run began with."""
+    for call in reversed(manifest.hosted_calls):
+        first = ServedBy(call.served_by, call.provider)
+        if isinstance(player := seats.get(call.seat), RemotePlayer):
+            player.served_by = first.completed_by(player.served_by)

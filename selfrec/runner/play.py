@@ -32,7 +32,7 @@ from selfrec.runner.filling import (
     make_reader,
     parse_shard,
 )
-from selfrec.runner.hosted import options_by_seat, try_seats
+from selfrec.runner.hosted import keep_servers, options_by_seat, try_seats
 from selfrec.runner.lobby import Lobby
 from selfrec.runner.settings import GameSettings
 from selfrec.runner.steering import steered, warn_if_idle
@@ -249,6 +249,7 @@ def _play_into(
     thinks = any(request.prompt.thinking for request in game.longest_requests())
     require_same_models(folder, wanted, game, seats.values(), reader, thinks)
     manifest = begin(folder, wanted, reader, spans * _VECTORS_PER_SPAN)
+    keep_servers(seats, manifest)  # Another shard may have begun the run since the trial.
 
     pool: dict[int, Record] = {}
     if needed := game.pool(games):
@@ -268,7 +269,8 @@ def _play_into(
 
     def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
         deals = {i: game.play(Deal(i, seed, manifest.player_names, pool)) for i in ids}
-        return {i: _finished(i, outcome) for i, outcome in drive(deals, seats, after_step).items()}
+        outcomes = drive(deals, seats, after_step, folder)
+        return {i: _finished(i, outcome) for i, outcome in outcomes.items()}
 
     filler = RunFiller(folder, manifest, game, source, list(seats.values()), reader, batch_size)
     return filler.fill(range(games), shard, f"Playing {game.condition()}")

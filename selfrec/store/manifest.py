@@ -51,6 +51,7 @@ class HostedCall(BaseModel):
     seat: str
     sent: dict[str, Any]
     served_by: str | None = None
+    provider: str | None = None
 
 
 class Identity(BaseModel):
@@ -84,7 +85,8 @@ class Manifest(BaseModel):
     backends: list[BackendUse] = []
     """A model has a further entry if it was resumed on the other back end."""
     hosted_calls: list[HostedCall] = []
-    """A seat has a further entry if its server changed between resumes."""
+    """A seat has a further entry if what it sends changed between resumes. The first names who
+    must answer."""
     versions: dict[str, str] = Field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
 
     @property

@@ -1,5 +1,6 @@
 import pytest
 
+from selfrec.models import remote
 from tests.models.endpoint import KEY, serving
 
 
@@ -11,6 +12,7 @@ def made_up_key(monkeypatch):
 
 
 @pytest.fixture
-def stub(made_up_key):
+def stub(made_up_key, monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", [0] * len(remote.PAUSES))
     with serving() as server:
         yield server

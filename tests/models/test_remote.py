@@ -79,7 +79,7 @@ def test_a_failed_call_is_not_scored_and_its_game_is_resumed(stub, tmp_path):
 
     stub.respond, stub.calls = word_then_guess, []
     assert play(stub, run.path).games == whole.games
-    assert len(stub.calls) == 1 + 2  # The trial, and one game.
+    assert len(stub.calls) == 1 + 1  # The trial, and the call that failed.
 
 
 def test_the_sdk_retries_a_rate_limit(stub):

@@ -171,12 +171,13 @@ def test_options_without_a_hosted_model_are_refused(tmp_path):
         selfrec.play("categories", model=Puppet(str), request_options={"top_k": 1}, out=tmp_path)
 
 
-def test_a_resume_warns_if_another_model_now_answers_to_the_name(stub, tmp_path):
+def test_a_resume_is_refused_if_another_model_now_answers_to_the_name(stub, tmp_path):
     stub.respond = lambda body: (200, {"model": "stub-may", **word_then_guess(body)[1]})
     play(stub, tmp_path)
     stub.respond = lambda body: (200, {"model": "stub-june", **word_then_guess(body)[1]})
-    with pytest.warns(SelfrecWarning, match="now served by stub-june"):
+    with pytest.raises(UsageError, match="now served by stub-june, and was by stub-may"):
         play(stub, tmp_path, games=6)
+    assert selfrec.open_run(tmp_path).manifest.games == 4
 
 
 @pytest.mark.parametrize("text", ["[THINK]zxqv9", "<|channel>thought\nzxqv9", "zxqv9"])
