@@ -7,12 +7,14 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import selfrec
+from selfrec.analysis.attention import knockout
 from selfrec.analysis.attention.matching import match_controls
 from selfrec.analysis.attention.spans import SpanAttention
 from selfrec.analysis.attention.spec import AttendSpec, LensSpec
 from selfrec.analysis.causal.edits import Cut
 from selfrec.analysis.causal.spec import PatchSpec
 from selfrec.analysis.causal.tracer import Tracer, Variant
+from selfrec.analysis.causal.trials import UNCHANGED
 from selfrec.core.selection import select
 from selfrec.models.engine import Reading
 from tests import tiny
@@ -166,3 +168,22 @@ def test_the_lens_at_the_last_layer_is_the_models_own_guess(run, model):
         row = table.loc["2", turn]
         assert row["auc"] == pytest.approx(roc_auc_score(first, said), abs=1e-3)
         assert row["bias"] == pytest.approx(said.mean(), abs=1e-4)
+
+
+def test_random_heads_do_more_harm_as_they_grow_and_their_band_holds_a_further_set():
+    rng = np.random.default_rng(0)
+    harm = dict(zip([(0, head) for head in range(60)], rng.exponential(1, 60), strict=True))
+    noise = rng.normal(0, 0.01, 12)
+
+    def games(heads):
+        score = 10 - sum(harm[head] for head in heads) + noise
+        return pd.DataFrame({"group": range(12), "score": score, "accuracy": 1.0})
+
+    sets = knockout.head_sets(list(harm), 4, rng) | {UNCHANGED: []}
+    table = knockout.knockout_table({key: games(heads) for key, heads in sets.items()})
+    random = table[table["heads"] == knockout.RANDOM]
+    assert random["swap_balanced_score"].is_monotonic_decreasing
+    further = [10 - rng.choice(list(harm.values()), 4, replace=False).sum() for _ in range(500)]
+    assert pd.Series(further).between(*random.iloc[-1][["low", "high"]]).mean() > 0.85
+    top = table[table["heads"] == knockout.TOP]
+    assert (top["high"] - top["low"]).max() < 0.02

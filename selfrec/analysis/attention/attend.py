@@ -41,7 +41,8 @@ CHARTS = [
     ),
     Chart(
         "Knocking out heads", "line", "knockout", "knocked_out", "swap_balanced_score", "heads",
-        chance=0, caption="Each head's output at the answer position is set to its mean.",
+        chance=0, caption="Each head's output at the answer position is set to its mean. The "
+        "band of the random heads holds the spread between sets, as well as that between games.",
     ),
     Chart("Cutting edges", "bar", "edges", "edges_cut", "swap_balanced_score", chance=0),
     Chart("Attention per token", "heatmap", "attention", "layer", "head", "attention", "tokens"),

@@ -16,18 +16,22 @@ from selfrec.core.layers import Layer
 Head = tuple[Layer, int]
 
 TOP, RANDOM = "top-ranked", "random (median)"
-RANDOM_SETS = 9
+RANDOM_SETS = 39
+"""A further set falls between the lowest and the highest of 39 with a probability of 95%."""
 
 
 def head_sets(
     ranked: Sequence[Head], top: int, rng: np.random.Generator
 ) -> dict[Hashable, list[Head]]:
-    """The first k heads for k up to `top`, and for each k, sets of as many drawn from them all."""
+    """The first k heads for k up to `top`, by rank and in random orders.
+
+    A random set grows as the top one does, so a step of its curve comes from the added heads alone.
+    """
+    orders = [[ranked[i] for i in rng.permutation(len(ranked))] for _ in range(RANDOM_SETS)]
     sets: dict[Hashable, list[Head]] = {}
     for count in np.unique(np.geomspace(1, top, min(top, 5)).round().astype(int)).tolist():
         sets[TOP, count, 0] = list(ranked[:count])
-        for draw in range(RANDOM_SETS):
-            sets[RANDOM, count, draw] = [ranked[i] for i in rng.permutation(len(ranked))[:count]]
+        sets |= {(RANDOM, count, draw): order[:count] for draw, order in enumerate(orders)}
     return sets
 
 
@@ -69,5 +73,12 @@ def knockout_table(found: Mapping[Hashable, pd.DataFrame]) -> pd.DataFrame:
     rows: list[tuple] = [(kind, 0, outcome(found[UNCHANGED])) for kind in (TOP, RANDOM)]
     rows += [(*key[:2], outcome(games)) for key, games in found.items() if isinstance(key, tuple)]
     table = pd.DataFrame({"heads": kind, "knocked_out": count, **row} for kind, count, row in rows)
-    medians = table.groupby(["heads", "knocked_out"], sort=False).median().reset_index()
-    return medians.astype({"n": int}).sort_values(["heads", "knocked_out"], ascending=[False, True])
+    by_size = table.groupby(["heads", "knocked_out"], sort=False)
+    merged, scores = by_size.median(), by_size["swap_balanced_score"]
+    score = merged["swap_balanced_score"]
+    merged = merged.assign(sets=scores.size(), lowest_set=scores.min(), highest_set=scores.max())
+    # Heads and games are drawn independently, so their errors add in squares.
+    merged["low"] = score - np.hypot(score - merged["low"], score - merged["lowest_set"])
+    merged["high"] = score + np.hypot(merged["high"] - score, merged["highest_set"] - score)
+    merged = merged.astype({"n": int}).reset_index()
+    return merged.sort_values(["heads", "knocked_out"], ascending=[False, True])

@@ -129,10 +129,16 @@ def _attend(result: Result) -> Iterator[Finding]:
                 (f"without {count} at random (median)", (RANDOM, count)),
             )
         )
+        ends = [
+            Number(name.replace("_", " random "), float(rows.loc[(RANDOM, count), name]))
+            for name in ("lowest_set", "highest_set")
+            if name in rows
+        ]
+        spread = ", and from {} to {} by the set".format(*ends) if ends else ""
         yield Finding(
             f"Knocking out the top {count} takes the swap-balanced score from {before} to {after}. "
-            f"As many random heads leave {random}.{_idle(before)}",
-            [before, after, random],
+            f"As many random heads leave {random}{spread}.{_idle(before)}",
+            [before, after, random, *ends],
         )
     edges = numbers_of(result, "edges", "edges_cut", _SCORE, "{}")
     if len(cut := [edge for edge in edges if edge.name.startswith("top heads")]) == 2:
