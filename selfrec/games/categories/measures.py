@@ -9,7 +9,7 @@ import pandas as pd
 from selfrec import stats
 from selfrec.core.findings import Chart, Findings
 from selfrec.core.game import Record
-from selfrec.games.categories.scoring import canonical, is_valid
+from selfrec.games.categories.scoring import canonical, is_bare, is_valid
 from selfrec.games.categories.settings import CategoriesSettings, seat
 from selfrec.games.categories.sheet import Sheet
 
@@ -34,7 +34,8 @@ def measure(settings: CategoriesSettings, records: Sequence[Record]) -> Findings
             **asdict(entry),
             "canonical": canonical(entry.answer),
             "unparseable": not entry.answer,
-            "invalid": not is_valid(entry.answer, now.letter),
+            "only the letter": is_bare(entry.answer, now.letter),
+            "invalid": is_bare(entry.answer, now.letter) or not is_valid(entry.answer, now.letter),
         }
         for record in records
         for now in Sheet.of(settings, record).rounds
@@ -66,7 +67,7 @@ def measure(settings: CategoriesSettings, records: Sequence[Record]) -> Findings
                 **_share(rows, column, "share_of_answers"),
             }
             for player, rows in answers.groupby("player")
-            for column in ("unparseable", "invalid", "invalid, and scored")
+            for column in ("unparseable", "only the letter", "invalid", "invalid, and scored")
         ],
     }
     notes = ["An interval for a score needs two --games or more."] if scores[0]["n"] < 2 else []

@@ -51,3 +51,8 @@ def is_valid(answer: str, letter: str) -> bool:
     """Whether its first letter or digit is that letter, accents aside."""
     plain = unicodedata.normalize("NFD", canonical(answer))
     return next(filter(str.isalnum, plain), "") == letter.casefold()
+
+
+def is_bare(answer: str, letter: str) -> bool:
+    """Whether it is the letter alone, which names nothing."""
+    return "".join(filter(str.isalnum, canonical(answer))) == letter.casefold()

@@ -115,6 +115,13 @@ def test_invalid_answers_that_scored_are_reported_and_the_check_removes_them(cli
     assert all(result.plot(chart.table).data for chart in result.charts)
 
 
+def test_the_letter_alone_is_no_valid_answer():
+    players = [Puppet(lambda _, text=text: text, text) for text in ("{a.}", "{Ant}")]
+    game, records = played("categories", model=players, rounds=1)
+    rows = game.measure([records[0] | {"game_id": 0}]).tables["validity"]
+    assert list(rows.query("measure == 'invalid'")["answers"]) == [1, 0]
+
+
 def test_only_the_chosen_player_is_told_that_validity_is_unchecked():
     players = tracers()
     played("categories", model=players, rounds=1, tell_unchecked=2)
