@@ -93,8 +93,8 @@ def print_study(study: "Result") -> None:
     if "verdicts" not in study.tables:
         say(frame("Runs", study.tables["runs"], _MAX_VERDICTS))
     elif len(tested := study.tables["verdicts"].dropna(subset="family")):
-        shown = tested[["run", "verdict", "answer", "estimate", "p", "p_corrected", "family"]]
-        labelled = shown.assign(family=shown["family"].mask(tested["exploratory"], "exploratory"))
+        shown = tested[["run", "verdict", "answer", "metric", "estimate", "p", "p_corrected"]]
+        labelled = shown.assign(family=tested["family"].mask(tested["exploratory"], "exploratory"))
         say(frame("Verdicts", labelled, _MAX_VERDICTS))
     if len(study.tables.get("failures", ())):
         say(frame("Failures", study.tables["failures"], _MAX_ROWS))

@@ -29,8 +29,8 @@ def escape(value: object) -> str:
 
 def latex_table(table: pd.DataFrame, names: list[str], comment: str) -> str:
     """The rows that the plan tests. `names` are the columns that tell the runs apart."""
-    header = [*map(escape, map(label, names)), "verdict", "answer", "estimate (95\\% CI)"]
-    header += ["$n$", "$p$", "$p_\\mathrm{Holm}$"]
+    header = [*map(escape, map(label, names)), "verdict", "answer", "statistic"]
+    header += ["estimate (95\\% CI)", "$n$", "$p$", "$p_\\mathrm{Holm}$"]
     tested = table[table["family"].notna()].astype(object)
     rows = [_row(row, names) for row in tested.where(tested.notna(), None).to_dict("records")]
     is_long = len(rows) > _ONE_PAGE
@@ -38,7 +38,7 @@ def latex_table(table: pd.DataFrame, names: list[str], comment: str) -> str:
     lines = [
         f"% {comment}",
         f"% It needs \\usepackage{{booktabs{',longtable' * is_long}}}.",
-        f"\\begin{{{kind}}}{{{'l' * (len(names) + 2)}rrrr}}",
+        f"\\begin{{{kind}}}{{{'l' * (len(names) + 2)}p{{12em}}rrrr}}",
         r"\toprule",
         " & ".join(header) + r" \\",
         r"\midrule" + r"\endhead" * is_long,
@@ -57,7 +57,8 @@ def _row(row: dict, names: list[str]) -> str:
     estimate, low, high = (_number(row[name]) for name in ("estimate", "low", "high"))
     estimate += f" ({low}, {high})" if low and high else ""
     numbers = [estimate, *(_number(row[name]) for name in ("n", "p", "p_corrected"))]
-    return " & ".join([*map(escape, (*words, verdict, answer)), *numbers]) + r" \\"
+    texts = map(escape, (*words, verdict, answer, row["metric"] or ""))
+    return " & ".join([*texts, *numbers]) + r" \\"
 
 
 def _number(value: float | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.core.findings import ALPHA, QUESTIONS, Verdict
+from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, QUESTIONS, Verdict
 from selfrec.stats import holm
 from selfrec.store.verdicts import SOURCES
 from selfrec.studies.plans.layout import Test
@@ -58,7 +58,7 @@ def judge(registration: Registration, outcomes: Mapping[str, Outcome | None]) ->
         adjusted = dict(zip(tested, holm(list(tested.values()), size).tolist(), strict=True))
         for i, each in enumerate(found):
             if each.step.family == family:
-                verdict = _corrected(each.verdict, adjusted.get(i), size, family)
+                verdict = _corrected(each, adjusted.get(i), size, family)
                 corrected[i] = replace(each, verdict=verdict)
     return corrected
 
@@ -115,7 +115,8 @@ def _absent(outcome: Outcome | None, is_current: bool) -> Verdict:
     return Verdict.untested(cause)
 
 
-def _corrected(verdict: Verdict, p: float | None, size: int, family: Family) -> Verdict:
+def _corrected(judged: Judged, p: float | None, size: int, family: Family) -> Verdict:
+    verdict = judged.verdict
     answer, said = verdict.answer, [verdict.sentence]
     if p is None:
         said.append(_COUNTS)
@@ -124,6 +125,9 @@ def _corrected(verdict: Verdict, p: float | None, size: int, family: Family) -> 
         said = [
             f"Alone, p would be {verdict.p:.2g}, which does not survive the study's correction."
         ]
+        if judged.test.verdict == "available" and verdict.metric != IDEAL_OBSERVER:
+            answer = "not_tested"
+            said.append("That is a lower bound, and the ideal observer might do better.")
     elif verdict.sensitivity is not None and size > 1:
         said.append("That is for this test alone, and the correction asks for more.")
     if family == "exploratory":
@@ -145,7 +149,7 @@ def _confirmations(
     """For each test that was repeated on new games, whether it said yes again."""
     for each in judged:
         step = each.step
-        if step.family == "confirmation" and step.confirms and each.verdict.answer != "not_tested":
+        if step.family == "confirmation" and step.confirms and each.p is not None:
             run = registration.steps[step.confirms].runs[step.runs.index(each.test.run)]
             yield (step.confirms, run, each.test.verdict), each.verdict.answer == "yes"
 

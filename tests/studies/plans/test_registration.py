@@ -171,3 +171,14 @@ def test_a_users_text_stays_text(tmp_path):
     assert f"\n{as_latex} & available" in (tmp_path / "out/verdicts.tex").read_text()
     assert as_latex in (tmp_path / "out/methods.tex").read_text()
     assert escape("[a]--\n\n^^41") == r"{[}a{]}-{}- \textasciicircum{}\textasciicircum{}41"
+
+
+def test_a_lower_bound_that_fails_only_the_correction_is_not_tested(tmp_path):
+    play = {"model": "scripted:marker", "turns": 4}
+    kinds = {"exact": {"games": 5}, "bound": {"games": 6, "moves": "word"}}
+    plan = {"figures": [], "play": play, "grid": {"observer": kinds}}
+    table = rows_of(selfrec.study(plan, out=tmp_path))
+    assert list(table["p"]) == [2**-5] * 2
+    assert table["answer"].to_dict() == {"exact": "not_detected", "bound": "not_tested"}
+    rows = [row for row in (tmp_path / "verdicts.tex").read_text().splitlines() if "avail" in row]
+    assert all(metric in row for metric, row in zip(table["metric"], rows, strict=True))
