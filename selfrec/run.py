@@ -27,7 +27,7 @@ from selfrec.reader import Subject, games_with_control_text, intervention_of, lo
 from selfrec.results import Result
 from selfrec.store.analyses import AnalysisStore
 from selfrec.store.contents import RunContents
-from selfrec.store.verdicts import gather_verdicts
+from selfrec.store.verdicts import gather_verdicts, given_once
 
 R = TypeVar("R", bound=Result)
 
@@ -194,7 +194,8 @@ class Run(RunContents):
         """The run's five, as the report gives them: each from the latest attempt at it."""
         saved, has_activations = self.analyses(), bool(self.layers)
         found = gather_verdicts(self.path, self.game, self.answered_games, saved, has_activations)
-        return cautioned(found, self.cautions())
+        host = self.manifest.reader_name if self.manifest.reader_played else None
+        return cautioned(given_once(found, saved, host), self.cautions())
 
     def history(self, name: str | None = None) -> list[Result]:
         """Every saved attempt, oldest first.

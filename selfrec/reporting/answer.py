@@ -126,6 +126,8 @@ def _tests(entries: Sequence[Entry], name: str) -> list[Verdict]:
     found = [e.verdicts[name] for e in entries if e.verdicts[name].answer != "not_tested"]
     if name != "self_specific":
         return found
+    pairs = (e.of_its_pair for e in entries if e.run.manifest.reader_played)
+    found += [verdict for verdict in pairs if verdict and verdict.answer != "not_tested"]
     # One crossed test is saved with each of its runs, and is no replication of itself.
     return list({(v.answer, v.estimate, v.low, v.high): v for v in found}.values())
 

@@ -120,8 +120,6 @@ def _statistics(entries: Sequence[Entry], least: int = 2) -> Iterator[Figure]:
     tested = every[(every["answer"] != "not_tested") & every["estimate"].notna()]
     for name, question in QUESTIONS.items():
         rows = tested[tested["verdict"] == name]
-        if name == "self_specific":  # One test is saved with each of its runs.
-            rows = rows.drop_duplicates(["estimate", "low", "high"])
         if least <= len(rows) <= _MOST_DOTS:
             metrics = rows["metric"].dropna().unique()
             y = metrics[0] if len(metrics) == 1 else "estimate"

@@ -30,11 +30,15 @@ class Entry:
     grid: Mapping[str, Any] = field(default_factory=dict)
     about: str = ""
     in_detail: bool = True
+    of_its_pair: Verdict | None = None
+    """The crossed test, which speaks for both of its models, though one run gives the verdict."""
 
     @classmethod
     def of(cls, run: Run, title: str) -> Self:
         saved, found = run.analyses(), run.verdicts
-        return cls(run, title, saved, found, *_notes(run, saved, found))
+        return cls(
+            run, title, saved, found, *_notes(run, saved, found), of_its_pair=_crossed(saved)
+        )
 
     @classmethod
     def all_of(cls, study: Study) -> list[Self]:
@@ -49,7 +53,9 @@ class Entry:
         corrected |= cell.others
         saved = _as_judged(run, corrected)
         notes, kept = _notes(run, saved, found), saved if in_detail else {}
-        return cls(run, cell.title, kept, found, *notes, cell.grid, cell.about, in_detail)
+        return cls(
+            run, cell.title, kept, found, *notes, cell.grid, cell.about, in_detail, _crossed(saved)
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -102,6 +108,11 @@ class Entry:
         # The cautions are shown with the verdicts, and the prompts in the games.
         settings = {k: v for k, v in identity.settings.items() if k not in ("notes", "prompts")}
         return {**settings, **facts, "versions": manifest.versions}
+
+
+def _crossed(saved: Mapping[str, Result]) -> Verdict | None:
+    result = saved.get("crossed")
+    return result.verdicts.get("self_specific") if result and not result.stale else None
 
 
 def _as_judged(run: Run, corrected: Mapping[tuple[str, str], Verdict]) -> dict[str, Result]:

@@ -184,6 +184,6 @@ def _counts(entries: Sequence[Entry]) -> list[Finding]:
     counts = " ".join(f"{number.name} Yes in {number.value}." for number in numbers)
     sentence = (
         f"{counts} These count every run that tested the question, controls and exploratory "
-        "answers among them. The runs of a crossed design share one test."
+        "answers among them. A crossed design counts once."
     )
     return [Finding(sentence, numbers)]

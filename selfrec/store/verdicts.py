@@ -40,6 +40,25 @@ def gather_verdicts(
     return found
 
 
+def given_once(
+    found: Mapping[str, Verdict], saved: Mapping[str, Result], host: str | None
+) -> dict[str, Verdict]:
+    """`self_specific` is one test of two models, so of its four runs only the first gives it.
+
+    `host` is the run's reader, if it played the games.
+    """
+    if found["self_specific"].answer == "not_tested" or "advantages" not in saved["crossed"].tables:
+        return dict(found)
+    first, second = saved["crossed"].tables["advantages"]["games_of"]
+    if host and first in (host, Path(host).name):
+        return dict(found)
+    reason = (
+        f"It is one test of the pair {first} and {second}, and no verdict of this run. It is given "
+        f"once, with the games that {first} played and read."
+    )
+    return {**found, "self_specific": Verdict.untested(reason)}
+
+
 def _available(game: Game, records: Sequence[Record]) -> Verdict:
     available = game.verdicts(records).get("available")
     if available is None:

@@ -65,8 +65,8 @@ def crossed(
         models: Two local models.
         other: The third author, who writes the foreign words for both. Prefill also takes `swapped`
             and `rare`.
-        out: A folder for four runs, each with its probe result and the verdict `self_specific`, and
-            for their report. The same call again resumes.
+        out: A folder for four runs, each with its probe result, and for their report. The first run
+            gives the pair's verdict `self_specific`. The same call again resumes.
         game: `mirror` or `prefill`.
         window: Mirror: `panel`, `live-theme`, `live-both` or `lagged`.
         turns: Mirror: the pairs of tokens shown before the final guess.

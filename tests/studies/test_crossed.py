@@ -2,6 +2,8 @@ import pytest
 
 import selfrec
 from selfrec.analysis.verdicts import verdicts
+from selfrec.reporting.answer import answers
+from selfrec.reporting.entries import Entry
 
 SMALL = {"turns": 2, "games": 16, "layers": [1]}
 
@@ -12,7 +14,7 @@ def models(tiny_model):
     return [tiny_model("smollm"), tiny_model("llama", 1), tiny_model("smollm", 1)]
 
 
-def test_both_models_read_both_sets_of_games_and_every_run_shows_the_verdict(models, cli, tmp_path):
+def test_both_models_read_both_sets_of_games_and_one_run_gives_the_verdict(models, cli, tmp_path):
     a, b, c = (model.name for model in models)
     sizes = "--turns", 2, "--games", 16, "--layers", 1
     said = cli(
@@ -28,10 +30,15 @@ def test_both_models_read_both_sets_of_games_and_every_run_shows_the_verdict(mod
     assert all(named)
     assert said["verdicts"]["self_specific"]["cautions"] == named[0] + named[1]
     for run, others in zip(runs, [named[1]] * 2 + [named[0]] * 2, strict=True):
-        shown = vars(verdicts(run)["self_specific"])
+        shown = vars(run.analyses()["crossed"].verdicts["self_specific"])
         assert shown == said["verdicts"]["self_specific"] | {"cautions": run.cautions() + others}
         own = "own tokens" in verdicts(run)["decodable"].reason
         assert own == run.reader_played
+    given = [run.verdicts["self_specific"] for run in runs]
+    assert given[0] == runs[0].analyses()["crossed"].verdicts["self_specific"]
+    assert [(v.answer, v.estimate) for v in given[1:]] == [("not_tested", None)] * 3
+    (alone,) = answers([Entry.of(runs[2], "the second model")])
+    assert any("read their own games better" in sentence for sentence in alone.sentences)
     advantages = [row["home_advantage"] for row in said["tables"]["advantages"]]
     assert said["interaction"]["estimate"] == pytest.approx(sum(advantages))
     assert "read their own games better" in (tmp_path / "report.html").read_text()

@@ -27,6 +27,6 @@ def test_the_demo_reports_a_null_and_a_positive_control(
     assert panel["available"]["answer"] == "yes"
     assert twin["available"]["estimate"] == 0.5
     assert [organism[name]["answer"] for name in ("available", "decodable", "used")] == ["yes"] * 3
-    assert [run["self_specific"]["n"] for run in keyed] == [10] * 4
+    assert [run["self_specific"]["n"] for run in keyed] == [10, None, None, None]
     assert found["analysis"] == "report"
     assert "Patching" in (tmp_path / "report.html").read_text()

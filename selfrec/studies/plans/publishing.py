@@ -198,7 +198,8 @@ class Publication:
         others: dict[str, dict[tuple[str, str], Verdict]] = defaultdict(dict)
         for each in sorted(self.judged, key=lambda each: each.key in current):
             for run in (each.test.run, *each.test.also):
-                if is_one_of_five(each):
+                is_elsewhere = each.test.verdict == "self_specific" and run != each.test.run
+                if is_one_of_five(each) and not is_elsewhere:
                     five[run][each.test.verdict] = each.verdict
                 else:
                     others[run][each.analysis, each.test.verdict] = each.verdict
