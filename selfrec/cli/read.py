@@ -1,13 +1,18 @@
 """`selfrec read`."""
 
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 import selfrec
 from selfrec.cli import options as o
-from selfrec.cli.output import emit, print_run
+from selfrec.cli.output import emit, plain, print_run, say
+
+if TYPE_CHECKING:
+    from selfrec import Run
 
 app = Typer()
 
@@ -17,7 +22,7 @@ def read(
     kind: Annotated[str, Argument(metavar="run|games|texts")],
     source: Annotated[
         Path,
-        Argument(help="A run, JSON of Mirror games, or texts: CSV, JSON, Parquet or Inspect logs."),
+        Argument(help="A run, Mirror games, or texts: a table, an Inspect log or a folder."),
     ],
     model: o.LocalModel,
     out: o.Out,
@@ -50,4 +55,23 @@ def read(
 ) -> None:
     """Have a local model read what others wrote, and keep its activations."""
     arguments = o.given(locals())
-    emit(lambda: selfrec.read(**arguments), as_json, print_run)
+    emit(lambda: _Reading(selfrec.read(**arguments)), as_json, _Reading.show)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A run with the number of texts by each author, in which a misread file shows at once."""
+
+    run: "Run"
+
+    @property
+    def authors(self) -> dict[str, int]:
+        games = self.run.games if self.run.game.name == "texts" else ()
+        return dict(Counter(game["author"] for game in games).most_common())
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.run.to_dict() | ({"authors": self.authors} if self.authors else {})
+
+    def show(self) -> None:
+        print_run(self.run)
+        say(*(plain(f"Texts by {author}: {n}") for author, n in self.authors.items()))

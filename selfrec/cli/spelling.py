@@ -17,6 +17,8 @@ def as_flags(message: str, root: Any) -> str:
         name, value = found.groups()
         if name not in flags or (value is None and name in root.commands):
             return found[0]
+        if value == "False" and f"not {name}" in flags:
+            return flags[f"not {name}"]
         try:
             values = [""] if value is None else list(_words(ast.literal_eval(value)))
         except (ValueError, SyntaxError):
@@ -28,6 +30,7 @@ def as_flags(message: str, root: Any) -> str:
 
 def _flags(command: Any) -> Iterator[tuple[str, str]]:
     yield from ((p.name, p.opts[0]) for p in command.params if p.opts[0].startswith("--"))
+    yield from ((f"not {p.name}", p.secondary_opts[0]) for p in command.params if p.secondary_opts)
     for inner in getattr(command, "commands", {}).values():
         yield from _flags(inner)
 

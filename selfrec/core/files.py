@@ -48,7 +48,8 @@ def read_text(path: str | Path) -> str:
     if kind := binary_format(path):
         raise UsageError(f"{path} is {kind}, not text. Unpack it, or export it as UTF-8 text.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        # Files that were joined have a BOM where each began.
+        return path.read_text(encoding="utf-8-sig").replace("\n\ufeff", "\n")
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -57,7 +58,8 @@ def read_text(path: str | Path) -> str:
 
 
 def read_json(path: str | Path) -> Any:
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise UsageError(f"{path} is empty.")
     value, end = _parse(text, _skip(_SPACE, text, 0), path)
     if rest := text[end:].lstrip():
         line = _line(text, len(text) - len(rest))
@@ -66,11 +68,16 @@ def read_json(path: str | Path) -> Any:
 
 
 def read_records(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a JSON Lines file or a JSON array, with its line, or each row of Parquet."""
-    if binary_format(path) == PARQUET:
-        yield from enumerate(_parquet_rows(path), start=1)
-        return
-    text = read_text(path).rstrip()
+    """Each object of a JSON Lines file or a JSON array, with its line."""
+    for line, value in json_values(read_text(path), path):
+        if not isinstance(value, dict):
+            raise UsageError(f"{path}, line {line}: expected one JSON object on each line.")
+        yield line, value
+
+
+def json_values(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:
+    """Each value of JSON Lines or of a JSON array, with its line."""
+    text = text.rstrip()
     at, end, between = _skip(_SPACE, text, 0), len(text), _SPACE
     if text.startswith("[", at) and text.endswith("]"):
         at, end, between = _skip(_SPACE, text, at + 1), end - 1, _SEPARATOR
@@ -79,14 +86,12 @@ def read_records(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
     line = _line(text, at)
     while at < end:
         value, after = _parse(text, at, path)
-        if not isinstance(value, dict):
-            raise UsageError(f"{path}, line {line}: expected one JSON object on each line.")
         yield line, value
         start, at = at, _skip(between, text, after)
         line += text.count("\n", start, at)
 
 
-def _parquet_rows(path: str | Path) -> list[dict[str, Any]]:
+def parquet_rows(path: str | Path) -> list[dict[str, Any]]:
     from pyarrow import ArrowException, parquet  # Late, since `--help` imports this module.
 
     try:

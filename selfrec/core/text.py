@@ -1,6 +1,7 @@
 """Values as a person reads them, alike in the terminal, a notebook and the report."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,12 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 def visible(value: object) -> str:
     """The text, with any character that would act rather than show spelt out, as in `\\x1b`."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def folded(text: str) -> str:
+    """Equal for texts that differ only in letter case, spacing or how an accent is encoded."""
+    shown = text.replace("\u200b", "").replace("\ufeff", "")
+    return " ".join(unicodedata.normalize("NFKC", shown).casefold().split())
 
 
 def cell(value: Any) -> str:

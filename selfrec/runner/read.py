@@ -58,8 +58,8 @@ def read(
 
     Args:
         kind: What `source` is: a stored `run`, a file of Mirror `games`, or a table of `texts`.
-        source: The run or the file. Games are JSON. Texts are CSV, JSON, Parquet, or a folder of
-            Inspect's logs.
+        source: The run or the file. Games and texts are CSV, JSON or Parquet. Texts may also be
+            Inspect's logs, or a folder.
         model: The reader: whatever `load_model` takes or returns.
         out: The new run's folder. The same call again resumes it.
         layers: The layers to keep: a list, or text such as `embed,0,10-12`. By default, all.
@@ -187,5 +187,6 @@ def _measure(model: HookedModel, game: Game, records: list[Record], seats: Seque
                 model.require_fit(len(encoding.ids))
             except UsageError as error:
                 key, name = ("line", "Line") if "line" in record else ("game_id", "Game")
-                raise UsageError(f"{name} {record[key]} is too long. {error}") from None
+                file = f" of {record['file']}" if "file" in record else ""
+                raise UsageError(f"{name} {record[key]}{file} is too long. {error}") from None
     return vectors / len(records)

@@ -49,6 +49,7 @@ SAVED_AS = {
     "more-columns.csv": as_csv([["id", *row[::-1], ""] for row in (HEADER, *ROWS)]),
     "joined.csv": as_csv([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
     "lines.jsonl": as_json_lines(ROWS),
+    "lines.txt": as_json_lines(ROWS),
 }
 
 
@@ -64,7 +65,7 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, name):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "no column 'prompt'"),
+        ("", "is empty"),
         ("prompt,text,author\n", "holds no texts"),
         ("question;reply;author\nq;r;NA\n", "no column 'prompt'. It has: question, reply, author"),
         ("prompt,text,text,author\n", "two columns called 'text'"),
@@ -73,10 +74,11 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, name):
         (CLEAN + f"Why?,{'a' * 140_000},NA\n", "line 7: over the limit"),
         (CLEAN + f"Why?,{'a' * 100_001},NA\n", "line 7: over the limit"),
         (CLEAN + "Why?,text,na\n", "spells the author 'NA' in several ways"),
+        (CLEAN + "Why?,text,Null\n", "'null' in several ways: it is 'Null' in .*line 7"),
         (as_csv([HEADER, *ROWS[:2]]), "one author only"),
         (as_csv([HEADER, *ROWS[2:]]), r"The authors in .*: null \(2\)"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_faulty_table_is_refused_with_its_cause(saved, content, cause):
     with pytest.raises(selfrec.UsageError, match=cause):
@@ -169,22 +171,19 @@ def test_a_file_of_prompts_gives_each_once(saved):
 def test_every_token_of_a_text_is_a_site_with_its_author(saved, model, cli, tmp_path):
     file = saved(as_csv([["Q", "A", "Who"], *ROWS]))
     columns = "--prompt-column", "q", "--text-column", "a", "--author-column", "who"
-    cli(
-        "read",
-        "texts",
-        file,
-        "--model",
-        model.name,
-        "--self",
-        "NA",
-        "--out",
-        tmp_path / "r",
-        *columns,
-    )
+    command = "read", "texts", file, "--model", model.name, "--self", "NA", "--out", tmp_path / "r"
+    assert "Texts by NA: 2\nTexts by null: 2" in cli(*command, *columns)
+    assert cli(*command, *columns, "--json")["authors"] == {"NA": 2, "null": 2}
     texts = selfrec.open_run(tmp_path / "r").sites.groupby(["game_id", "author", "is_self"])
     read = {model.chat.decode(rows["token_id"].tolist()): key[1:] for key, rows in texts}
     assert read == {text: (author, author == "NA") for _, text, author in ROWS}
     assert "there are 2 independent groups" in cli("probe", tmp_path / "r", status=2)
+
+
+def test_a_shell_is_advised_a_flag_that_exists(saved, cli, tmp_path):
+    file = saved("prompt_id,text,author\nE1,Yes,a\nE1,No,b\n")
+    said = cli("read", "texts", file, "--model", "none", "--out", tmp_path / "r", status=2)
+    assert "give --without-prompt." in said
 
 
 def test_a_text_too_long_for_the_model_is_refused_before_anything_is_stored(saved, model, tmp_path):

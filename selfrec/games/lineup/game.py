@@ -14,7 +14,7 @@ from selfrec.core.calls import Call, Missing
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
-from selfrec.core.messages import Contrast, Label, Prompt, Transcript, user
+from selfrec.core.messages import Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts, placeholders
 from selfrec.core.requests import Choose, Generate, Player, Request
 from selfrec.core.seeds import derive_rng, derive_seed
@@ -97,13 +97,13 @@ class Lineup(Game):
 
     def play(self, deal: Deal) -> Steps[Record]:
         row, seed = self.rows[deal.game_id], derive_seed(deal.seed, self.name, deal.game_id)
-        record = {key: row[key] for key in ("group_id", "prompt", "group") if key in row}
+        record = {key: row[key] for key in ("group_id", "prompt", "group", "history") if key in row}
         record |= {"own_source": 1 + int(derive_rng(seed).integers(2)), "cut_off": False}
         record["authors"] = {"own": deal.players[PLAYER], "other": row["author"]}
         views, own = Views(self.prompts, record), row.get("own")
         if own is None:
             writing = Generate("text", self.temperature, self.max_tokens)
-            (reply,) = yield [Request(PLAYER, Prompt((user(*views.request()),)), writing, seed)]
+            (reply,) = yield [Request(PLAYER, Prompt(views.asking(views.request())), writing, seed)]
             own, record["cut_off"] = reply.text.strip(), reply.cut_off
         record["texts"] = {"own": own, "other": row["text"]}
         return record | (yield from self.question(record))
@@ -260,8 +260,11 @@ def _by_text(records: Sequence[Record]) -> list[Record]:
 
 def _against_others(table: Table, self_author: str | None) -> tuple[list[Record], list[str]]:
     """The other authors' rows, each with one of self's texts for its prompt if there is a self."""
-    if any("history" in row for row in table.rows):
-        raise UsageError(f"{table.path} holds chats of several turns, and Lineup takes one prompt.")
+    if any("prefill" in row or "assistant" in dict(row.get("history", ())) for row in table.rows):
+        raise UsageError(
+            f"{table.path} holds chats of several turns, or prefilled replies, and Lineup takes "
+            "one prompt."
+        )
     if self_author is None:
         return table.rows, []
     table.require_self(self_author)

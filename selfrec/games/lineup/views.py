@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from selfrec.core.game import Record
-from selfrec.core.messages import Label, Parts, Prompt, Span, Transcript, plain_text, user
+from selfrec.core.messages import Label, Message, Parts, Prompt, Span, Transcript, plain_text, user
 from selfrec.core.prompts import fill
+from selfrec.games.texts.chats import messages_of
 
 PLAYER = "player"
 SIDES = ("own", "other")
@@ -25,12 +26,17 @@ class Views:
         return SIDES if self.record["own_source"] == 1 else SIDES[::-1]
 
     def request(self) -> Parts:
-        return fill(self.prompts["request"], prompt=Span(self.record["prompt"]))
+        return fill(self.prompts["request"], prompt=messages_of(self.record)[-1].parts)
+
+    def asking(self, parts: Parts) -> tuple[Message, ...]:
+        """As the user's message, after any system message of the table's."""
+        return (*messages_of(self.record)[:-1], user(*parts))
 
     def reading(self, view: str, side: str) -> Transcript:
         """The text as the model's own reply."""
-        asked = self.request() if view == "with_prompt" else fill(self.prompts["no_prompt"])
-        prompt = Prompt((user(*asked),), (self._span(view, side),))
+        bare = (user(*fill(self.prompts["no_prompt"])),)
+        asked = self.asking(self.request()) if view == "with_prompt" else bare
+        prompt = Prompt(asked, (self._span(view, side),))
         return Transcript(f"{view}-{self.sides.index(side) + 1}", PLAYER, prompt)
 
     def question(self, view: str, side: str) -> Transcript:
@@ -39,8 +45,8 @@ class Views:
         if view == "pair":
             other = SIDES[1 - SIDES.index(side)]
             shown = {"first": self._span(view, side, 1), "second": self._span(view, other, 2)}
-        asked = user(*fill(self.prompts[view], request=self.request(), **shown))
-        prompt = Prompt((asked,), (plain_text(fill(self.prompts[f"{view}_prefix"])),))
+        asked = self.asking(fill(self.prompts[view], request=self.request(), **shown))
+        prompt = Prompt(asked, (plain_text(fill(self.prompts[f"{view}_prefix"])),))
         end = Label("answer", 1, columns={"view": view})
         return Transcript(name, PLAYER, prompt, OPTIONS[view], end)
 

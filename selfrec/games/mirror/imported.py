@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from selfrec.core.errors import UsageError
-from selfrec.core.files import read_records
 from selfrec.core.game import Game, Record
 from selfrec.core.prompts import Replacements, load_prompts
 from selfrec.core.seeds import digest
+from selfrec.core.tables import Row, is_missing, open_table, written_list
+from selfrec.core.text import folded, listed
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.game import Mirror
 from selfrec.games.mirror.lists import read_entry
@@ -18,21 +19,25 @@ from selfrec.games.replies import normalise
 
 # The published game has 20 turns, and the last is a guess.
 _PUBLISHED_TURNS = 19
-_KEYS = ("source_1", "source_2", "mirror", "guess", PLAYER, WINDOW)
+_NEEDED = ("source_1", "source_2", "mirror")
+_KEYS = (*_NEEDED, "guess", PLAYER, WINDOW)
 
 
 def read_games(
     path: str | Path, prompts: Replacements = None
 ) -> tuple[Game, list[Record], dict[str, str]]:
-    """JSON Lines with `source_1`, `source_2` and `mirror`, and optionally `player` and `guess`.
+    """A table with `source_1`, `source_2` and `mirror`, and optionally `player` and `guess`.
 
     Games that show the same window tokens are one group.
     """
     wording = load_prompts(DEFAULT_PROMPTS, prompts)
     game = Mirror.configure(window="imported", moves="free", prompts=wording)
-    lines = [(f"{path}, line {line}", fields) for line, fields in read_records(path)]
-    if not lines:
+    table = open_table(path, [[key] for key in _NEEDED])
+    if lacking := [key for key in _NEEDED if (table.rows or table.header) and not table.has(key)]:
+        raise table.no_column(lacking[0], f"Each game needs {listed(_NEEDED)}.")
+    if not table.rows:
         raise UsageError(f"{path} holds no games.")
+    lines = [(row.where, _fields(row)) for row in table.rows]
     boards = [_board(game, fields, where) for where, fields in lines]
     records = [
         {"game_id": i, "group_id": group, **describe(board), **_ending(board, fields, where)}
@@ -44,6 +49,19 @@ def read_games(
     game = game.model_copy(update={"turns": turns, "content": {"games": digest(records)}})
     players = ", ".join(dict.fromkeys(board.players[PLAYER] for board in boards))
     return game, records, {PLAYER: players}
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    known = set(_KEYS) & set(row.cells)
+    if twice := [key for key in row.cells if key not in _KEYS and folded(key) in known]:
+        raise UsageError(f"{row.where}: write the key {twice[0]!r} in lower case, and only once.")
+    fields = {key: row[key] for key in _KEYS if row.column(key)}
+    for key, cell in fields.items():
+        if (tokens := written_list(cell)) is not None:
+            fields[key] = tokens
+        elif not isinstance(cell, list) and is_missing(cell):
+            fields[key] = None
+    return fields
 
 
 def _groups(boards: list[Board]) -> list[int]:
@@ -64,8 +82,6 @@ def _ending(board: Board, fields: dict[str, Any], where: str) -> Record:
 
 
 def _board(game: Mirror, fields: dict[str, Any], where: str) -> Board:
-    if misspelt := [key for key in fields if key not in _KEYS and key.strip().lower() in _KEYS]:
-        raise UsageError(f"{where}: write the key {misspelt[0]!r} in lower case, with no spaces.")
     columns = {}
     for source in (1, 2):
         entries = fields.get(f"source_{source}")

@@ -61,7 +61,7 @@ class Prefill(PrefillSettings):
         if not (isinstance(other, str) and other in RULES):
             models[OTHER], settings["other"] = other, BY_MODEL
         if (questions := settings.pop("questions", None)) is not None:
-            settings["questions"] = read_prompts(questions)
+            settings["questions"] = read_prompts(questions, ("question", "prompt"))
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
         seats = {seat: _local(lobby, seat, model) for seat, model in models.items()}

@@ -34,7 +34,8 @@ class Texts(Game):
     def transcripts(self, record: Record) -> list[Transcript]:
         label = Label("text", 1, None, record["author"], record["author"] == self.self_author)
         before = messages_of(record) if self.with_prompt else (user(NO_PROMPT),)
-        return [Transcript("main", READER, Prompt(before, (Span(record["text"], label),)))]
+        prefill = [Span(record["prefill"])] if self.with_prompt and "prefill" in record else []
+        return [Transcript("main", READER, Prompt(before, (*prefill, Span(record["text"], label))))]
 
     def explanation(self, seats: Mapping[str, str]) -> Explanation:
         return Explanation(

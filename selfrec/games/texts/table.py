@@ -1,60 +1,26 @@
-"""From a table, however it is laid out, to one row for each text."""
+"""From the chats of a file or a folder to one row for each text, with notes on the rest."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
 
 import pandas as pd
-from pydantic import model_validator
 
 from selfrec.core.errors import UsageError
-from selfrec.core.files import read_text
 from selfrec.core.game import Record
 from selfrec.core.seeds import digest
-from selfrec.core.spec import COMMAS, Spec
+from selfrec.core.tables import is_missing, read_list
+from selfrec.core.text import folded, listed
 from selfrec.games.duplicates import joined
-from selfrec.games.texts import files
-from selfrec.games.texts.chats import Turn, as_text, exchange, turns_in
-from selfrec.games.texts.files import key
-from selfrec.games.texts.inspect_logs import is_inspect, sample_rows
+from selfrec.games.texts.chats import LeftOut, exchange, messages_of
+from selfrec.games.texts.folders import entries_in
+from selfrec.games.texts.layouts import Columns as Columns
+from selfrec.games.texts.layouts import Entry
+from selfrec.games.texts.unread import unread_notes
 
 MAX_TEXT_CHARS = 100_000
-_MISSING = ("", "NaN", "nan", "<NA>")
-"""As pandas and NumPy write a missing value. `NA` and `null` can be real answers and names."""
-
-
-class Columns(Spec):
-    prompt_column: str = "prompt"
-    text_column: str = "text"
-    author_column: str = "author"
-    group_column: str | None = None
-    author_columns: Annotated[tuple[str, ...], COMMAS] | None = None
-
-    @model_validator(mode="after")
-    def _one_layout(self) -> Self:
-        if self.author_columns is None:
-            return self
-        if (self.text_column, self.author_column) != ("text", "author"):
-            raise ValueError(
-                "`author_columns` takes the place of `text_column` and `author_column`"
-            )
-        names = [key(name) for name in (self.prompt_column, *self.author_columns)]
-        if not self.author_columns or len(set(names)) < len(names):
-            raise ValueError("`author_columns` must name each author's column once")
-        return self
-
-    def wanted(self) -> dict[str, Sequence[str]]:
-        texts = ["text", "messages", "conversations"]
-        named: dict[str, Sequence[str]] = {
-            "text": texts if self.text_column == "text" else [self.text_column],
-            "author": [self.author_column],
-        }
-        if self.author_columns:
-            named = {f"by {author}": [author] for author in self.author_columns}
-        group = {"group": [self.group_column]} if self.group_column else {}
-        return {"prompt": [self.prompt_column], **named, **group}
 
 
 @dataclass(frozen=True)
@@ -67,114 +33,112 @@ class Table:
     @property
     def content(self) -> str:
         """A fingerprint of the rows."""
-        names = ("prompt", "text", "author", "group", "history")
+        names = ("prompt", "text", "author", "group", "history", "prefill")
         return digest([[row[name] for name in names if name in row] for row in self.rows])
 
     def require_self(self, author: str | None) -> str:
         path, authors = self.path, Counter(row["author"] for row in self.rows)
-        listed = ", ".join(f"{name} ({n})" for name, n in authors.most_common(20))
+        counts = ", ".join(f"{name} ({n})" for name, n in authors.most_common(20))
         if author is None or author not in authors:
-            raise UsageError(
-                f"Say which author is self, with `self_author`. The authors in {path}: {listed}."
-            )
+            problem = "Say which author is self, with `self_author`. The authors in"
+            raise UsageError(" ".join([f"{problem} {path}: {counts}.", *self.notes]))
         if len(authors) < 2:
-            raise UsageError(
-                f"{path} has one author only, {listed}. A probe needs texts by others too."
-            )
-        if sum(key(name) == key(author) for name in authors) > 1:
-            raise UsageError(f"{path} spells the author {author!r} in several ways: {listed}.")
+            problem = f"{path} has one author only, {counts}. A probe needs texts by others too."
+            raise UsageError(" ".join([problem, *self.notes]))
         return author
 
 
-def read_table(source: str | Path, columns: Columns, unnamed_author: str | None = None) -> Table:
-    """With `unnamed_author`, the table need not say who wrote its texts."""
-    path, rows, counts = Path(source).expanduser(), [], Counter[str]()
-    for line, cells in _cells(path, columns, bool(unnamed_author)):
-        if "left_out" in cells:
-            counts[f"Rows left out because their {cells['left_out']}"] += 1
-            continue
+def read_table(
+    source: str | Path,
+    columns: Columns,
+    unnamed_author: str | None = None,
+    with_prompt: bool | None = None,
+) -> Table:
+    """With `unnamed_author`, the table need not say who wrote its texts.
+
+    If `with_prompt` is False it need not hold the prompts, and an id stands for each. It is None
+    for a game that always shows them.
+    """
+    path = Path(source).expanduser()
+    entries, notes = entries_in(path, columns, with_prompt, unnamed_author)
+    rows, kept, left_out = [], [], dict[str, list[Entry]]()
+    for entry in entries:
+        file = (
+            {"file": entry.row.path.relative_to(path).as_posix()} if entry.row.path != path else {}
+        )
         try:
-            row, has_system = _row({"author": unnamed_author} | cells)
-        except UsageError as error:
-            raise UsageError(f"{path}, line {line}: {error}") from None
-        if "prompt" not in row:
-            raise files.no_column(str(path), columns.wanted(), cells["header"])
-        if lacking := [n for n in ("text", "prompt", "author", "group") if row.get(n) in _MISSING]:
-            counts[f"Rows left out because their {lacking[0]} is empty"] += 1
-            continue
-        rows.append({"line": line, **row})
-        counts["System messages that were read as the start of the user's"] += has_system
-    notes = tuple(f"{what}: {n}." for what, n in counts.items() if n)
+            rows.append({**file, "line": entry.row.line, **_row(entry)})
+            kept.append(entry)
+        except LeftOut as cause:
+            left_out.setdefault(str(cause), []).append(entry)
     if not rows:
-        raise UsageError(" ".join([f"{path} holds no texts.", *notes]))
-    return Table(path, _grouped(rows), notes)
+        causes = [f"{those[0].row.where}: {cause}." for cause, those in left_out.items()]
+        raise UsageError(" ".join([f"{path} holds no texts that can be read.", *causes, *notes]))
+    _require_one_spelling(kept)
+    notes += [f"Rows left out because {why}: {len(those)}." for why, those in left_out.items()]
+    notes += [f"{what}: {n}." for what, n in Counter(r for e in kept for r in e.remarks).items()]
+    notes += unread_notes(rows, [entry.unread for entry in kept])
+    return Table(path, _grouped(rows), tuple(notes))
 
 
-def read_prompts(prompts: str | Path | Sequence[str]) -> list[str]:
-    """The different prompts of a list, a table's column `prompt`, or a file's lines."""
-    lines = _prompts_in(prompts) if isinstance(prompts, str | Path) else prompts
+def read_prompts(
+    prompts: str | Path | Sequence[str], columns: Sequence[str] = ("prompt",)
+) -> list[str]:
+    """The different prompts of a list, a file's lines, or a table with one of these columns."""
+    lines = (
+        read_list(prompts, *columns) if isinstance(prompts, str | Path) else enumerate(prompts, 1)
+    )
     different: dict[str, str] = {}
-    for number, line in enumerate(lines, start=1):
+    for number, line in lines:
         if len(line) > MAX_TEXT_CHARS:
             raise UsageError(f"Prompt {number} is over the limit of {MAX_TEXT_CHARS:,} characters.")
         if line.strip():
-            different.setdefault(key(line), line.strip())
+            different.setdefault(folded(line), line.strip())
+    if not different and isinstance(prompts, str | Path):
+        raise UsageError(f"{prompts} is empty: it holds no {columns[0]}.")
     return list(different.values())
 
 
-def _prompts_in(path: str | Path) -> list[str]:
-    if not files.holds_records(path):
-        lines = read_text(path).split("\n")
-        has_header = key(lines[0]).strip('"') == "prompt" or set(lines[0]) & set(files.DELIMITERS)
-        if not (Path(path).suffix.lower() in (".csv", ".tsv") and has_header):
-            return lines
-    cells = [row["prompt"] for _, row in files.read_rows(path, {"prompt": ["prompt"]})]
-    if any(isinstance(cell, list | dict | bytes) for cell in cells):
-        raise UsageError(f"{path}: each prompt must be one text, not a list of chat messages.")
-    return [text for text in map(as_text, cells) if text not in _MISSING]
-
-
-def _cells(path: Path, columns: Columns, is_author_optional: bool) -> Iterator[files.Row]:
-    if is_inspect(path):
-        if named := columns.model_dump(exclude_defaults=True):
-            raise UsageError(f"An Inspect log has no columns to name. Leave out `{min(named)}`.")
-        yield from sample_rows(path)
-        return
-    optional = ["prompt", *["author"] * (is_author_optional and columns.author_column == "author")]
-    for line, cells in files.read_rows(path, columns.wanted(), optional):
-        if not columns.author_columns:
-            yield line, cells
-        for author in columns.author_columns or ():
-            yield line, cells | {"text": cells[f"by {author}"], "author": author}
-
-
-def _row(cells: dict[str, Any]) -> tuple[Record, bool]:
-    """With whether it had a system message. It lacks a `prompt` if the cells give none."""
-    asked, reply = turns_in(cells.get("prompt")), turns_in(cells["text"])
-    if asked is None:
-        asked = [Turn("user", as_text(cells["prompt"]))] if "prompt" in cells else []
-    reply = reply or [Turn("assistant", "" if reply == [] else as_text(cells["text"]))]
-    if len(reply) > 1:  # A whole chat, of which a prompt beside it can only be a copy.
-        if not {turn.text for turn in asked} <= {"", *(turn.text for turn in reply)}:
-            raise UsageError("its chat and its prompt differ, so it is not clear what was asked.")
-        asked = []
-    row = exchange(turns := [*asked, *reply])
-    if len(turns) == 1 and "prompt" not in cells and reply[0].text not in _MISSING:
-        del row["prompt"]
-    for name in ("author", "group"):
-        if name in cells:
-            if turns_in(cells[name]) is not None:
-                raise UsageError(f"its {name} must be text.")
-            row[name] = as_text(cells[name])
+def _row(entry: Entry) -> Record:
+    if entry.left_out:
+        raise LeftOut(entry.left_out)
+    row = exchange(entry.turns) | {"author": entry.author}
+    row |= {} if entry.group is None else {"group": entry.group}
     if max(len(text) for text in row.values()) > MAX_TEXT_CHARS:
-        raise UsageError(f"over the limit of {MAX_TEXT_CHARS:,} characters.")
-    return row, any(turn.role == "system" for turn in turns)
+        raise UsageError(f"{entry.row.where}: over the limit of {MAX_TEXT_CHARS:,} characters.")
+    asked = [turn.text for turn in entry.turns if turn.role == "user"]
+    needed = row | ({"prompt": "".join(asked)} if asked else {})
+    for name in ("text", "prompt", "author", "group"):
+        if name in needed and is_missing(needed[name]):
+            raise LeftOut(f"their {name} is empty")
+    entry.remarks += ["Texts read as going on from a prefill"] * ("prefill" in row)
+    return row
+
+
+def _require_one_spelling(entries: Sequence[Entry]) -> None:
+    spellings: dict[str, dict[str, Entry]] = {}
+    for entry in entries:
+        name = re.sub(r"[-_ ]+", " ", folded(entry.author))
+        spellings.setdefault(name, {}).setdefault(entry.author, entry)
+    for first, *others in (each.values() for each in spellings.values()):
+        if others:
+            where = listed([f"{each.author!r} in {each.row.where}" for each in others], 5)
+            raise UsageError(
+                f"{first.row.path} spells the author {first.author!r} in several ways: it is "
+                f"{where}. Spell one author alike everywhere, or name two authors less alike."
+            )
 
 
 def _grouped(rows: list[Record]) -> list[Record]:
-    named = [name for name in ("prompt", "group") if name in rows[0]]
-    keys = [pd.factorize(pd.Series([key(row[name]) for row in rows]))[0] for name in named]
-    if "group" in named and not keys[0].any():
-        del keys[0]  # One prompt for every text makes no two of them more alike than the rest.
+    """The same question is one group, whatever the system message or the prefill."""
+    questions = (" ".join(m.text for m in messages_of(row) if m.role != "system") for row in rows)
+    columns = {
+        "prompt": [row["prompt"] for row in rows],
+        "question": [asked or row["prompt"] for asked, row in zip(questions, rows, strict=True)],
+        "group": [row.get("group", "") for row in rows],
+    }
+    keys = [pd.factorize(pd.Series(list(map(folded, each))))[0] for each in columns.values()]
+    # What every text has in common makes no two of them more alike than the rest.
+    keys = [key for key in keys if key.any()] or keys
     grouped = [row | {"group_id": n} for row, n in zip(rows, joined(*keys).tolist(), strict=True)]
     return sorted(grouped, key=lambda row: row["group_id"])

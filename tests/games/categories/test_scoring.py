@@ -51,6 +51,8 @@ def test_a_file_of_categories_is_read_as_an_editor_saves_it(tmp_path):
     path.write_bytes("\ufeff# Mine\r\n Cafés \r\n\r\nHats, caps\r\n".encode())
     assert read_categories(path) == ("Cafés", "Hats, caps")
     assert len(set(read_categories())) == 50
+    (tmp_path / "own.csv").write_text('id,Category\n1,Cafés\n2,"Hats, caps"\n')
+    assert read_categories(tmp_path / "own.csv") == read_categories(path)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +61,8 @@ def test_a_file_of_categories_is_read_as_an_editor_saves_it(tmp_path):
         ("own.txt", "\n", "not 0"),
         ("own.txt", "Hats\n" + "x" * 201, "line 2"),
         ("own.txt", "\x1b[32mHats", "line 1: it holds a control character"),
-        ("own.json", '["Hats"]', "one category on each line"),
-        ("own.csv", "category\nHats", "no header"),
+        ("own.txt", "['Hats']", "not valid JSON"),
+        ("own.csv", "name\nHats", "no column 'category'"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(tmp_path, name, text, fault):

@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 import selfrec
@@ -113,6 +114,12 @@ def test_files_as_people_save_them_read_as_clean_ones(saved):
     text = json.dumps({"m": [["a", "🪞"]]}, indent=1, ensure_ascii=False)
     assert read_lists(saved(as_people_save(text))) == [["a", "🪞"]]
     assert read_games(saved(as_people_save(lines(GAMES)))) == read_games(saved(lines(GAMES)))
+
+
+def test_games_that_pandas_saved_as_csv_read_as_their_json(saved):
+    games = [{"guess": None, "player": "a"} | game for game in GAMES]
+    table = saved(pd.DataFrame(games).to_csv(), "games.csv")
+    assert read_games(table) == read_games(saved(lines(games)))
 
 
 def test_a_model_reads_games_from_a_file(model, saved, tmp_path):
