@@ -57,7 +57,10 @@ class StepPlan:
     @cached_property
     def key(self) -> str:
         options = jsonable(self.spec.model_dump(exclude_defaults=True))
-        return digest([self.action, options, [run.key for run in self.runs]])
+        # Measures of the games test nothing, so a further reader of them is no change of plan.
+        of_games = self.analysis and self.analysis.takes == "games"
+        runs = [run.key for run in self.runs if not (of_games and run.source)]
+        return digest([self.action, options, runs])
 
 
 @dataclass
@@ -210,7 +213,7 @@ def _spanning(layouts: Sequence[Layout]) -> Iterator[StepPlan]:
     for action, options in cell.analyses:
         with naming(f"[blocks.{cell.block}.{action}]" if cell.block else f"[{action}]"):
             if ANALYSES[action].takes == "games":
-                yield StepPlan(action, tuple(run for run in runs if not run.source), (), options)
+                yield StepPlan(action, tuple(runs), (), options)
             elif ANALYSES[action].takes == "one reader":
                 sets = [each for reader, each in by_reader.items() if reader and len(each) > 1]
                 if not sets:

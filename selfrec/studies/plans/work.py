@@ -75,9 +75,15 @@ class Work:
             run.key for run in progress("Checking stored runs", made) if not self._is_whole(run)
         }
         for step in steps:
-            if any(run.key in lost for run in step.runs):
+            if any(run.key in lost for run in step.runs) or self._lacks_a_reader(step):
                 self.outcomes.forget(step.key)
         return [step for step in steps if not self.outcomes.succeeded(step.key)]
+
+    def _lacks_a_reader(self, step: StepPlan) -> bool:
+        if not (step.analysis and step.analysis.takes == "games"):
+            return False
+        done = self.outcomes.get(step.key)
+        return bool(done and done.facts.get("readings", []) != _readings(step))
 
     def _is_whole(self, run: RunPlan) -> bool:
         try:
@@ -159,7 +165,7 @@ class Work:
         return Outcome(
             name=result.name,
             verdicts={test.run: _plain(found[test.run]) for test in step.tests or ()},
-            facts=jsonable({"settings": settings}),
+            facts=jsonable({"settings": settings, "readings": _readings(step)}),
         )
 
     def _call(self, step: StepPlan, runs: list[Run], options: dict[str, Any]) -> Result:
@@ -173,6 +179,10 @@ class Work:
 
     def _path(self, run: RunPlan) -> Path:
         return self.folder / self.registration.runs[run.key].folder
+
+
+def _readings(step: StepPlan) -> list[str]:
+    return [run.key for run in step.runs if run.source]
 
 
 def _device(run: RunPlan) -> str | None:

@@ -151,3 +151,12 @@ def test_texts_beside_the_plan_are_read_by_two_models_and_bundled(models, tmp_pa
     with zipfile.ZipFile(result.summary["bundle"]) as bundle:
         (name,) = (name for name in bundle.namelist() if name.endswith("my texts.csv"))
         assert name in bundle.read("plan.toml").decode()
+
+
+def test_behaviour_takes_in_a_reader_that_is_added_later(models, tmp_path):
+    play = {"model": str(models[0]), "turns": 2, "games": 4, "layers": [1]}
+    for readers in ([], [str(models[1])]):
+        plan = {"figures": [], "play": play | {"readers": readers}, "behaviour": {}}
+        selfrec.study(plan, out=tmp_path)
+        (table,) = (tmp_path / "tables").glob("*/behaviour-accuracy.csv")
+        assert len(set(pd.read_csv(table)["model"])) == 1 + len(readers)
