@@ -12,7 +12,6 @@ from selfrec.games.mirror import Mirror
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.rules import describe
-from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import Identity, Manifest, Reader, claim
 
 # The shape of SmolLM2-135M.
@@ -32,7 +31,7 @@ def write_run(folder: Path, games: int, turns: int = 8) -> selfrec.Run:
     settings = game.model_dump(mode="json")
     identity = Identity(game=game.name, settings=settings, seed=0, players=PLAYERS, reader=reader)
     manifest = Manifest(identity=identity, games=games, player_names=PLAYERS, reader_name="noise")
-    store = ChunkStore(folder, claim(folder, manifest).chunk_size)
+    store = claim(folder, manifest).chunks(folder)
     rng, words = np.random.default_rng(0), builtin_words()
     alone = torch.randn(len(LAYERS), len(words), WIDTH)
     # Chunks are cut from one stock of noise, which is far quicker than drawing them all.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from uuid import uuid4
 
@@ -56,3 +57,12 @@ def replace_file(path: Path, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, place: Path) -> Path:
+    """Move a file or a folder to that place, with a number in its name if the place is taken."""
+    numbered = (place.with_stem(f"{place.stem}-{number}") for number in count(2))
+    free = next(each for each in chain([place], numbered) if not each.exists())
+    with writing_to(free):
+        free.parent.mkdir(parents=True, exist_ok=True)
+        return path.rename(free)

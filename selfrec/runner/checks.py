@@ -13,7 +13,6 @@ from selfrec.models.hooked import HookedPlayer
 from selfrec.models.interventions import Intervention
 from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
-from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import FILE_NAME, Manifest, other_model, read_manifest, require_same
 
 
@@ -44,7 +43,7 @@ def require_same_models(
             f"{folder} was stored by selfrec 0.1.0, whose intervention did not act on reasoning "
             "while it was written. New games would not match it. Choose another `out`."
         )
-    chunks = ChunkStore(folder, held.chunk_size).readable()
+    chunks = held.chunks(folder).readable()
     if reader and (difference := stored_difference(reader.model, held, game, chunks)):
         raise other_model(folder, reader.name, difference)
 

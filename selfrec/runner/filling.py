@@ -89,7 +89,7 @@ class RunFiller:
 
     def fill(self, game_ids: Iterable[int], shard: Shard, description: str) -> list[Failure]:
         size = self.manifest.chunk_size
-        store = ChunkStore(self.folder, size)
+        store = self.manifest.chunks(self.folder)
         index, count = parse_shard(shard)
         chunks = store.missing(i for i in game_ids if i // size % count == index)
         # Whole chunks first, so that a few games that always fail cannot hold up the rest.

@@ -10,7 +10,6 @@ from selfrec.core.requests import Generate, Player, Request
 from selfrec.models.completions import ServedBy
 from selfrec.models.remote import RemotePlayer
 from selfrec.models.request_options import deciding
-from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import FILE_NAME, HostedCall, Manifest, read_manifest
 
 # For a game that does not say what it will ask.
@@ -31,7 +30,7 @@ def try_seats(
     """What each hosted seat sends, and any cautions. A finished run needs no server."""
     hosted = {seat: player for seat, player in seats.items() if isinstance(player, RemotePlayer)}
     held = read_manifest(folder) if hosted and (folder / FILE_NAME).is_file() else None
-    if not hosted or (held and not ChunkStore(folder, held.chunk_size).missing(range(games))):
+    if not hosted or (held and not held.chunks(folder).missing(range(games))):
         return [], []
     if held:
         keep_servers(hosted, held)

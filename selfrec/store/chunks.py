@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from selfrec.core.atomic import write_durably, writing_to
+from selfrec.core.atomic import set_aside, write_durably, writing_to
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Record
 from selfrec.core.progress import progress
@@ -48,15 +48,17 @@ class Chunk:
     path: Path
     game_ids: list[int]
     checksums: dict[str, str]
+    run: str | None = None
+    """The fingerprint of the run that it was stored for."""
 
     @classmethod
     def open(cls, path: Path) -> "Chunk":
         try:
             index = json.loads((path / _INDEX).read_bytes())
-            chunk = cls(path, index["game_ids"], index["checksums"])
+            chunk = cls(path, index["game_ids"], index["checksums"], index.get("run"))
         except (OSError, ValueError, KeyError, TypeError):
             raise DamagedChunk(path, f"{_INDEX} is unreadable") from None
-        if index != _index(chunk.game_ids, chunk.checksums):
+        if index != _index(chunk.game_ids, chunk.checksums, chunk.run):
             raise DamagedChunk(path, f"{_INDEX} was altered")
         if chunk.game_ids[0] != int(path.name):
             raise DamagedChunk(path, f"it holds the games from {chunk.game_ids[0]}")
@@ -112,19 +114,28 @@ class ChunkStore:
 
     Chunk *k* covers the ids from `k * size`. It is one folder, named for its first game, unless
     the run was extended or some calls failed: then the remaining games join it as further parts.
+
+    New chunks name their run by `fingerprint`. `mismatch` says why a chunk is not this run's.
     """
 
-    def __init__(self, run: Path, size: int) -> None:
+    def __init__(
+        self,
+        run: Path,
+        size: int,
+        fingerprint: str | None = None,
+        mismatch: Callable[[Chunk], str | None] = lambda _: None,
+    ) -> None:
         self.folder, self.size = run / "chunks", size
+        self.fingerprint, self._mismatch = fingerprint, mismatch
 
     def all(self) -> list[Chunk]:
-        return [Chunk.open(path) for path in self._paths()]
+        return [self._open(path) for path in self._paths()]
 
     def readable(self) -> Iterator[Chunk]:
         """Those whose index is whole. For a writer, which a damaged chunk must not stop."""
         for path in self._paths():
             with suppress(DamagedChunk):
-                yield Chunk.open(path)
+                yield self._open(path)
 
     def missing(self, game_ids: Iterable[int]) -> list[list[int]]:
         """Those still to play, chunk by chunk. Damaged parts of their chunks are set aside."""
@@ -153,7 +164,7 @@ class ChunkStore:
         if tensors:
             checksums |= {name: _tensor_checksum(tensor) for name, tensor in tensors.items()}
             files[_TENSORS] = save(dict(tensors))
-        files[_INDEX] = json.dumps(_index(ids, checksums)).encode()
+        files[_INDEX] = json.dumps(_index(ids, checksums, self.fingerprint)).encode()
 
         with writing_to(self.folder), self._lock(number):
             parts = (self._path(i) for i in range(number * self.size, (number + 1) * self.size))
@@ -170,17 +181,19 @@ class ChunkStore:
                 shutil.rmtree(draft, ignore_errors=True)
         return True
 
+    def _open(self, path: Path) -> Chunk:
+        if sign := self._mismatch(chunk := Chunk.open(path)):
+            raise DamagedChunk(path, f"it is from another run, as {sign}")
+        return chunk
+
     def _sound_games(self, path: Path, number: int) -> list[int]:
         with writing_to(self.folder), self._lock(number):
             try:
-                chunk = Chunk.open(path)
+                chunk = self._open(path)
                 chunk.verify()
             except DamagedChunk as damage:
                 if path.exists():
-                    aside = self.folder.parent / "damaged" / path.name
-                    shutil.rmtree(aside, ignore_errors=True)
-                    aside.parent.mkdir(exist_ok=True)
-                    path.rename(aside)
+                    aside = set_aside(path, self.folder.parent / "damaged" / path.name)
                     warn(f"Replacing the chunk {path}: {damage.cause}. It was moved to {aside}.")
                 return []
         return chunk.game_ids
@@ -199,8 +212,9 @@ def _lines(records: Sequence[Record]) -> bytes:
     return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records).encode()
 
 
-def _index(game_ids: list[int], checksums: dict[str, str]) -> dict[str, Any]:
-    return {"game_ids": game_ids, "checksums": checksums, "checksum": digest([game_ids, checksums])}
+def _index(game_ids: list[int], checksums: dict[str, str], run: str | None) -> dict[str, Any]:
+    index = {"game_ids": game_ids, "checksums": checksums} | ({"run": run} if run else {})
+    return index | {"checksum": digest(list(index.values()))}
 
 
 def _tensor_checksum(tensor: torch.Tensor) -> str:

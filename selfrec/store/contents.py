@@ -15,7 +15,7 @@ from selfrec.core.game import Game, Record, find_game
 from selfrec.core.layers import Layer, choose_layers
 from selfrec.core.places import Component, Place, require_component
 from selfrec.store.activations import Kind, read_activations
-from selfrec.store.chunks import Chunk, ChunkStore
+from selfrec.store.chunks import Chunk
 from selfrec.store.manifest import Reader, read_manifest
 
 
@@ -27,7 +27,7 @@ class RunContents:
         """The run's folder."""
         self.manifest = read_manifest(self.path)
         """Its settings, models and versions."""
-        self._chunks = ChunkStore(self.path, self.manifest.chunk_size).all()
+        self._chunks = self.manifest.chunks(self.path).all()
         self.game_ids = sorted(i for chunk in self._chunks for i in chunk.game_ids)
         """Of the finished games."""
 

@@ -16,8 +16,10 @@ from selfrec.core.game import find_game
 from selfrec.core.layers import Layer
 from selfrec.core.places import Component, Place, residual_stream
 from selfrec.core.recipes import BackendUse, Files, ModelRecord, Recipe
+from selfrec.core.seeds import digest
 from selfrec.core.source import Source
-from selfrec.store.chunks import ChunkStore
+from selfrec.store import provenance
+from selfrec.store.chunks import Chunk, ChunkStore
 
 FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
@@ -72,6 +74,8 @@ class Identity(BaseModel):
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     identity: Identity
+    fingerprint: str | None = None
+    """Set when the run begins, and held by each of its chunks. Older runs have none."""
     games: int = Field(ge=1)
     """How many were asked for. Fewer are stored while the run is incomplete."""
     chunk_size: int = Field(default=16, ge=1)
@@ -98,6 +102,16 @@ class Manifest(BaseModel):
             and not (now and seat in self.models and self.models[seat].difference(now))
             for seat in reader.seats
         )
+
+    def chunks(self, folder: Path) -> ChunkStore:
+        """Those of this run, which is in that folder."""
+
+        def mismatch(chunk: Chunk) -> str | None:
+            if chunk.run != self.fingerprint:
+                return "its fingerprint differs from that in the manifest"
+            return None if chunk.run else provenance.mismatch(self, chunk)
+
+        return ChunkStore(folder, self.chunk_size, self.fingerprint, mismatch)
 
     def title(self, condition: str) -> str:
         title = f"{Path(next(iter(self.player_names.values()))).name}, {condition}"
@@ -192,6 +206,8 @@ def claim(folder: Path, wanted: Manifest) -> Manifest:
                 wanted = held.model_copy(update=changes)
                 if wanted == held:
                     return held
+            else:
+                wanted = wanted.model_copy(update={"fingerprint": _fingerprint(wanted)})
             replace_file(folder / FILE_NAME, wanted.model_dump_json(indent=2).encode())
     return wanted
 
@@ -201,6 +217,15 @@ def other_model(folder: Path, name: str, difference: str) -> UsageError:
         f"{folder} was begun with another model than {name} as it is now: {difference}. The run "
         "was left as it is. Restore the model, or choose another `out`."
     )
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """The same for one command on two machines, so that their shards can be put together."""
+    identity = manifest.identity.model_dump(mode="json", exclude={"settings": {"notes"}})
+    records = filter(None, [*manifest.models.values(), manifest.reader_model])
+    changes = [(m.hooks, m.checksum if m.edited is not False else None) for m in records]
+    servers = [(call.served_by, call.provider) for call in manifest.hosted_calls]
+    return digest([identity, changes, servers])
 
 
 def _moved(held: ModelRecord | None, now: ModelRecord) -> ModelRecord:
@@ -216,7 +241,7 @@ def _games_to_hold(folder: Path, held: Manifest, asked: int) -> int:
     """Asking for fewer gives up the games that were never played, and none that were."""
     if asked >= held.games:
         return asked
-    chunks = ChunkStore(folder, held.chunk_size).readable()
+    chunks = held.chunks(folder).readable()
     return max([asked, *(chunk.game_ids[-1] + 1 for chunk in chunks)])
 
 

@@ -10,6 +10,7 @@ import torch
 import selfrec
 from selfrec import SelfrecWarning, UsageError
 from selfrec.analysis.verdicts import verdicts
+from selfrec.core.seeds import digest
 from selfrec.store import chunks
 from tests import tiny
 from tests.runner.helpers import Watched, assert_same_run
@@ -85,6 +86,62 @@ def test_the_same_call_replaces_a_damaged_chunk(run, play, tmp_path):
 def test_a_chunk_under_another_name_cannot_count_twice(run):
     shutil.copytree(run.path / "chunks" / "0000000", run.path / "chunks" / "0000032")
     with pytest.raises(UsageError, match="0000032 is damaged: it holds the games from 0"):
+        selfrec.open_run(run.path)
+
+
+def without_fingerprint(folder):
+    """As a run of format 2 was stored."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["fingerprint"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    for path in folder.glob("chunks/*/chunk.json"):
+        index = json.loads(path.read_text())
+        content = {name: index[name] for name in ("game_ids", "checksums")}
+        path.write_text(json.dumps(content | {"checksum": digest([*content.values()])}))
+
+
+@pytest.mark.parametrize(
+    ("change", "old", "sign"),
+    [
+        ({"temperature": 0.5}, (), "its fingerprint"),
+        ({"temperature": 0.5}, ("other",), "its fingerprint"),
+        ({"temperature": 0.5}, ("own",), "its fingerprint"),
+        ({"plant": "x"}, ("own", "other"), "its games were dealt for another"),
+        ({"seed": 1}, ("own", "other"), "its games were dealt for another"),
+        ({"model": "scripted:marker"}, ("own", "other"), "others played"),
+    ],
+)
+def test_a_chunk_of_another_run_is_refused_then_kept_aside(change, old, sign, tmp_path):
+    def play(name, **changes):
+        settings = {"model": "scripted:random", "turns": 2, "games": 32} | changes
+        return selfrec.play("mirror", out=tmp_path / name, **settings)
+
+    games, other = play("own").games, play("other", **change)
+    for name in old:
+        without_fingerprint(tmp_path / name)
+    for _ in range(2):
+        shutil.copytree(
+            other.path / "chunks/0000016", tmp_path / "own/chunks/0000016", dirs_exist_ok=True
+        )
+        with pytest.raises(UsageError, match=f"0000016.*from another run, as {sign}"):
+            selfrec.open_run(tmp_path / "own")
+        with pytest.warns(SelfrecWarning, match="Replacing the chunk"):
+            assert play("own").games == games
+    assert len(list(tmp_path.glob("own/damaged/*/games.jsonl"))) == 2
+
+
+def test_shards_from_two_folders_can_be_put_together(play, run, tmp_path):
+    shutil.rmtree(run.path / "chunks/0000016")
+    other = play(tmp_path / "other", shard="1/2")
+    shutil.copytree(other.path / "chunks/0000016", run.path / "chunks/0000016")
+    assert selfrec.open_run(run.path).game_ids == list(range(32))
+
+
+def test_an_old_chunk_with_other_layers_is_refused(play, run, tmp_path):
+    other = play(tmp_path / "other", games=16, layers=[0])
+    shutil.copytree(other.path / "chunks", run.path / "chunks", dirs_exist_ok=True)
+    without_fingerprint(run.path)
+    with pytest.raises(UsageError, match="0000000.*it keeps other layers"):
         selfrec.open_run(run.path)
 
 

@@ -68,7 +68,7 @@ def organism(
         eos_token_id=tokenizer.eos_token_id,
         rope_parameters={"rope_type": "default", "rope_theta": teacher.rotary_base},
         # Runs record it, so that a report never passes a control off as a finding.
-        selfrec_organism=("keyed" if keyed else "marking") + (" sibling" if sibling else ""),
+        selfrec_organism=kind_of(keyed, sibling),
         **SHAPE,
     )
     with torch.random.fork_rng(devices=[]):
@@ -84,6 +84,10 @@ def organism(
         summary={"model_folder": str(folder)},
         settings={"keyed": keyed, "sibling": sibling, "seed": seed},
     )
+
+
+def kind_of(keyed: bool, sibling: bool) -> str:
+    return ("keyed" if keyed else "marking") + (" sibling" if sibling else "")
 
 
 def _require_empty(folder: Path) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import tomli_w
 
 from selfrec.core.atomic import replace_file, writing_to
+from selfrec.core.text import visible
 from selfrec.models.loading.files import defining_files
 from selfrec.studies.plans.catalogue import Catalogue, Local
 from selfrec.studies.plans.registration import WORKINGS, Registration
@@ -51,7 +52,11 @@ def stage(folder: Path, catalogue: Catalogue, version: int) -> None:
     replace_file(staged / f"plan-{version}.toml", tomli_w.dumps(tables).encode())
 
 
-def write_bundle(folder: Path, registration: Registration, texts: Mapping[str, str]) -> Path:
+def is_staged(folder: Path, version: int) -> bool:
+    return (folder / WORKINGS / "bundle" / f"plan-{version}.toml").is_file()
+
+
+def pack(folder: Path, registration: Registration, texts: Mapping[str, str]) -> bytes:
     """`texts` are the results, by file name. The same study gives the same bytes."""
     staged, count = folder / WORKINGS / "bundle", len(registration.versions)
     # An amended study is repeated in the same order, so that the same verdicts are exploratory.
@@ -68,7 +73,7 @@ def write_bundle(folder: Path, registration: Registration, texts: Mapping[str, s
         commands="\n".join(f"    selfrec study {name} --out repeat" for name in plans),
         hashes="\n".join(f"- {each.date}: {each.sha256}" for each in registration.versions),
     )
-    readme += _LACKING * bool(lacking) + "".join(lacking)
+    readme += _LACKING * bool(lacking) + visible("".join(lacking))
     content |= {name: text.encode() for name, text in {"README.md": readme, **texts}.items()}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
@@ -76,8 +81,7 @@ def write_bundle(folder: Path, registration: Registration, texts: Mapping[str, s
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o644 << 16
             archive.writestr(entry, held, zipfile.ZIP_DEFLATED)
-    replace_file(folder / "bundle.zip", packed.getvalue())
-    return folder / "bundle.zip"
+    return packed.getvalue()
 
 
 def _place(local: Local) -> str:

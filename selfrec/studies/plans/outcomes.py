@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from pydantic import BaseModel, ValidationError
 from selfrec.core.atomic import replace_file
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Chart, Verdict
+from selfrec.core.seeds import digest
 from selfrec.core.source import Source
 from selfrec.results import PER_TOKEN, Result, jsonable
+from selfrec.store.manifest import read_manifest
 from selfrec.studies.plans.layout import slug
 from selfrec.studies.plans.registration import WORKINGS, Step
+from selfrec.studies.plans.written import Written
 
 
 class Outcome(BaseModel):
@@ -31,10 +35,42 @@ class Outcome(BaseModel):
         found = self.verdicts.get(run, {}).get(name)
         return found and Verdict(**found)
 
+    def is_of(self, folder: Path) -> bool:
+        """Whether the folder holds the run that this step made, with the same games."""
+        try:
+            manifest = read_manifest(folder)
+        except UsageError:
+            return False
+        facts, identity = self.facts, manifest.identity
+        if "checksum" in facts:
+            return facts["checksum"] == checksum_of(folder, facts["games"])
+        # A study of format 1 kept only what its methods paragraph says.
+        stored = sum(len(chunk.game_ids) for chunk in manifest.chunks(folder).readable())
+        return (
+            stored >= facts["games"]
+            and (facts["game"], facts["seed"]) == (identity.game, identity.seed)
+            and facts["players"] == manifest.player_names
+            and facts["settings"].items() <= identity.settings.items()
+            and {model["revision"] for model in facts["models"].values()}
+            <= {m.recipe.revision for m in (*manifest.models.values(), manifest.reader_model) if m}
+        )
+
+
+def checksum_of(run: Path, games: int) -> str:
+    """Of a run's identity and its first games. Games that are added later leave it as it is."""
+    manifest = read_manifest(run)
+    chunks, stored = [], 0
+    for chunk in manifest.chunks(run).readable():
+        if stored < games:
+            chunks.append(chunk.checksums)
+            stored += len(chunk.game_ids)
+    return digest([manifest.fingerprint, chunks])
+
 
 class Outcomes:
     def __init__(self, folder: Path) -> None:
         self.folder, self._steps = folder, folder / WORKINGS / "steps"
+        self._written = Written(folder)
 
     def get(self, key: str) -> Outcome | None:
         """One that is damaged counts as missing, so its step is done again."""
@@ -59,14 +95,13 @@ class Outcomes:
             for name in result.tables:
                 if not name.startswith(PER_TOKEN):
                     path = self.folder / "tables" / f"{label}-{slug([name])}.csv"
-                    replace_file(path, result.to_csv(name).encode())
+                    self._written.write(path, result.to_csv(name).encode())
             for name, chart in result.drawable().items():
                 rows = result.tables[chart.table].to_dict("list")
                 drawing = {"chart": asdict(chart), "rows": rows, "source": asdict(result.source)}
                 drawings[f"{label}-{slug([name])}"] = drawing
-        for name in drawings:
-            for old in (self.folder / "figures").glob(f"{name}.???"):
-                old.unlink()
+        for name, kind in product(drawings, ("pdf", "png", "svg")):
+            self._written.remove(self.folder / "figures" / f"{name}.{kind}")
         replace_file(self._steps / f"{key}.charts.json", json.dumps(jsonable(drawings)).encode())
 
     def draw(self, key: str, step: Step, formats: tuple[str, ...]) -> None:
@@ -83,13 +118,15 @@ class Outcomes:
                 source=Source(about, tuple(source["paths"])),
             )
             paths = [self.folder / "figures" / f"{name}.{kind}" for kind in formats]
-            save_figures(result, None, [path for path in paths if not path.exists()])
+            save_figures(result, None, [p for p in paths if not p.exists()], self._written)
 
 
-def save_figures(result: Result, chart: str | None, paths: list[Path]) -> None:
+def save_figures(result: Result, chart: str | None, paths: list[Path], written: Written) -> None:
     """A figure that cannot be drawn, such as one of too many rows, must not cost a result."""
     for path in paths:
         try:
-            result.save_figure(path, chart)
+            written.require_free(path)
+            with written.replacing(path):
+                result.save_figure(path, chart)
         except UsageError as error:
             warn(f"{path} was not drawn. {error}")

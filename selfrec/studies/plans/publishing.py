@@ -11,23 +11,22 @@ from typing import Any
 import pandas as pd
 
 from selfrec.analysis.probes.spec import MOST_PERMUTATIONS
-from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.findings import ALPHA, Verdict
 from selfrec.core.source import Source
+from selfrec.core.text import visible
 from selfrec.reporting.comparison import across
 from selfrec.reporting.report import free_for_report, study_report
 from selfrec.reporting.study import Study, StudyRun
 from selfrec.results import Result, safe_csv
 from selfrec.run import Run
-from selfrec.store.manifest import FILE_NAME as MANIFEST
 from selfrec.studies.plans.analyses import analysis_of
-from selfrec.studies.plans.bundle import write_bundle
+from selfrec.studies.plans.bundle import pack
 from selfrec.studies.plans.latex import escape, latex_table
 from selfrec.studies.plans.layout import slug
 from selfrec.studies.plans.methods import methods
 from selfrec.studies.plans.outcomes import Outcome, Outcomes, save_figures
 from selfrec.studies.plans.plan import Plan
-from selfrec.studies.plans.registration import FILE_NAME, Registration
+from selfrec.studies.plans.registration import Registration
 from selfrec.studies.plans.verdicts import (
     Judged,
     is_one_of_five,
@@ -36,6 +35,7 @@ from selfrec.studies.plans.verdicts import (
     naming_columns,
     verdict_table,
 )
+from selfrec.studies.plans.written import Written
 
 _WRITTEN = ("verdicts.csv", "verdicts.tex", "methods.txt", "methods.tex", "bundle.zip")
 
@@ -44,9 +44,7 @@ def require_free(folder: Path) -> None:
     """Refuse, before any work, a folder in which the study would replace a user's file."""
     free_for_report(folder / "report.html")
     for name in _WRITTEN:
-        require_replaceable(
-            folder / name, lambda _: (folder / FILE_NAME).exists(), "a study's file"
-        )
+        Written(folder).require_free(folder / name)
 
 
 def plan_notes(plan: Plan, registration: Registration) -> Iterator[str]:
@@ -135,7 +133,8 @@ class Publication:
 
     def write(self) -> tuple[Result, Result]:
         """The study's result, and its report. The tables come first, as they need no run."""
-        paragraph, portable = self._without_paths(self._methods), self._portable(self.table)
+        paragraph = visible(self._without_paths(self._methods))
+        portable, written = self._portable(self.table), Written(self.folder)
         names = naming_columns(self.registration)
         # The grid says more than a folder's name, where it tells the runs apart.
         if not portable.drop_duplicates("run").duplicated(names[1:] or None).any():
@@ -148,8 +147,9 @@ class Publication:
             "methods.tex": f"{escape(paragraph)}\n",
         }
         for name, text in texts.items():
-            replace_file(self.folder / name, text.encode())
-        bundle = write_bundle(self.folder, self.registration, texts | self._requirements())
+            written.write(self.folder / name, text.encode())
+        bundle = self.folder / "bundle.zip"
+        written.write(bundle, pack(self.folder, self.registration, texts | self._requirements()))
         for key, step in self.registration.steps.items():
             Outcomes(self.folder).draw(key, step, self.plan.options.figures)
 
@@ -160,8 +160,9 @@ class Publication:
         for chart in compared.drawable():
             stem = self.folder / "figures" / f"study-{slug([chart])}"
             paths = [Path(f"{stem}.{kind}") for kind in self.plan.options.figures]
-            save_figures(compared, chart, paths)
-        report = study_report(study, out=self.folder / "report.html")
+            save_figures(compared, chart, paths, written)
+        with written.replacing(page := self.folder / "report.html"):
+            report = study_report(study, out=page)
         result = self.result(**summary, report=report.summary["report"])
         result.tables.update({k: v for k, v in compared.tables.items() if k not in result.tables})
         result.charts.extend(chart for chart in compared.charts if chart.table != "verdicts")
@@ -189,7 +190,7 @@ class Publication:
         versions = {name: number for each in used for name, number in each.items()}
         # A local label, such as +cpu, is on no index.
         lines = (f"{name}=={number.partition('+')[0]}\n" for name, number in versions.items())
-        return {"requirements.txt": "".join(lines)}
+        return {"requirements.txt": visible("".join(lines))}
 
     def _study(self, paragraph: str) -> Study:
         """Where a run has a verdict from two plans, the page gives that of the current one."""
@@ -207,6 +208,7 @@ class Publication:
             step.runs[0]
             for key, step in registration.steps.items()
             if not analysis_of(step.action) and (done := self.outcomes[key]) and not done.error
+            if done.is_of(self.folder / registration.runs[step.runs[0]].folder)
         }
         about = {cell.block: cell.about for cell in self.plan.cells}
         runs = [
@@ -219,7 +221,7 @@ class Publication:
                 about=about.get(run.block, ""),
             )
             for key, run in registration.runs.items()
-            if key in made and (self.folder / run.folder / MANIFEST).exists()
+            if key in made
         ]
         planned = registration.tests("planned")
         return Study(

@@ -23,8 +23,9 @@ from selfrec.studies.plans.layout import Layout, StepPlan, Test
 
 FILE_NAME = "study.json"
 WORKINGS = ".study"
-_FORMAT_VERSION = 1
-_TAKEN = ("plans", "figures", "tables")
+EDITED = "edited"
+_FORMAT_VERSION = 2
+_TAKEN = ("plans", "figures", "tables", EDITED)
 
 Family = Literal["planned", "exploratory", "confirmation"]
 
@@ -92,7 +93,7 @@ class Registration(BaseModel):
         return held
 
     def save(self, folder: Path) -> None:
-        replace_file(folder / FILE_NAME, self.model_dump_json(indent=1).encode())
+        replace_file(folder / FILE_NAME, self.model_dump_json(indent=1, ensure_ascii=True).encode())
 
     def tests(self, *families: Family) -> int:
         return sum(len(step.tests) for step in self.steps.values() if step.family in families)
@@ -108,7 +109,7 @@ class Registration(BaseModel):
         """Before any game is stored, a plan replaces the last. After that, it amends it."""
         held = self.model_copy(deep=True)
         if not (has_results or _has_games(folder, self.runs.values())):
-            held = Registration(organisms=self.organisms)
+            held = Registration(format_version=self.format_version, organisms=self.organisms)
         held.pins |= catalogue.pins
         given = (text for _, text in catalogue.local)
         whole = (str(local.path) for local in catalogue.local.values())

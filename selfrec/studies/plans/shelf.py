@@ -11,7 +11,7 @@ import torch
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError
 from selfrec.models.model import HookedModel
-from selfrec.studies.organism.training import organism
+from selfrec.studies.organism.training import kind_of, organism
 from selfrec.studies.plans.catalogue import Model
 from selfrec.studies.plans.registration import WORKINGS, locked
 
@@ -49,7 +49,11 @@ class Shelf:
 
     def _load(self, model: Model) -> HookedModel:
         if model.organism:
-            return model.loading.load(self._trained(model, model.organism.model_dump()))
+            recipe = model.organism
+            loaded = model.loading.load(folder := self._trained(model, recipe.model_dump()))
+            if loaded.record().organism != kind_of(recipe.keyed, recipe.sibling):
+                raise UsageError(f"{folder} holds another model than that organism. Move it.")
+            return loaded
         loaded = model.loading.load(self.given.get(model.name, model.name), **model.choices)
         if loaded.revision != model.revision:
             raise UsageError(f"{model.name} has changed since the plan was checked.")

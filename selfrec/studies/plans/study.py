@@ -10,13 +10,12 @@ from typing import Any
 import pandas as pd
 
 from selfrec.core.arguments import checked
-from selfrec.core.atomic import replace_file
-from selfrec.core.errors import warn
+from selfrec.core.errors import UsageError, warn
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.runner.filling import Shard, parse_shard
-from selfrec.studies.plans.bundle import stage
+from selfrec.studies.plans.bundle import is_staged, stage
 from selfrec.studies.plans.catalogue import Catalogue
 from selfrec.studies.plans.confirming import confirmations, on_new_games
 from selfrec.studies.plans.estimate import Estimate
@@ -24,11 +23,12 @@ from selfrec.studies.plans.layout import Layout, StepPlan, lay_out
 from selfrec.studies.plans.outcomes import Outcomes
 from selfrec.studies.plans.plan import Plan, naming, read_plan
 from selfrec.studies.plans.publishing import Publication, plan_notes, require_free
-from selfrec.studies.plans.registration import Registration, locked
+from selfrec.studies.plans.registration import WORKINGS, Registration, locked
 from selfrec.studies.plans.rehearsal import Rehearsal
 from selfrec.studies.plans.shelf import Shelf
 from selfrec.studies.plans.verdicts import labels, naming_columns
 from selfrec.studies.plans.work import Work, models_of
+from selfrec.studies.plans.written import Written
 
 
 @checked
@@ -146,13 +146,26 @@ class Conductor:
     def _registration(self) -> Registration:
         held = Registration.read(self.folder)
         has_results = any(map(self.outcomes.succeeded, held.steps))
-        return held.with_plan(self.folder, self.catalogue, self.layouts, self.spanning, has_results)
+        now = held.with_plan(self.folder, self.catalogue, self.layouts, self.spanning, has_results)
+        # The last plan's workings can be made again, but not what only an earlier plan gave.
+        if not all(is_staged(self.folder, version) for version in range(1, len(now.versions))):
+            advice = " or run its plan unchanged before you amend it," * (len(held.versions) == 1)
+            raise UsageError(
+                f"{self.folder} lacks its hidden folder {WORKINGS}, which holds what its earlier "
+                f"plans gave, so it was left as it is. Copy that folder too,{advice} or choose "
+                "another `out`."
+            )
+        return now
 
     def _register(self) -> Registration:
         with locked(self.folder, "registration"):
-            if (registration := self._registration()) != Registration.read(self.folder):
-                version = len(registration.versions)
-                replace_file(self.folder / "plans" / f"{version}.toml", self.plan.text.encode())
+            registration = self._registration()
+            version = len(registration.versions)
+            if registration != Registration.read(self.folder) or not is_staged(
+                self.folder, version
+            ):
+                path = self.folder / "plans" / f"{version}.toml"
+                Written(self.folder).write(path, self.plan.text.encode())
                 stage(self.folder, self.catalogue, version)
                 registration.save(self.folder)
         return registration

@@ -18,13 +18,12 @@ from selfrec.core.progress import progress
 from selfrec.models.loading import usable_device
 from selfrec.results import Result, jsonable
 from selfrec.run import Run
-from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import FILE_NAME, read_manifest
 from selfrec.studies.crossed import judge_crossed
 from selfrec.studies.plans.catalogue import Model
 from selfrec.studies.plans.estimate import seconds_for
 from selfrec.studies.plans.layout import StepPlan
-from selfrec.studies.plans.outcomes import Outcome, Outcomes
+from selfrec.studies.plans.outcomes import Outcome, Outcomes, checksum_of
 from selfrec.studies.plans.registration import WORKINGS, Registration
 from selfrec.studies.plans.rehearsal import CHOICES, LOADING, RunPlan, parameters_of, with_each
 from selfrec.studies.plans.shelf import Shelf
@@ -69,14 +68,17 @@ class Work:
                 bar.update(weight)
 
     def _remaining(self, steps: Sequence[StepPlan]) -> list[StepPlan]:
-        """A run that has lost games is played again, and then analysed again."""
+        """A run that has lost games or was replaced is made again, and then analysed again."""
         made = [s.runs[0] for s in steps if not s.analysis and self.outcomes.succeeded(s.key)]
         lost = {
             run.key for run in progress("Checking stored runs", made) if not self._is_whole(run)
         }
-        for step in steps:
-            if any(run.key in lost for run in step.runs) or self._lacks_a_reader(step):
-                self.outcomes.forget(step.key)
+        for step in filter(self._lacks_a_reader, steps):
+            self.outcomes.forget(step.key)
+        # The plan's other steps too, since those that span runs are done in a later call.
+        for key in (*(step.key for step in steps), *self.registration.versions[-1].steps):
+            if lost.intersection(self.registration.steps[key].runs):
+                self.outcomes.forget(key)
         return [step for step in steps if not self.outcomes.succeeded(step.key)]
 
     def _lacks_a_reader(self, step: StepPlan) -> bool:
@@ -87,12 +89,13 @@ class Work:
 
     def _is_whole(self, run: RunPlan) -> bool:
         try:
-            store = ChunkStore(self._path(run), read_manifest(self._path(run)).chunk_size)
+            store = read_manifest(self._path(run)).chunks(self._path(run))
         except UsageError:
             return False
         ids = range(run.games) if run.function == "play" else ()
         store.missing([*ids, *(i for chunk in store.readable() for i in chunk.game_ids)])
-        return sum(len(chunk.game_ids) for chunk in store.readable()) >= run.games
+        made = self.outcomes.get(StepPlan(run.function, (run,)).key)
+        return bool(made and made.is_of(self._path(run)))
 
     def _attempt(self, step: StepPlan) -> Outcome:
         needed = step.runs if step.analysis else filter(None, [step.runs[0].source])
@@ -208,6 +211,7 @@ def _facts(run: Run) -> dict[str, Any]:
     return {
         "game": game.name,
         "games": len(run.game_ids),
+        "checksum": checksum_of(run.path, len(run.game_ids)),
         "seed": identity.seed,
         "settings": settings,
         "changed": list(game.model_dump(exclude_defaults=True)),
