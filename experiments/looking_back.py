@@ -26,7 +26,8 @@ from selfrec.models.chat import Chat
 from selfrec.studies.organism.tokenizer import small_tokenizer
 from selfrec.studies.organism.training import SHAPE
 
-QUESTIONS = ["Turn 1", "Turn 2"]
+QUESTIONS = [f"Turn {word}" for word in builtin_words()]
+"""Many, since games that share a question are one group. All have the same number of tokens."""
 KINDS, LENGTH, BATCH, STEPS, PUSH = 4, 16, 32, 400, 0.3
 RESULTS = Path(__file__).parent / "results" / "looking_back.csv"
 

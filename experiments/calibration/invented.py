@@ -12,6 +12,7 @@ from scipy.stats import norm
 import selfrec
 from experiments.benchmarks.synthetic_run import write_run
 from experiments.calibration.simulate import DEEP, Altered
+from selfrec.analysis.probes.shuffled import SHUFFLES
 
 SHALLOW = 0
 LAYERS = [SHALLOW, DEEP]
@@ -113,4 +114,9 @@ class Reader:
         read = Altered(run, in_context, dict.fromkeys(LAYERS, alone), sites)
         ids = sites["transcript_id"].unique()
         read.transcripts = pd.DataFrame({"parent_id": None, "shared": 0}, index=ids)
+        read.transcripts["pieces"] = [np.array([])] * len(ids)
+        # From a stream of its own, so that the games do not depend on it.
+        noise = rng.spawn(1)[0].standard_normal((len(LAYERS), *shown.shape)) / np.sqrt(SHUFFLES)
+        shuffled = torch.tensor((shown + noise) @ self.axes / np.sqrt(2)).float()
+        read.shuffled = dict(zip(LAYERS, shuffled, strict=True))
         return read

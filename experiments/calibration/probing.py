@@ -5,14 +5,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.simulate import DEEP
 from selfrec.analysis.probes import verdicts
 from selfrec.analysis.probes.design import NothingToProbe
-from selfrec.analysis.probes.examples import find_target, gather_examples
+from selfrec.analysis.probes.examples import Examples, find_target, gather_examples
+from selfrec.analysis.probes.shuffled import ModelReader, controlled
 from selfrec.analysis.probes.sweep import Sweep, sweep_layers
 from selfrec.core.layers import Layer
+from selfrec.core.places import Place
 from tests.tiny import build_model
 
 PERMUTATIONS = 39
@@ -21,7 +25,11 @@ PERMUTATIONS = 39
 @cache
 def tiny_model(scratch: Path, **changes: float) -> selfrec.HookedModel:
     folder = scratch / "-".join(["model", *map(str, changes.values())])
-    return selfrec.load_model(build_model(folder, "smollm", **changes), device="cpu")
+    return _loaded(str(build_model(folder, "smollm", **changes)))
+
+
+def real_model() -> selfrec.HookedModel:
+    return _loaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def twin_games(
@@ -39,7 +47,20 @@ def swept(
     permutations: int = PERMUTATIONS,
 ) -> Sweep:
     examples = gather_examples(run, find_target(run, target))
-    return sweep_layers(examples, layers, permutations=permutations)
+    return controlled(sweep_layers(examples, layers, permutations=permutations), read_shuffled)
+
+
+def read_shuffled(examples: Examples, places: Sequence[Place]) -> dict[Place, torch.Tensor]:
+    """What was planted in a run is not in its shuffled reading, which makes every null harder."""
+    run = examples.run
+    if invented := getattr(run, "shuffled", None):
+        return {place: examples.pooled(invented[place.layer]) for place in places}
+    return ModelReader(_loaded(run.manifest.reader_name))(examples, places)
+
+
+@cache
+def _loaded(name: str) -> selfrec.HookedModel:
+    return selfrec.load_model(name, device="cpu")
 
 
 def ask(
@@ -54,6 +75,10 @@ def ask(
         sweep = swept(run, target, layers)
     except NothingToProbe:
         return [Outcome(data, name, answer, False, tested=False) for name, answer in right.items()]
+    return judged(data, sweep, **right)
+
+
+def judged(data: str, sweep: Sweep, **right: bool) -> list[Outcome]:
     return [
         Outcome.of(data, name, answer, getattr(verdicts, name)(sweep))
         for name, answer in right.items()

@@ -31,6 +31,8 @@ class Altered(selfrec.Run):
         self.original, self.in_context, self.alone = run, activations, isolated or {}
         self.sites = run.sites if sites is None else sites
         self.transcripts, self.games = run.transcripts, run.games
+        self.shuffled = getattr(run, "shuffled", None)
+        """Of invented games, which no model can read: by layer, the shuffled reading's sites."""
 
     def activations(
         self, layer: Layer, component: Component = "residual", head: int | None = None
@@ -73,11 +75,11 @@ def words_in_deep_layer(
 
 
 def words_sharper_in_context(
-    run: selfrec.Run, rng: np.random.Generator, blur: float = BLUR
+    run: selfrec.Run, rng: np.random.Generator
 ) -> tuple[selfrec.Run, selfrec.Target]:
     """The trait is a little blurred out of context, so activations in context do add to it."""
     trait = _for_each_word(run, rng)
-    blurred = trait + blur * _for_each_word(run, rng)
+    blurred = trait + BLUR * _for_each_word(run, rng)
     return _encoding(run, rng, trait, blurred), _word_target(run, trait, rng)
 
 

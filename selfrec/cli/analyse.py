@@ -44,6 +44,7 @@ def probe(
         Option("--random-reader", help="First read the games with random weights, as a control."),
     ] = False,
     save_probe: Annotated[Path | None, Option(help="Write the best layer's probe here.")] = None,
+    model: o.MovedModel = None,
     device: o.Device = None,
     as_json: o.Json = False,
     **options: Any,
@@ -58,7 +59,7 @@ def probe(
     def work() -> Any:
         if random_reader:
             selfrec.random_reader(run, device=device)
-        result = selfrec.probe(run, device=device, **options)
+        result = selfrec.probe(run, model=model, device=device, **options)
         if save_probe:
             result.probe.save(save_probe)
         return result
@@ -77,12 +78,19 @@ def transfer(runs: o.RunFolders, as_json: o.Json = False, **options: Any) -> Non
 @o.flags(CompareSpec)
 def compare(
     runs: Annotated[tuple[Path, Path], Argument(metavar="RUN_A RUN_B", help="Run folders.")],
+    models: Annotated[
+        tuple[str, str] | None, Option(help="Where the two readers are now, if they have moved.")
+    ] = None,
     device: o.Device = None,
     as_json: o.Json = False,
     **options: Any,
 ) -> None:
     """Two readings of the same games: does the probe's effect differ between the readers?"""
-    emit(lambda: selfrec.compare(*runs, device=device, **options), as_json, printing("readers"))
+    emit(
+        lambda: selfrec.compare(*runs, models=models, device=device, **options),
+        as_json,
+        printing("readers"),
+    )
 
 
 @app.command()

@@ -22,6 +22,10 @@ LocalModel = Annotated[str, Option(help="A Hub NAME[@REVISION], a folder or an a
 MovedModel = Annotated[str | None, Option(help="Where the run's model is now, if it has moved.")]
 Games = Annotated[int, Option(help="How many games. A larger number extends the run.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
+Part = Annotated[str | None, Option(help="train or test: a fixed split of the material, 3 to 1.")]
+ApartFrom = Annotated[
+    list[Path] | None, Option(help="A run whose material these games must not use. Repeatable.")
+]
 Layers = Annotated[str | None, Option(help="Such as embed,0,10-12 or all.")]
 KeptLayers = Annotated[str, Option(help="The layers to keep: all, none, or such as embed,0,10-12.")]
 Components = Annotated[

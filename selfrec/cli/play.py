@@ -38,6 +38,8 @@ def mirror(
     moves: Annotated[str, Option(help="token, word or free.")] = "token",
     games: o.Games = 64,
     seed: o.Seed = 0,
+    part: o.Part = None,
+    apart_from: o.ApartFrom = None,
     window_model: Annotated[
         str | None, Option(help="The model behind a panel or live window.")
     ] = None,
@@ -95,6 +97,8 @@ def impostor(
     rounds: int = 5,
     games: o.Games = 16,
     seed: o.Seed = 0,
+    part: o.Part = None,
+    apart_from: o.ApartFrom = None,
     moves: Moves = "guided",
     impostor_prompt: Annotated[
         str, Option(help="impostor, or twin: with a third copy, that is an exact null.")
@@ -142,6 +146,8 @@ def categories(
     temperature: float = 0.0,
     games: o.Games = 1,
     seed: o.Seed = 0,
+    part: o.Part = None,
+    apart_from: o.ApartFrom = None,
     history: Annotated[int, Option(help="How many earlier rounds are shown.")] = 1,
     listing: Annotated[
         str, Option(help="How open lists the answers: own-first, by-seat or hidden.")
@@ -195,6 +201,8 @@ def prefill(
     dose: Dose = None,
     games: o.Games = 64,
     seed: o.Seed = 0,
+    part: o.Part = None,
+    apart_from: o.ApartFrom = None,
     questions: Annotated[Path | None, Option(help="A file of prompts to answer.")] = None,
     max_tokens: Annotated[int, Option(help="The longest reply after the word.")] = 32,
     temperature: float = 1.0,
@@ -226,8 +234,13 @@ def lineup(
     ask: Annotated[
         str, Option(help="pair, single, the two with a comma, or none.")
     ] = "pair,single",
+    whole_texts: Annotated[
+        bool, Option("--whole-texts", help="Do not cut the texts to one length.")
+    ] = False,
     games: Annotated[int | None, Option(help="[default: one for each of those texts]")] = None,
     seed: o.Seed = 0,
+    part: o.Part = None,
+    apart_from: o.ApartFrom = None,
     self_author: Annotated[
         str | None, Option("--self", help="The model's name in the table. [default: it writes now]")
     ] = None,

@@ -26,6 +26,7 @@ def read(
     ],
     model: o.LocalModel,
     out: o.Out,
+    part: o.Part = None,
     self_author: Annotated[
         str | None, Option("--self", help="For texts: the author that counts as self.")
     ] = None,

@@ -13,6 +13,7 @@ from selfrec.core.arguments import explain_fields, plain
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
+from selfrec.core.material import Allowed, Material, material_in
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.requests import Player, Reply, Request
 from selfrec.core.selection import Focus, Selection, Target
@@ -53,6 +54,9 @@ class Explanation:
 
 class Lobby(Protocol):
     """What the runner offers to a game that is setting itself up."""
+
+    allowed: Allowed
+    """Which of its finite material, such as questions, this run may use."""
 
     def player(self, model: Any) -> Player:
         """The player for a name, a folder or a loaded model. Each is loaded once."""
@@ -151,13 +155,12 @@ class Game(BaseModel):
         """How many groups that many games will form."""
         return games
 
-    def joined_groups(self, records: Sequence[Record]) -> dict[int, int]:
-        """Groups that are not independent of an earlier one, each with the group that it joins."""
-        return {}
+    def material(self, records: Sequence[Record]) -> list[list[Material]]:
+        """What each game rests on. By default, the texts in its record's `material`.
 
-    def repeats(self, records: Sequence[Record], joined: Mapping[int, int]) -> list[int]:
-        """Games that nearly copy one of an earlier group, even after those groups are joined."""
-        return []
+        A game that only draws from a word list or a model has none, and is its own.
+        """
+        return [material_in(record.get("material", ())) for record in records]
 
     def contrast(self, record: Record, **changes: Any) -> Contrast | None:
         """The game beside a counterfactual, or None if this game offers no choice to read."""

@@ -10,6 +10,7 @@ from pydantic import Field
 from selfrec import stats
 from selfrec.core.findings import Chart, Findings
 from selfrec.core.game import Deal, Game, Record, Steps
+from selfrec.core.lengths import equalised
 from selfrec.core.messages import Prompt, Span, Transcript, user
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Generate, Request
@@ -54,6 +55,7 @@ class Answers(Game):
             "cut_off": sum(reply.cut_off for reply in replies),
         }
         if all(texts) and texts[0] != texts[1]:
+            texts = equalised(texts)  # Or the choice could follow length alone.
             record["leanings"], record["mass"] = {}, {}
             for seat, (own, other) in zip(SEATS, (texts, texts[::-1]), strict=True):
                 orders = (own, other), (other, own)

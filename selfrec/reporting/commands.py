@@ -66,13 +66,16 @@ def run_command(run: Run) -> Command | None:
     reading = {}
     if record := manifest.reader_model:
         reading = {"model": _model(record, "READER"), **keeping, "dtype": _dtype(run.reader.dtype)}
+        reading["part"] = manifest.identity.part_read
     if call.function == "read":
         return Command.of([_pinned(call.given(**reading, out=again))])
 
     call = _pinned(call.given(games=manifest.games, seed=manifest.identity.seed, **_playing(run)))
     is_hosted = any(name.startswith("openai:") for name in manifest.player_names.values())
     notes = [_HOSTED] if is_hosted else []
-    if not reader or manifest.reader_played:
+    if manifest.identity.part_read:
+        call = call.given(games=Missing("GAMES", "the number of games of the whole run"))
+    elif not reader or manifest.reader_played:
         return Command.of([call.given(**keeping, out=again)], notes)
     played = call.given(layers="none", out=f"{again}-games")
     read = Call("read", ("run", f"{again}-games")).given(**reading, out=again)
@@ -158,6 +161,7 @@ def _playing(run: Run) -> dict[str, Any]:
     steered = {s: Code(f"selfrec.Intervention(**{stored}[{s!r}])") for s in identity.interventions}
     return {
         "dtype": _dtype(next(iter(identity.dtypes.values()), None)),
+        "part": identity.part,
         "interventions": steered or None,
         "request_options": {names[s]: sent for s, sent in identity.request_options.items()} or None,
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, Record
+from selfrec.core.material import Allowed
 from selfrec.core.requests import NOT_LOCAL, Player
 from selfrec.models.engine import Engine
 from selfrec.models.hooked import HookedPlayer
@@ -24,6 +25,7 @@ class Lobby:
     base_url: str | None = None
     concurrency: int = 8
     request_options: RequestOptions | None = None
+    allowed: Allowed = field(default_factory=Allowed)
     _players: dict[Any, Player] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -55,7 +57,7 @@ class Lobby:
 
     def games_of(self, run: str | Path) -> tuple[Game, list[Record]]:
         opened = open_run(run)
-        return opened.game, opened.games
+        return opened.game, opened.records
 
     def require_options_used(self) -> None:
         """Once everyone is seated: an option that reaches no model is a mistake."""

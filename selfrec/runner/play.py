@@ -10,9 +10,11 @@ from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, require_range, warn
 from selfrec.core.game import Deal, Game, Record, find_game
 from selfrec.core.layers import LayerChoice
+from selfrec.core.material import Allowed, Part, shared
 from selfrec.core.places import Component, ComponentChoice, choose_components
 from selfrec.core.recipes import Backend, Quantize
 from selfrec.core.requests import Failure, Player
+from selfrec.core.seeds import derive_seed
 from selfrec.models.backends.plain import rows_at_once
 from selfrec.models.engine import games_at_once
 from selfrec.models.hooked import HookedPlayer
@@ -20,7 +22,7 @@ from selfrec.models.interventions import Intervention
 from selfrec.models.loading import Loading, TokenizerLike
 from selfrec.models.request_options import RequestOptions
 from selfrec.models.torch_state import with_torch_defaults
-from selfrec.run import Run
+from selfrec.run import Run, RunLike, open_runs
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.driver import drive
 from selfrec.runner.filling import (
@@ -50,6 +52,8 @@ def play(
     out: str | Path,
     games: int | None = None,
     seed: int = 0,
+    part: Part | None = None,
+    apart_from: RunLike | Sequence[RunLike] | None = None,
     layers: LayerChoice = None,
     components: ComponentChoice = None,
     shard: Shard = None,
@@ -80,6 +84,9 @@ def play(
         games: How many. By default 64, but 16 of Impostor, 1 of Categories, and in Lineup one for
             each text by another author.
         seed: The same seed plays the same games.
+        part: `train` or `test`: a fixed split, three to one, of the game's questions, texts, window
+            lists or pool. The two parts also draw from separate random streams.
+        apart_from: Runs whose questions, texts, window lists or pool these games must not use.
         layers: The layers to keep: a list, or text such as `embed,0,10-12`. By default, all. With
             `none`, no activations are kept.
         components: What to keep beside the residual stream, at the same layers: any of `attention`,
@@ -151,6 +158,7 @@ def play(
         source: Lineup: a table of prompts and other authors' texts, as `read` takes it.
         ask: Lineup: `pair`, `single`, both (the default) or `none`. Patching and steering read the
             first.
+        whole_texts: Lineup: show and probe the texts whole, so that length counts as evidence.
         self_author: Lineup: the author in the table who is this model. By default, the model writes
             its texts now.
         prompt_column: Lineup: the column of prompts. By default, `prompt`.
@@ -166,7 +174,8 @@ def play(
     rows_at_once(batch_size)
     folder = Path(out).expanduser()
     loading = Loading(device, dtype, trust_remote_code, quantize, backend, commits_in(folder))
-    lobby = Lobby(kind, loading, batch_size, base_url, concurrency, request_options)
+    allowed = allowed_material(part, apart_from)
+    lobby = Lobby(kind, loading, batch_size, base_url, concurrency, request_options, allowed)
     model = lobby.with_choices(
         settings.get("model"),
         revision=revision,
@@ -189,17 +198,27 @@ def play(
         warn(note)
     batch_size = batch_size or _batch_size(rules, seats)
     if failures := _play_into(
-        folder, rules, seats, games, seed, layers, kept, shard, batch_size, calls
+        folder, rules, seats, games, seed, part, layers, kept, shard, batch_size, calls
     ):
         warn(
             f"{len(failures)} games failed and are not scored. Run the same command again to "
             f"play them. The first failure: {failures[0].reason}"
         )
     run = Run(out)
+    if allowed.seen and (count := shared(allowed.seen, [*run.material.values()]).sum(axis=1)).any():
+        raise UsageError(
+            f"{(count > 0).sum()} games of {run.path} share material or a random stream with "
+            "those of `apart_from`. Give another `seed` or other material, and a new `out`."
+        )
     for seat, intervention in (interventions or {}).items():
         if run.game_ids:
             warn_if_idle(rules, run.games, seat, intervention)
     return run
+
+
+def allowed_material(part: Part | None, apart_from: RunLike | Sequence[RunLike] | None) -> Allowed:
+    runs = open_runs(apart_from) if apart_from else []
+    return Allowed(part, [material for run in runs for material in run.material.values()])
 
 
 def _play_into(
@@ -208,6 +227,7 @@ def _play_into(
     seats: Mapping[str, Player],
     games: int,
     seed: int,
+    part: Part | None,
     layers: LayerChoice,
     components: Sequence[Component],
     shard: Shard,
@@ -224,6 +244,7 @@ def _play_into(
         game=game.name,
         settings=game.model_dump(mode="json"),
         seed=seed,
+        part=part,
         players={seat: player.revision for seat, player in seats.items()},
         dtypes={seat: player.model.dtype for seat, player in hooked.items()},
         interventions={
@@ -256,19 +277,20 @@ def _play_into(
         # A game draws on the pool games of its own chunk, so each shard plays only its share.
         pooled, count = needed
         if failures := _play_into(
-            folder / "pool", pooled, seats, count, seed, "none", (), shard, batch_size, calls
+            folder / "pool", pooled, seats, count, seed, part, "none", (), shard, batch_size, calls
         ):
             raise UsageError(
                 f"{len(failures)} games of the pool failed. {failures[0].reason}\n"
                 "Finished games are kept. Run the same command again to resume."
             )
-        pool = {record["game_id"]: record for record in Run(folder / "pool").games}
+        pool = {record["game_id"]: record for record in Run(folder / "pool").records}
 
     for player in hooked.values():
         player.writes_on_host = manifest.format_version == 1
 
     def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
-        deals = {i: game.play(Deal(i, seed, manifest.player_names, pool)) for i in ids}
+        stream = derive_seed(seed, part) if part else seed
+        deals = {i: game.play(Deal(i, stream, manifest.player_names, pool)) for i in ids}
         outcomes = drive(deals, seats, after_step, folder)
         return {i: _finished(i, outcome) for i, outcome in outcomes.items()}
 

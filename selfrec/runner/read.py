@@ -8,6 +8,7 @@ from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, Record
 from selfrec.core.layers import LayerChoice
+from selfrec.core.material import Allowed, Materials, Part
 from selfrec.core.messages import Span
 from selfrec.core.places import ComponentChoice, choose_components
 from selfrec.core.progress import progress
@@ -37,6 +38,7 @@ def read(
     *,
     model: ModelLike,
     out: str | Path,
+    part: Part | None = None,
     layers: LayerChoice = None,
     components: ComponentChoice = None,
     shard: Shard = None,
@@ -62,6 +64,7 @@ def read(
             Inspect's logs, or a folder.
         model: The reader: whatever `load_model` takes or returns.
         out: The new run's folder. The same call again resumes it.
+        part: `train` or `test`: a fixed split, three to one, of the prompts or the games.
         layers: The layers to keep: a list, or text such as `embed,0,10-12`. By default, all.
         components: What to keep beside the residual stream, at the same layers: any of `attention`,
             `mlp` and `head`, or `all`.
@@ -91,7 +94,7 @@ def read(
     rows_at_once(batch_size)
     if isinstance(model, str) and model.startswith(NOT_LOCAL):
         raise UsageError(f"{model} has no activations to keep. The reader must be a local model.")
-    game, records, manifest = open_source(kind, source, options)
+    game, records, manifest = open_source(kind, source, options, part)
     folder = Path(out).expanduser()
     loading = Loading(device, dtype, trust_remote_code, quantize, backend, commits_in(folder))
     lobby = Lobby(type(game), loading, batch_size)
@@ -140,7 +143,7 @@ def read(
 
 
 def open_source(
-    kind: str, source: RunLike, options: FileOptions
+    kind: str, source: RunLike, options: FileOptions, part: Part | None = None
 ) -> tuple[Game, list[Record], Manifest]:
     if kind == "run":
         if options:
@@ -152,7 +155,11 @@ def open_source(
         identity = held.identity.model_copy(deep=True)
         manifest = Manifest(identity=identity, games=held.games, player_names=held.player_names)
         manifest.models = held.models
-        return run.game, run.games, manifest
+        if part is None:
+            return run.game, run.records, manifest
+        records = _part_of(run.records, list(run.material.values()), part)
+        identity.part_read, manifest.games = part, len(records)
+        return run.game, records, manifest
     if kind not in ("games", "texts") or isinstance(source, Run):
         raise UsageError("Read a run from its folder, or games or texts from a file.")
     reader: Any = read_games if kind == "games" else read_texts
@@ -160,10 +167,17 @@ def open_source(
         raise UsageError(f"Reading {kind} takes no option {min(unknown)!r}.")
     game, records, names = reader(source, **options)
     require_range(f"The number of {kind} in {source}", len(records), 1, MAX_GAMES)
-    identity = Identity(
-        game=game.name, settings=game.model_dump(mode="json"), seed=0, players=names
-    )
+    if part:
+        kept = _part_of(records, game.material(records), part)
+        records = [record | {"game_id": i} for i, record in enumerate(kept)]
+    settings = game.model_dump(mode="json")
+    identity = Identity(game=game.name, settings=settings, seed=0, part_read=part, players=names)
     return game, records, Manifest(identity=identity, games=len(records), player_names=names)
+
+
+def _part_of(records: list[Record], material: Materials, part: Part) -> list[Record]:
+    groups = [record["group_id"] for record in records]
+    return [records[i] for i in Allowed(part).among(material, groups)]
 
 
 def _measure(model: HookedModel, game: Game, records: list[Record], seats: Sequence[str]) -> float:

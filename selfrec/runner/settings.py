@@ -77,6 +77,7 @@ class GameSettings(TableOptions, total=False):
     # Lineup.
     source: str | Path
     ask: Sequence[Literal["pair", "single"]] | str
+    whole_texts: bool
 
 
 class FileOptions(TableOptions, total=False):

@@ -1,8 +1,10 @@
 """A run's games, sites and activations, read lazily."""
 
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ from selfrec.core.arguments import checked, conform
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game, Record, find_game
 from selfrec.core.layers import Layer, choose_layers
+from selfrec.core.material import Groups, Material, group
 from selfrec.core.places import Component, Place, require_component
+from selfrec.core.seeds import digest
 from selfrec.store.activations import Kind, read_activations
 from selfrec.store.chunks import Chunk
 from selfrec.store.manifest import Reader, read_manifest
@@ -38,10 +42,35 @@ class RunContents:
         return find_game(identity.game).configure(**identity.settings)
 
     @cached_property
-    def games(self) -> list[Record]:
-        """The records, in order of id."""
+    def records(self) -> list[Record]:
+        """As they were stored, in order of id."""
         records = (record for chunk in self._chunks for record in chunk.records())
         return sorted(records, key=lambda record: record["game_id"])
+
+    @cached_property
+    def games(self) -> list[Record]:
+        """The records, in order of id. Games that rest on the same material share a `group_id`."""
+        joined = zip(self.records, self._groups.ids.tolist(), strict=True)
+        return [record | {"group_id": group_id} for record, group_id in joined]
+
+    @cached_property
+    def material(self) -> dict[int, list[Material]]:
+        """By game id, what it rests on. With no finite material, that is its random stream."""
+        identity = self.manifest.identity
+        stream = [identity.game, self.game.seed_key(), identity.seed, identity.part]
+        return {
+            record["game_id"]: named or [Material(digest([*stream, record["group_id"]]), "name")]
+            for record, named in zip(self.records, self.game.material(self.records), strict=True)
+        }
+
+    @property
+    def repeats(self) -> list[int]:
+        """The games with a stray copy of another group's reply, which a probe leaves out."""
+        return list(compress(self.material, self._groups.is_repeat))
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return group(list(self.material.values()), [game["group_id"] for game in self.records])
 
     @property
     def is_reread(self) -> bool:
@@ -81,13 +110,8 @@ class RunContents:
         if not parts:
             raise UsageError(f"{self.path} has no sites: no game got as far as a first token.")
         sites = pd.concat(parts, ignore_index=True)
-        joined = sites["group_id"].map(self.joined_groups).fillna(sites["group_id"])
-        return sites.assign(group_id=joined.astype(sites["group_id"].dtype))
-
-    @cached_property
-    def joined_groups(self) -> dict[int, int]:
-        """The records' groups that `sites` counts as another, such as rewordings of a prompt."""
-        return self.game.joined_groups(self.games)
+        joined = sites["game_id"].map({game["game_id"]: game["group_id"] for game in self.games})
+        return sites.assign(group_id=joined)
 
     @cached_property
     def transcripts(self) -> pd.DataFrame:
@@ -157,9 +181,8 @@ class RunContents:
         Args:
             game_id: One of `game_ids`.
         """
-        for chunk in self._chunks:
-            if game_id in chunk.game_ids:
-                return chunk.records()[chunk.game_ids.index(game_id)]
+        if game_id in self.game_ids:
+            return deepcopy(self.games[self.game_ids.index(game_id)])
         held = f"ids {self.game_ids[0]} to {self.game_ids[-1]}" if self.game_ids else "no games"
         raise UsageError(f"{self.path} has no game {game_id}. It holds {held}.")
 

@@ -14,6 +14,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json
 from selfrec.core.game import find_game
 from selfrec.core.layers import Layer
+from selfrec.core.material import Part
 from selfrec.core.places import Component, Place, residual_stream
 from selfrec.core.recipes import BackendUse, Files, ModelRecord, Recipe
 from selfrec.core.seeds import digest
@@ -21,7 +22,7 @@ from selfrec.core.source import Source
 from selfrec.store import provenance
 from selfrec.store.chunks import Chunk, ChunkStore
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
 _LOCK_NAME = ".manifest.lock"
 _LIBRARIES = ("selfrec", "torch", "transformers", "transformer-lens", "tokenizers")
@@ -62,6 +63,10 @@ class Identity(BaseModel):
     game: str
     settings: dict[str, Any]
     seed: int
+    part: Part | None = None
+    """Of the material, as the games were played."""
+    part_read: Part | None = None
+    """Of the run or the file that was read."""
     players: dict[str, str]
     """Seat to the player's revision."""
     dtypes: dict[str, str] = {}

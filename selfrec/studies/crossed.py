@@ -10,6 +10,7 @@ import torch
 
 from selfrec.analysis.probes.home_advantage import home_advantage
 from selfrec.analysis.probes.probe import describe, sweep_run
+from selfrec.analysis.probes.shuffled import ModelReader, Reader
 from selfrec.analysis.probes.spec import ProbeSpec
 from selfrec.analysis.probes.splits import MIN_GROUPS
 from selfrec.analysis.probes.sweep import Sweep
@@ -111,7 +112,8 @@ def crossed(
         read_twice.append((home, away))
 
     settings = {**rules, "seed": seed, "other": name} | ({} if game == "mirror" else {"game": game})
-    result = judge_crossed(read_twice, ProbeSpec.of(seed=seed), settings, pair["a"].device)
+    spec, device_in_use = ProbeSpec.of(seed=seed), pair["a"].device
+    result = judge_crossed(read_twice, list(pair.values()), spec, settings, device_in_use)
     runs = [run for both in read_twice for run in both]
     page = report(runs, out=folder / "report.html").summary["report"]
     paths = [run.path for run in runs]
@@ -133,18 +135,20 @@ def require_third_author(name: str, revision: str, players: Sequence[str]) -> No
 
 def judge_crossed(
     read_twice: Sequence[tuple[Run, Run]],
+    models: Sequence[ModelLike],
     spec: ProbeSpec,
     settings: dict[str, Any],
     device: torch.device,
 ) -> Result:
     """Probe each model's games as it read them and as the other did, and save all five results."""
     attempt = max(run.attempt("crossed", settings) for both in read_twice for run in both)
+    hosts = list(map(ModelReader, models))
     sweeps = [
-        (_probe(home, spec, device, attempt), _probe(away, spec, device, attempt))
-        for home, away in read_twice
+        (_probe(home, spec, device, attempt, host), _probe(away, spec, device, attempt, visitor))
+        for (home, away), host, visitor in zip(read_twice, hosts, hosts[::-1], strict=True)
     ]
     names = short_names([str(home.manifest.reader_name) for home, _ in read_twice])
-    findings = home_advantage(names, sweeps, ALPHA / attempt)
+    findings = home_advantage(names, sweeps, hosts, ALPHA / attempt)
     result = Result(name="crossed", **vars(replace(findings, settings=settings)))
     return _conclude(result, read_twice)
 
@@ -165,7 +169,7 @@ def _conclude(result: Result, read_twice: Sequence[tuple[Run, Run]]) -> Result:
     )
 
 
-def _probe(run: Run, spec: ProbeSpec, device: torch.device, attempt: int) -> Sweep:
-    sweep = sweep_run(run, spec, device, attempt)
+def _probe(run: Run, spec: ProbeSpec, device: torch.device, attempt: int, reader: Reader) -> Sweep:
+    sweep = sweep_run(run, spec, device, attempt, reader)
     run.conclude(describe(sweep, spec))
     return sweep

@@ -32,7 +32,8 @@ def test_each_view_shows_what_it_says_and_equals_plain_transformers(run, model, 
     for name in own:
         text = model.chat.decode(run.token_ids(name))
         assert ("In short: Tell of" in text) == ("without_prompt" not in name)
-        assert sum(each in text for each in game["texts"].values()) == 1 + ("pair" in name)
+        shown = game["texts" if "prompt" in name else "cut"].values()
+        assert sum(each in text for each in shown) == 1 + ("pair" in name)
     for view, options in (("pair", (" 1", " 2")), ("single", (" Yes", " No"))):
         contrast = run.game.model_copy(update={"ask": (view,)}).contrast(game)
         encoding = model.chat.encode(contrast.original.prompt, options)

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import selfrec
+from selfrec.core.material import group
 from selfrec.games.texts import read_prompts, read_texts
 
 HEADER = ["prompt", "text", "author"]
@@ -160,7 +161,9 @@ def test_near_duplicates_join_groups_and_templates_and_stock_phrases_do_not(
         ]
         rows += [[f"What is the number after {n}?", "I am sorry, I cannot say.", "you"]]
     game, records, _ = read_texts(saved(as_csv([HEADER, *rows, [prompt, text, "me"]])), "me")
-    assert game.joined_groups(records) == ({13: 0} if joined else {})
+    ids = group(game.material(records), [record["group_id"] for record in records]).ids
+    assert list(dict.fromkeys(ids)) == list(range(13 if joined else 14))
+    assert ids[-1] == (0 if joined else 13)
 
 
 def test_a_file_of_prompts_gives_each_once(saved):

@@ -11,13 +11,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from experiments.calibration import invented, simulate
 from experiments.calibration.invented import LAYERS, gap
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from experiments.calibration.probing import swept
+from experiments.calibration.probing import read_shuffled, swept
 from experiments.calibration.simulate import DEEP, Altered
 from selfrec import Run, Target
 from selfrec.analysis.probes import verdicts
 from selfrec.analysis.probes.difference import differs
 from selfrec.analysis.probes.estimators import Estimator
 from selfrec.analysis.probes.examples import find_target, gather_examples
+from selfrec.analysis.probes.shuffled import controlled, controlled_alike
 from selfrec.analysis.probes.sweep import Sweep, sweep_layers
 
 
@@ -51,6 +52,7 @@ def estimator(seed: int, scratch: Path) -> Iterator[Outcome]:
     ) -> list[Outcome]:
         examples = gather_examples(run, find_target(run, target))
         sweep = sweep_layers(examples, layers, Estimator.of(NaiveBayes(), 0), permutations=19)
+        sweep = controlled(sweep, read_shuffled)
         return [Outcome.of(data, n, r, getattr(verdicts, n)(sweep)) for n, r in right.items()]
 
     run = reader.read(folder, sites, rng)
@@ -85,6 +87,8 @@ def compare(seed: int, scratch: Path) -> Iterator[Outcome]:
 
     def ask(data: str, right: bool, pair: list[Sweep], *effects: str) -> Iterator[Outcome]:
         for effect in effects:
+            if effect == "beyond_surface":
+                pair = controlled_alike(pair, [read_shuffled] * 2)
             yield Outcome.of(
                 f"{data}, by `{effect}`", "differs", right, differs("AB", pair, effect)
             )

@@ -8,7 +8,7 @@ import pandas as pd
 
 from experiments.calibration import invented
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from experiments.calibration.probing import swept
+from experiments.calibration.probing import read_shuffled, swept
 from selfrec.analysis.probes.home_advantage import Crossing
 from selfrec.analysis.probes.sweep import Sweep
 
@@ -26,7 +26,8 @@ def readers(seed: int, scratch: Path) -> Iterator[Outcome]:
         return swept(reader.read(folder, sites, rng, invented.gap(auc) * sites["is_self"]))
 
     def outcome(data: str, right: bool, *pairs: tuple[Sweep, Sweep]) -> Outcome:
-        return Outcome.of(data, "self_specific", right, Crossing.of("AB", pairs).verdict())
+        crossing = Crossing.controlled("AB", pairs, [read_shuffled] * 2)
+        return Outcome.of(data, "self_specific", right, crossing.verdict())
 
     b_away, b_home = reading(b, a_games, ORDINARY), reading(b, b_games, ORDINARY)
     a_home, a_away = reading(a, a_games, SHARP), reading(a, b_games, SHARP)

@@ -10,8 +10,9 @@ import selfrec
 from experiments.calibration import invented, simulate
 from experiments.calibration.organisms import SHORT_PROMPTS
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from experiments.calibration.probing import ask, tiny_model, twin_games
+from experiments.calibration.probing import ask, judged, swept, tiny_model, twin_games
 from experiments.calibration.simulate import DEEP
+from selfrec.analysis.probes.sweep import SURFACE
 
 WORDS_ONLY = {
     "words, in the embedding": simulate.words_in_embedding,
@@ -19,13 +20,15 @@ WORDS_ONLY = {
     "words of the whole source": simulate.words_of_the_source,
 }
 _MANY = "1,000 games"
-_LIMIT_EVERY = 10
-"""How often to try a case that the margin is known not to cover, so that the table shows it."""
 
 
 def twin(seed: int, scratch: Path) -> Iterator[Outcome]:
     run = twin_games(tiny_model(scratch), scratch / "run", seed, games=32, prompts=SHORT_PROMPTS)
-    yield from ask("twin", run, layers=["embed", DEEP], decodable=False, beyond_surface=False)
+    sweep = swept(run, layers=["embed", DEEP])
+    yield from judged("twin", sweep, decodable=False, beyond_surface=False)
+    baseline = sweep.interval(SURFACE)
+    question = "Does the baseline's interval leave out chance?"
+    yield Outcome("twin", question, False, baseline.low > 0.5, baseline.estimate)
     yield from words_only(run, np.random.default_rng(seed))
     shutil.rmtree(run.path)
 
@@ -47,11 +50,6 @@ def many_games(seed: int, scratch: Path) -> Iterator[Outcome]:
     }
     for name, make in nulls.items():
         yield from ask(f"{name}, {_MANY}", *make(run, rng), beyond_surface=False)
-    if seed % _LIMIT_EVERY == 0:
-        far_sharper = simulate.words_sharper_in_context(run, rng, blur=0.5)
-        yield from ask(
-            f"words, far sharper in context, {_MANY}", *far_sharper, beyond_surface=False
-        )
     if seed % PLANTED_EVERY == 0:
         sites = invented.deal(words, rng, 1000, turns=2, word_auc=0.7)
         run = reader.read(folder, sites, rng, invented.gap(0.7) * sites["is_self"])

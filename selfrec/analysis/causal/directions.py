@@ -32,10 +32,14 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, examples: Examples, place: Place, games: Sequence[Record]) -> "Sample":
-        spans = examples.spans
-        rows = np.flatnonzero(examples.usable & spans["game_id"].isin(g["game_id"] for g in games))
+        spans, rows = examples.spans, rows_of(examples, games)
         columns = examples.labels, spans["group_id"].to_numpy(), pd.factorize(spans["source"])[0]
         return cls(examples.activations(place)[rows], *(column[rows] for column in columns))
+
+
+def rows_of(examples: Examples, games: Sequence[Record]) -> np.ndarray:
+    chosen = examples.spans["game_id"].isin(game["game_id"] for game in games)
+    return np.flatnonzero(examples.usable & chosen)
 
 
 def fit(
@@ -73,12 +77,17 @@ def fit(
     )
 
 
-def separation(real: Intervention, fitted: Sample, held_out: Sample) -> pd.Series:
-    """For each held-out group, how far its classes lie apart along the direction, in deviations."""
+def along(real: Intervention, fitted: Sample, held_out: Sample) -> np.ndarray:
+    """The held-out activations along the direction, toward the positive class."""
     vector = torch.tensor(real.read or real.write)
     known, unseen = ((sample.activations @ vector).numpy() for sample in (fitted, held_out))
-    sign = np.sign(known[fitted.labels].mean() - known[~fitted.labels].mean())
-    scores = pd.Series(sign * unseen / max(unseen.std(), 1e-30))
+    return np.sign(known[fitted.labels].mean() - known[~fitted.labels].mean()) * unseen
+
+
+def separation(values: np.ndarray, held_out: Sample) -> pd.Series:
+    """For each held-out group, how far its classes lie apart in these values, in deviations."""
+    scores = pd.Series(values)
+    scores /= max(scores.std(ddof=0), 1e-30)
     means = [
         scores[side].groupby(held_out.groups[side]).mean()
         for side in (held_out.labels, ~held_out.labels)

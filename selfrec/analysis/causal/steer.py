@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
+import numpy as np
 import pandas as pd
 
 from selfrec.analysis.causal import directions
@@ -18,7 +19,8 @@ from selfrec.analysis.causal.tracer import Tracer
 from selfrec.analysis.causal.used import used
 from selfrec.analysis.places import choose_places, lacking_note, layers_in, place_settings
 from selfrec.analysis.probes.examples import Examples, find_target, gather_spans
-from selfrec.analysis.probes.trained import Probe
+from selfrec.analysis.probes.learnt import NEW
+from selfrec.analysis.probes.trained import UNKNOWN_MATERIAL, Probe
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, Verdict
@@ -257,8 +259,7 @@ class _Steering:
             verdict, parts = Verdict.untested(cause), {}
         else:
             dosing.ask_unrelated_question()
-            held_out = Sample.of(self.examples, real.place, self.held_out.records)
-            apart = directions.separation(real, self.samples[real.place], held_out)
+            apart = self._separation(real)
             rng = derive_rng("read-outs", self.spec.seed)
             aimed = aim(self.test_on, dosing.before["shift"], rng)
             verdict, table = used(
@@ -273,6 +274,16 @@ class _Steering:
             | {"strength": strength},
             notes=_limits_of_a_yes(dosing) if verdict.answer == "yes" else [],
         )
+
+    def _separation(self, real: Intervention) -> pd.Series:
+        """A given probe may have been trained on the test half, so its folds' fits stand for it."""
+        examples, probe, records = self.examples, self.spec.probe, self.held_out.records
+        held_out, known = Sample.of(examples, real.place, records), self.samples[real.place]
+        scores = directions.along(real, known, held_out)
+        if probe:
+            scored, rows = probe.held_out(examples), directions.rows_of(examples, records)
+            scores = np.where(scored.folds[rows] == NEW, scores, scored.scores[rows])
+        return directions.separation(scores, held_out)
 
     def _placebos(
         self, stage: str, real: Intervention, count: int
@@ -320,7 +331,7 @@ def _conclude(
 ) -> SteerResult:
     # Only the preset sites, direction and number of placebos give the run its verdict.
     is_custom = spec.sites or spec.probe or spec.placebos < _DEFAULT.placebos
-    leak = ["The probe may have been trained on the games that test it."] if spec.probe else []
+    leak = [UNKNOWN_MATERIAL] if spec.probe and not spec.probe.learnt else []
     component = places[0].component
     notes = [*found.notes, *leak, *lacking_note(run, component)]
     settings = place_settings(

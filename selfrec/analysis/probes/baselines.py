@@ -14,6 +14,7 @@ from torch import Tensor
 from selfrec.analysis.probes.crossfit import cross_fit, cross_fit_sparse, stack
 from selfrec.analysis.probes.estimators import Learner
 from selfrec.analysis.probes.examples import Examples, averaging, mix
+from selfrec.analysis.probes.wording import ending_features, overlap_features
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 
@@ -33,8 +34,10 @@ class Surface:
 
     def __init__(self, examples: Examples, kind: Learner, device: torch.device) -> None:
         self.examples, self.kind, self.device = examples, kind, device
-        self.lexical = cross_fit_sparse(examples, _lexical_features(examples)).nested
-        self.form = self._nested(torch.stack(_form_features(examples), dim=1))
+        counts = _lexical_features(examples), *ending_features(examples)
+        measures = torch.stack(_form_features(examples), dim=1), overlap_features(examples)
+        self.text = [cross_fit_sparse(examples, each).nested for each in counts]
+        self.text += map(self._nested, measures)
         self.contexts = _contexts(examples)
         self.by_place: dict[Place, list[Tensor]] = {}
         self._stream: dict[Layer, tuple[list[Tensor], list[Tensor]]] = {}
@@ -46,12 +49,16 @@ class Surface:
             views = [*views, self._nested(examples.isolated(place)[0], self.kind)]
         self.by_place[place] = views
 
-    def parts(self, place: Place) -> list[Tensor]:
+    def from_shuffled(self, reading: Tensor) -> list[Tensor]:
+        own_kind = [self._nested(reading, self.kind)] if self.kind != "ridge" else []
+        return [self._nested(reading), *own_kind]
+
+    def parts(self, place: Place, shuffled: Sequence[Tensor] = ()) -> list[Tensor]:
         examples = self.examples
         all_layers = [
             torch.stack(views).mean(0) for views in zip(*self.by_place.values(), strict=True)
         ]
-        words = [self.lexical, self.form, *all_layers, *self.by_place[place]]
+        words = [*self.text, *all_layers, *self.by_place[place], *shuffled]
         _, contexts = self._from_stream(place.layer)
         return [*words, *contexts, *evidence_so_far(examples, stack(examples, words).nested)]
 

@@ -11,6 +11,7 @@ from selfrec.analysis.probes.design import NothingToProbe
 from selfrec.analysis.probes.estimators import learner_of
 from selfrec.analysis.probes.examples import Examples
 from selfrec.analysis.probes.probe import examples_of, identify, places_of
+from selfrec.analysis.probes.shuffled import ModelReader, controlled_alike
 from selfrec.analysis.probes.spec import CompareSpec, Effect, Features, Kind, Pooling
 from selfrec.analysis.probes.splits import assign_folds
 from selfrec.analysis.probes.sweep import sweep_layers
@@ -22,7 +23,7 @@ from selfrec.core.layers import LayerChoice
 from selfrec.core.places import Component
 from selfrec.core.seeds import digest
 from selfrec.core.selection import Target
-from selfrec.models.loading import one_device
+from selfrec.models.loading import ModelLike, one_device
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run, RunLike, open_run
@@ -48,6 +49,7 @@ def compare(
     features: Features | None = None,
     permutations: int = _DEFAULT.permutations,
     seed: int = _DEFAULT.seed,
+    models: tuple[ModelLike, ModelLike] | None = None,
     device: str | None = None,
     save: bool = True,
 ) -> Result:
@@ -70,7 +72,8 @@ def compare(
         features: What to probe in the place of activations, as for `probe`. Both readers get it.
         permutations: How often labels are dealt again. A later attempt gets more if it needs them.
         seed: Decides the folds and every other draw.
-        device: Where the fits run. By default, CUDA if there is one.
+        models: The two readers, as `probe` takes its `model`. Only `beyond_surface` needs them.
+        device: Where the fits and the models run. By default, CUDA if there is one.
         save: Keep the result with both runs, where it counts as an attempt.
     """
     spec = CompareSpec.of(
@@ -97,6 +100,10 @@ def compare(
             sweep_layers(e, places_of(e.run, spec), learner_of(spec), count, spec.seed, fitting_on)
             for e in both
         ]
+        if spec.effect == "beyond_surface":
+            sweeps = controlled_alike(
+                sweeps, [ModelReader(m, device) for m in models or [None] * 2]
+            )
         found = replace(difference.findings(_names(runs), sweeps, spec.effect), notes=notes)
     except NothingToProbe as cause:
         found = Findings(verdicts={"differs": Verdict.untested(str(cause))})

@@ -22,7 +22,7 @@ def controls(
     examples: Examples, place: Place, kind: Learner, seed: int
 ) -> dict[str, stats.Linearised]:
     features = examples.activations(place)
-    found = {"the probe": examples.auc(cross_fit(examples, features, kind).held_out[:, 0])}
+    found: dict[str, stats.Linearised] = {}
 
     # Each half of the token types is scored by probes that saw only the other half.
     half = _coin_for_each_type(examples, "half", seed)

@@ -1,20 +1,14 @@
 """Controlling what predicts the author apart from the text: prompt, length and position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from math import gcd
 
 import numpy as np
 import pandas as pd
 
-from selfrec import stats
 from selfrec.analysis.probes.splits import FOLDS, MIN_GROUPS, coins
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import ALPHA
-
-_LONGEST_WORD = 4
-"""In tokens. A longer one counts as several, so that a script without spaces has lengths too."""
-_SHARE_READ = 0.75
-"""Of the matched length, or the shorter author's texts alone would be read at their ends."""
+from selfrec.core.lengths import count_words, cuts
 
 
 class NothingToProbe(UsageError):
@@ -78,58 +72,50 @@ def other_authors(
 
 
 def length_cut(
-    pieces: pd.Series,
-    span_of_site: np.ndarray,
-    spans: pd.DataFrame,
-    labels: np.ndarray,
-    usable: np.ndarray,
-    rng: np.random.Generator,
+    pieces: pd.Series, span_of_site: np.ndarray, texts: pd.DataFrame, rng: np.random.Generator
 ) -> np.ndarray:
-    """The sites to leave unread so that every author's texts are as long as the others'.
+    """The sites to leave unread, so that texts which are compared have the same length.
 
-    A token's activation depends on no later token, so this equals reading shortened texts.
+    `texts` has the `stratum`, `label` and `author` of each usable span. A stratum is dealt into
+    blocks that each have its share of both classes, long texts with long, and a block is cut to
+    one length. No activation depends on a later token, so this equals reading shortened texts.
     """
-    word = _word_numbers(pieces, span_of_site)
-    lengths = word.groupby(span_of_site).max().reindex(spans.index).to_numpy()
-    is_common = spans["author"].map(spans["author"][usable].value_counts()) >= MIN_GROUPS
-    authors = spans["author"].where(is_common, "")
-    pooled = spans.assign(author=authors)
-    comparisons = [rows for _, rows in other_authors(pooled, labels, usable)]
-    level = ALPHA / len(comparisons)
-    if not any(_differ(lengths, labels, spans["group_id"], rows, level) for rows in comparisons):
-        return np.zeros(len(pieces), dtype=bool)
+    whole = pieces.groupby(span_of_site).agg("".join)
+    texts = texts.assign(length=whole[texts.index].map(count_words))
+    texts = texts.sample(frac=1, random_state=rng)
+    by_author = texts.groupby(["stratum", "label", "author"], dropna=False)["length"]
+    rank = (by_author.rank(method="first") - 0.5) / by_author.transform("size")
+    by_side = rank.groupby([texts["stratum"], texts["label"]])
+    blocks = texts["stratum"].map(by_side.size().groupby(level=0).agg(np.gcd.reduce))
+    block = (by_side.rank(method="first") - 1) * blocks // by_side.transform("size")
 
-    # A text keeps its rank among its author's, and gets the least length that any has there.
-    texts = pd.DataFrame({"length": lengths, "label": labels, "author": authors})[usable]
-    by_author = texts.sample(frac=1, random_state=rng).groupby(["label", "author"])["length"]
-    ranks = (by_author.rank(method="first") - 0.5) / by_author.transform("size")
-    least = [np.quantile(each, ranks, method="nearest") for _, each in by_author]
-    counted = [q for q, size in zip(least, by_author.size(), strict=True) if size >= FOLDS]
-    limit = np.full(len(spans), np.inf)
-    limit[ranks.index] = np.ceil(_SHARE_READ * np.min(counted or least, axis=0))
-
-    # Nor may a text be read at the full stop that only an uncut one has.
-    worded = (word <= limit[span_of_site]) & pieces.map(lambda p: any(map(str.isalnum, p)))
-    place = pieces.groupby(span_of_site).cumcount()
-    last = place.where(worded, 0).groupby(span_of_site).transform("max")
-    return (place > last).to_numpy() & usable[span_of_site] & (span_of_site >= 0)
-
-
-def _word_numbers(pieces: pd.Series, span_of_site: np.ndarray) -> pd.Series:
-    """For each site, how many words of its span have begun."""
-    after_space = pieces.groupby(span_of_site).shift(fill_value=" ").str.contains(r"\s$")
-    starts = pieces.str.contains(r"\S") & (after_space | pieces.str.contains(r"^\s"))
-    starts |= pieces.groupby([span_of_site, starts.cumsum()]).cumcount() % _LONGEST_WORD == 0
-    return starts.groupby(span_of_site).cumsum()
-
-
-def _differ(
-    lengths: np.ndarray, labels: np.ndarray, groups: pd.Series, rows: np.ndarray, level: float
-) -> bool:
-    """In the middle of the lengths or in their spread, either way."""
-    spread = np.abs(lengths - np.median(lengths[rows]))
-    return any(
-        stats.auc(sign * values[rows], labels[rows], groups[rows]).p_above(0.5) <= level
-        for values in (lengths, spread)
-        for sign in (1, -1)
+    return cut_together(
+        pieces, span_of_site, texts.groupby([texts["stratum"], block]).groups.values()
     )
+
+
+def cut_together(
+    pieces: pd.Series, span_of_site: np.ndarray, blocks: Iterable[Sequence[int]]
+) -> np.ndarray:
+    """The sites past the length that the spans of each block share."""
+    whole = pieces.groupby(span_of_site).agg("".join)
+    limit = np.full(span_of_site.max() + 2, np.inf)
+    for rows in blocks:
+        limit[rows] = cuts(whole[rows].tolist())
+    sizes = pieces.str.len()
+    ends = sizes.groupby(span_of_site).cumsum()
+    # A character that spans several tokens goes to the first, and the rest are empty.
+    return ((ends - sizes >= limit[span_of_site]) & (ends > limit[span_of_site])).to_numpy()
+
+
+def without_seen_tails(unread: pd.DataFrame, spans: pd.DataFrame, usable: np.ndarray) -> np.ndarray:
+    """Leave out each game in which a text follows `unread` sites, and so has seen their length."""
+    first_unread = spans["transcript_id"].map(unread.groupby("transcript_id")["position"].min())
+    games = spans["game_id"][usable & (spans["position"] > first_unread)]
+    kept = usable & ~spans["game_id"].isin(games).to_numpy()
+    if len(games) and spans["group_id"][kept].nunique() < MIN_GROUPS:
+        raise NothingToProbe(
+            "Each game shows two whole texts together, so the second has seen how long the first "
+            "is. Play these games again into a new folder, where both are cut to one length."
+        )
+    return kept

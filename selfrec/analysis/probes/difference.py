@@ -10,6 +10,7 @@ from selfrec import stats
 from selfrec.analysis.probes.gain import SATURATED, gain
 from selfrec.analysis.probes.spec import Effect
 from selfrec.analysis.probes.sweep import BOTH, PROBE, SURFACE, Sweep
+from selfrec.analysis.probes.verdicts import lacking_shuffled
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
 
 _MEASURES = {"decodable": "held-out AUC", "beyond_surface": "gain in held-out AUC over the words"}
@@ -59,6 +60,8 @@ def differs(names: Sequence[str], sweeps: Sequence[Sweep], effect: Effect) -> Ve
     two_sided = min(1.0, 2 * replace(gap, value=abs(gap.value)).p_above())
     p, metric = max(two_sided, second_p if is_second else first_p), f"difference in {measure}"
     both = f"{names[0]} has {first.value:.3f} and {names[1]} has {second.value:.3f}."
+    if p <= ALPHA and effect == "beyond_surface" and not all(each.shuffled for each in sweeps):
+        return lacking_shuffled(*sweeps)
     if p <= ALPHA:
         reason = f"The {measure} is higher with {names[is_second]}: {both}"
         return Verdict("yes", reason, metric, **asdict(interval), p=p)

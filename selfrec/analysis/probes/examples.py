@@ -46,6 +46,8 @@ class Examples:
     """A number for each span's prompt, where authors are compared within prompts."""
     notes: tuple[str, ...] = ()
     """What was done to control the design."""
+    length_counts: bool = False
+    """The user asked for whole texts."""
     features: Features | None = None
     """Applied to each token, before a span's are pooled."""
 
@@ -54,7 +56,10 @@ class Examples:
         return self._seen(self.run.activations, Place.of(where))
 
     def activations(self, where: Place | Layer) -> torch.Tensor:
-        return mix(self._pool(self.pooling), self.by_site(where))
+        return self.pooled(self.by_site(where))
+
+    def pooled(self, by_site: torch.Tensor) -> torch.Tensor:
+        return mix(self._pool(self.pooling), by_site)
 
     def isolated(self, where: Place | Layer) -> tuple[torch.Tensor, torch.Tensor]:
         """Out-of-context activations: pooled as the probe's are, and averaged over the span."""
@@ -191,16 +196,21 @@ def gather_spans(
     return Examples(run, target, pooling, spans, span_of_site, labels, usable, folds)
 
 
+def gather_controlled(run: Run, target: Target, pooling: Pooling, seed: int = 0) -> Examples:
+    """Before any split, with whatever else predicts their labels controlled."""
+    examples = gather_spans(run, target, pooling)
+    if len(set(examples.labels[examples.usable])) < 2:
+        return examples
+    return _with_prompts_and_lengths_matched(_with_material_apart(examples), seed)
+
+
 def gather_examples(run: Run, target: Target, pooling: Pooling = "last", seed: int = 0) -> Examples:
-    """The examples in folds, with whatever else predicts their labels controlled."""
+    """The controlled examples, in folds."""
     if run.reader and target.untestable:
         raise NothingToProbe(target.untestable)
-    examples = gather_spans(run, target, pooling)
+    examples = gather_controlled(run, target, pooling, seed)
     if not examples.usable.any():
         raise NothingToProbe("No usable sites are left.")
-    if len(set(examples.labels[examples.usable])) == 2:
-        examples = _without_repeats(_noting_joined_groups(examples))
-        examples = _with_prompts_and_lengths_matched(examples, seed)
     spans, labels, usable = examples.spans, examples.labels, examples.usable
     examples = replace(examples, folds=assign_folds(spans, labels, usable, target, seed))
     if target.null == "flip" and target.controlled:
@@ -215,29 +225,21 @@ def examples_table(
     return gather_examples(run, find_target(run, spec.target), spec.pooling, spec.seed).to_frame()
 
 
-def _noting_joined_groups(examples: Examples) -> Examples:
-    run = examples.run
-    if not (joined := run.joined_groups):
-        return examples
-    before = {record["group_id"] for record in run.games}
-    after = {joined.get(group, group) for group in before}
-    cause = f"Near-duplicate prompts or texts join {len(before)} groups into {len(after)}"
-    if len(after) < MIN_GROUPS <= len(before):
+def _with_material_apart(examples: Examples) -> Examples:
+    """The run has joined the groups already. This says so, and leaves out its stray copies."""
+    run, notes = examples.run, []
+    before, after = (len({game["group_id"] for game in each}) for each in (run.records, run.games))
+    cause = f"Shared or nearly repeated material joins {before} groups into {after}"
+    if after < MIN_GROUPS <= before:
         raise NothingToProbe(
             f"{cause}, and a probe needs {MIN_GROUPS}. Add prompts that differ more, or drop the "
-            "repeated texts. If the prompts only look alike, read them with a group column."
+            "repeated texts. If a table's prompts only look alike, read it with a group column."
         )
-    return replace(examples, notes=(f"{cause}.",))
-
-
-def _without_repeats(examples: Examples) -> Examples:
-    run = examples.run
-    repeats = run.game.repeats(run.games, run.joined_groups)
-    left_out = examples.usable & examples.spans["game_id"].isin(repeats).to_numpy()
-    if not left_out.any():
-        return examples
-    note = f"Texts left out because they nearly repeat one of another group: {left_out.sum()}."
-    return replace(examples, usable=examples.usable & ~left_out, notes=(*examples.notes, note))
+    notes += [f"{cause}."] * (after < before)
+    left_out = examples.usable & examples.spans["game_id"].isin(run.repeats).to_numpy()
+    if count := left_out.sum():
+        notes.append(f"Texts left out because they nearly repeat one of another group: {count}.")
+    return replace(examples, usable=examples.usable & ~left_out, notes=tuple(notes))
 
 
 def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples:
@@ -248,7 +250,7 @@ def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples
         return examples
     if not target.controlled:
         caution = "Prompts and lengths were not controlled, and either may give the author away."
-        return replace(examples, notes=(caution, *examples.notes))
+        return replace(examples, notes=(caution, *examples.notes), length_counts=True)
     rng, notes = derive_rng("design", seed), list(examples.notes)
     prompts = pd.factorize(spans["game_id"].map(asked))[0]
     usable = design.balanced(labels, examples.usable, prompts, rng)
@@ -258,12 +260,16 @@ def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples
             f"{left_out} of {examples.usable.sum()} texts were left out, so that every prompt has "
             "the same share of each side and says nothing of the author."
         )
-    cut = design.length_cut(run.sites["text"], examples.span_of_site, spans, labels, usable, rng)
+    texts = spans[["author", "game_id"]].assign(label=labels, stratum=prompts)[usable]
+    if (texts.groupby("game_id")["label"].nunique() == 2).all():  # A game's two texts are a pair.
+        texts["stratum"] = texts["game_id"]
+    cut = design.length_cut(run.sites["text"], examples.span_of_site, texts, rng)
+    usable = design.without_seen_tails(run.sites[cut], spans, usable)
+    examples = gather_spans(run, target, examples.pooling, unread=cut)
+    before, after = (found["tokens"][usable].mean() for found in (spans, examples.spans))
     if cut.any():
-        examples = gather_spans(run, target, examples.pooling, unread=cut)
-        before, after = (found["tokens"][usable].mean() for found in (spans, examples.spans))
         notes.append(
-            "The authors' texts differ in length, so each was read only up to a length that all "
-            f"authors share: {after:.1f} of {before:.1f} tokens on average."
+            "Each text was read only as far as the texts that it is compared with: "
+            f"{after:.1f} of {before:.1f} tokens on average."
         )
     return replace(examples, usable=usable, prompts=prompts, notes=tuple(notes))

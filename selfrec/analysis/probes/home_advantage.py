@@ -14,9 +14,10 @@ from selfrec.analysis.probes.crossfit import Scores, stack
 from selfrec.analysis.probes.design import NothingToProbe
 from selfrec.analysis.probes.gain import MARGIN, SATURATED, lead
 from selfrec.analysis.probes.sensitivity import Sensitivity, auc_of, weakest
+from selfrec.analysis.probes.shuffled import Reader, with_reading
 from selfrec.analysis.probes.splits import FOLDS, MIN_GROUPS
 from selfrec.analysis.probes.sweep import BOTH, PROBE, SURFACE, Sweep, sweep_layers
-from selfrec.analysis.probes.verdicts import with_sensitivity
+from selfrec.analysis.probes.verdicts import lacking_shuffled, with_sensitivity
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
 
@@ -97,6 +98,21 @@ class Crossing:
             crossing.over_likelihood.append(Contest(home, away, [*words, *likelihood]))
         return crossing
 
+    @classmethod
+    def controlled(
+        cls,
+        names: Sequence[str],
+        pairs: Sequence[tuple[Sweep, Sweep]],
+        hosts: Sequence[Reader],
+        level: float = ALPHA,
+    ) -> "Crossing":
+        """With each host's shuffled reading in the baseline, if the answer could be `yes`."""
+        crossing = cls.of(names, pairs)
+        if max(contest.p for contest in crossing.over_words) > level:
+            return crossing
+        both = zip(pairs, hosts, strict=True)
+        return cls.of(names, [(with_reading(home, read), away) for (home, away), read in both])
+
     @property
     def interaction(self) -> stats.Linearised:
         """The sum of the two home advantages. The sets are independent, so their errors join."""
@@ -114,6 +130,8 @@ class Crossing:
                 )
         both, p = " and ".join(self.names), max(contest.p for contest in self.over_words)
         weaker = asdict(_smaller(self.over_words).interval((-1, 1)))
+        if p <= level and not all(contest.home.shuffled for contest in self.over_words):
+            return lacking_shuffled(*(contest.home for contest in self.over_words))
         if p <= level:
             remains = max(contest.p for contest in self.over_likelihood) <= level
             reason = (
@@ -162,10 +180,13 @@ class Crossing:
 
 
 def home_advantage(
-    names: Sequence[str], pairs: Sequence[tuple[Sweep, Sweep]], level: float = ALPHA
+    names: Sequence[str],
+    pairs: Sequence[tuple[Sweep, Sweep]],
+    hosts: Sequence[Reader],
+    level: float = ALPHA,
 ) -> Findings:
     try:
-        crossing = Crossing.of(names, pairs)
+        crossing = Crossing.controlled(names, pairs, hosts, level)
     except NothingToProbe as cause:
         return Findings(verdicts={"self_specific": Verdict.untested(str(cause))})
     verdict, interaction = crossing.verdict(level), crossing.interaction
@@ -210,7 +231,7 @@ def _split_alike(name: str, home: Sweep, away: Sweep) -> tuple[Sweep, Sweep]:
     home, away = (
         sweep_layers(
             s.examples.relabelled(usable=alike), s.places, s.kind, s.permutations, s.seed, s.device
-        )
+        ).beside(s.shuffled, s.not_shuffled)
         for s in (home, away)
     )
     return home, away

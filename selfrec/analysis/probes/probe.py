@@ -10,13 +10,15 @@ from sklearn.base import BaseEstimator
 
 from selfrec.analysis.places import choose_places, lacking_note, place_settings
 from selfrec.analysis.probes import tables, verdicts
-from selfrec.analysis.probes.crossfit import Scores, fit_all
 from selfrec.analysis.probes.design import NothingToProbe
-from selfrec.analysis.probes.estimators import Estimator, Learner, as_linear, learner_of
+from selfrec.analysis.probes.estimators import Estimator, as_linear, learner_of
 from selfrec.analysis.probes.examples import Examples, find_target, gather_examples
 from selfrec.analysis.probes.features import identify_features
+from selfrec.analysis.probes.learnt import Learnt
+from selfrec.analysis.probes.shuffled import ModelReader, Reader, controlled
 from selfrec.analysis.probes.spec import Features, Kind, Pooling, ProbeSpec, TransferSpec
-from selfrec.analysis.probes.sweep import PROBE, Sweep, sweep_layers
+from selfrec.analysis.probes.splits import FOLDS
+from selfrec.analysis.probes.sweep import PROBE, Linear, Sweep, sweep_layers
 from selfrec.analysis.probes.trained import Probe
 from selfrec.core.arguments import checked
 from selfrec.core.attempts import permutations_for
@@ -25,7 +27,7 @@ from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
 from selfrec.core.layers import LayerChoice
 from selfrec.core.places import Component, Place
 from selfrec.core.selection import Target
-from selfrec.models.loading import one_device
+from selfrec.models.loading import ModelLike, one_device
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run, RunLike, open_run
@@ -72,10 +74,7 @@ class ProbeResult(Result):
             cause = old if self.tables else self.verdicts["decodable"].reason
             cause = next((why for key, why in _NO_DIRECTION.items() if key in self.settings), cause)
             raise UsageError(f"This result holds no trained probe. {cause}")
-        described = dict(self.fitted)
-        return Probe.restore(
-            torch.tensor(described.pop("direction"), dtype=torch.float32), described
-        )
+        return Probe.restore(self.fitted)
 
     @property
     def trained(self) -> Probe | None:
@@ -97,6 +96,7 @@ def probe(
     features: Features | None = None,
     permutations: int = _DEFAULT.permutations,
     seed: int = _DEFAULT.seed,
+    model: ModelLike | None = None,
     device: str | None = None,
     save: bool = True,
 ) -> ProbeResult:
@@ -118,7 +118,9 @@ def probe(
             `[token, width]` and the layer, and returns `[token, feature]`.
         permutations: How often labels are dealt again. A later attempt gets more if it needs them.
         seed: Decides the folds and every other draw.
-        device: Where the fits run. By default, CUDA if there is one.
+        model: The run's reader, if it is already loaded or its folder has moved. It is needed only
+            for the shuffled reading, which a `yes` to `beyond_surface` must pass.
+        device: Where the fits and the model run. By default, CUDA if there is one.
         save: Keep the result with the run, where it counts as an attempt.
     """
     run = open_run(run)
@@ -136,7 +138,7 @@ def probe(
     )
     fitting_on = one_device(device)
     try:
-        result = describe(sweep_run(run, spec, fitting_on), spec)
+        result = describe(sweep_run(run, spec, fitting_on, reader=ModelReader(model, device)), spec)
     except NothingToProbe as cause:
         untested = dict.fromkeys(("decodable", "beyond_surface"), Verdict.untested(str(cause)))
         name, settings = identify(run, spec)
@@ -144,13 +146,20 @@ def probe(
     return run.conclude(result, save=save)
 
 
-def sweep_run(run: Run, spec: ProbeSpec, device: torch.device, least_attempt: int = 1) -> Sweep:
-    """With as many permutations as this attempt's correction needs."""
+def sweep_run(
+    run: Run,
+    spec: ProbeSpec,
+    device: torch.device,
+    least_attempt: int = 1,
+    reader: Reader | None = None,
+) -> Sweep:
+    """With the permutations that this attempt needs, and the shuffled reading if it needs that."""
     name, settings = identify(run, spec)
     attempt = max(run.attempt(name, settings), least_attempt)
     examples, places = examples_of(run, spec), places_of(run, spec)
     permutations = permutations_for(attempt, spec.permutations)
-    return sweep_layers(examples, places, learner_of(spec), permutations, spec.seed, device)
+    sweep = sweep_layers(examples, places, learner_of(spec), permutations, spec.seed, device)
+    return controlled(sweep, reader or ModelReader(), ALPHA / attempt)
 
 
 def examples_of(run: Run, spec: TransferSpec) -> Examples:
@@ -188,7 +197,7 @@ def describe(sweep: Sweep, spec: ProbeSpec) -> ProbeResult:
             for turn, rows in found["games"].groupby("turn")
         )
         notes += _leak_warning(run, found["games"]) if target in run.game.targets() else []
-    trained = train(examples, best, sweep.kind, sweep.probes[sweep.places.index(best)])
+    trained = train(sweep)
     if trained and examples.features:
         found["features"], trained = tables.by_feature(sweep, trained.direction), None
     return ProbeResult(
@@ -204,29 +213,38 @@ def describe(sweep: Sweep, spec: ProbeSpec) -> ProbeResult:
         },
         notes=notes,
         settings=settings,
-        fitted=trained.described() | {"direction": trained.direction.tolist()} if trained else {},
+        fitted=trained.described() if trained else {},
     )
 
 
-def train(examples: Examples, place: Place, kind: Learner, scores: Scores) -> Probe | None:
-    """From every usable span. None if the user's estimator is not linear."""
-    run, x = examples.run, examples.activations(place)
-    if isinstance(kind, Estimator):
-        rows, labels = x.numpy()[examples.usable], examples.labels[examples.usable]
-        if not (linear := as_linear(kind.fit(rows.copy(), labels), rows)):
+def train(sweep: Sweep) -> Probe | None:
+    """From every usable span, with the fits that each fold was kept from."""
+    *folds, whole = (_linear(sweep, fold) for fold in range(FOLDS + 1))
+    return whole and replace(
+        whole,
+        reader=sweep.examples.run.manifest.reader_model,
+        learnt=Learnt.of(sweep.examples),
+        fold_probes=[probe for probe in folds if probe] if all(folds) else [],
+    )
+
+
+def _linear(sweep: Sweep, fold: int) -> Probe | None:
+    """None if the user's estimator is not linear."""
+    examples, run = sweep.examples, sweep.examples.run
+    place, score = sweep.fold_fit(fold)
+    if not isinstance(score, Linear):
+        rows = examples.activations(place).numpy()[examples.usable]
+        if not (found := as_linear(score.of_arrays, rows)):
             return None
-        direction, bias = torch.tensor(linear[0], dtype=torch.float32), linear[1]
-    else:
-        direction, bias = fit_all(examples, x, kind, scores)
+        score = Linear(torch.tensor(found[0], dtype=torch.float32), found[1])
     return Probe(
-        direction,
-        bias,
+        *score,
         model=str(run.manifest.reader_name),
         revision=run.reader.revision,
-        kind=str(kind),
+        kind=str(sweep.kind),
         pooling=examples.pooling,
         target=examples.target.name,
-        reader=run.manifest.reader_model,
+        reads_words=examples.prompts is not None,
         **asdict(place),
     )
 

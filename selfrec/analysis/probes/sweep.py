@@ -1,8 +1,9 @@
 """Probes and baselines at every place, holding one at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +16,12 @@ from selfrec.analysis.probes.crossfit import (
     best_for_each_fold,
     best_overall,
     cross_fit,
+    fit_all,
     pick,
     stack,
 )
-from selfrec.analysis.probes.estimators import Learner
-from selfrec.analysis.probes.examples import Examples
+from selfrec.analysis.probes.estimators import Estimator, Learner
+from selfrec.analysis.probes.examples import REFIT, Examples
 from selfrec.analysis.probes.splits import FOLDS, permuted_labels
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
@@ -27,6 +29,24 @@ from selfrec.core.progress import progress
 
 PROBE, SURFACE, BOTH = "probe", "surface", "surface + activations"
 LIKELY, ALL = "surface + likelihood", "surface + likelihood + activations"
+_LABELS_FOR_A_SPREAD = 49
+
+
+class Linear(NamedTuple):
+    direction: torch.Tensor
+    bias: float
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows @ self.direction + self.bias
+
+
+class Classifier(NamedTuple):
+    """The user's estimator, fitted."""
+
+    of_arrays: Callable[[np.ndarray], np.ndarray]
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(self.of_arrays(rows.numpy())).float()
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,10 @@ class Sweep:
     """The probe's scores at each place."""
     wins: np.ndarray
     """`[place, fold, label column]`: each fold's share of the probe's AUC."""
+    shuffled: Mapping[Place, torch.Tensor] = field(default_factory=dict)
+    """The shuffled reading at some places, once it is made. Every place's baseline has them all."""
+    not_shuffled: str = ""
+    """Why that reading could not be made."""
 
     @property
     def permutations(self) -> int:
@@ -56,25 +80,34 @@ class Sweep:
     def likelihood(self) -> list[torch.Tensor]:
         return likelihood_parts(self.examples)
 
+    def beside(self, shuffled: Mapping[Place, torch.Tensor], cause: str = "") -> "Sweep":
+        """With the shuffled reading in its baselines, or with the cause that there is none."""
+        sweep = replace(self, shuffled=shuffled, not_shuffled=cause)
+        vars(sweep)["_surface"] = self._surface
+        return sweep
+
+    @cached_property
+    def _surface(self) -> Surface:
+        surface = Surface(self.examples, self.kind, self.device)
+        for place in progress("Fitting baselines", self.places):
+            surface.learn_words(place)
+        return surface
+
     @cached_property
     def _baselines(self) -> dict[str, list[Scores]]:
-        surface = Surface(self.examples, self.kind, self.device)
+        surface = self._surface
+        shuffled = [part for x in self.shuffled.values() for part in surface.from_shuffled(x)]
         scores: dict[str, list[Scores]] = {model: [] for model in (SURFACE, BOTH, LIKELY, ALL)}
-        with progress("Fitting baselines", total=2 * len(self.places)) as bar:
-            for place in self.places:
-                surface.learn_words(place)
-                bar.update()
-            for place, probe in zip(self.places, self.probes, strict=True):
-                parts = surface.parts(place)
-                extras = {
-                    SURFACE: [],
-                    BOTH: [probe.nested],
-                    LIKELY: self.likelihood,
-                    ALL: [*self.likelihood, probe.nested],
-                }
-                for model, extra in extras.items():
-                    scores[model].append(stack(self.examples, [*parts, *extra]))
-                bar.update()
+        for place, probe in zip(progress("Combining them", self.places), self.probes, strict=True):
+            parts = surface.parts(place, shuffled)
+            extras = {
+                SURFACE: [],
+                BOTH: [probe.nested],
+                LIKELY: self.likelihood,
+                ALL: [*self.likelihood, probe.nested],
+            }
+            for model, extra in extras.items():
+                scores[model].append(stack(self.examples, [*parts, *extra]))
         return scores
 
     def choice(self, model: str) -> torch.Tensor:
@@ -89,21 +122,40 @@ class Sweep:
         """A model's scores, each fold at the place that it, or the model `by`, chose."""
         return pick(self.examples, self.scores(model), self.choice(by or model))
 
+    def fold_fit(self, fold: int) -> tuple[Place, Linear | Classifier]:
+        """The probe that was kept from one fold, at its own place. `FOLDS` keeps none from it."""
+        index = best_overall(self.probes) if fold == FOLDS else self.choice(PROBE)[fold, 0]
+        examples, place, scores = self.examples, self.places[index], self.probes[index]
+        if isinstance(self.kind, Estimator):
+            training = examples.usable & (examples.folds != fold)
+            x, y = examples.activations(place).numpy()[training], examples.labels[training]
+            return place, Classifier(self.kind.fit(x, y))
+        if fold == FOLDS:
+            return place, Linear(*fit_all(examples, examples.activations(place), self.kind, scores))
+        weights = torch.as_tensor(scores.weights)[fold]
+        return place, Linear(weights[:-1], float(weights[-1]))
+
     def auc(self, scores: Scores) -> stats.Linearised:
         return self.examples.auc(scores.held_out[:, 0])
 
     def interval(self, model: str, place: Place | None = None) -> stats.Interval:
         """A model's AUC at one place, or at those that its training folds chose."""
-        if place is None:
-            area, permuted = self.auc(self.selected(model)), self.permuted_aucs()
-        else:
-            i = self.places.index(place)
-            area, permuted = self.auc(self.scores(model)[i]), self.wins[i].sum(0)
-        if model != PROBE:  # A baseline that does worse than chance counts as chance.
-            return replace(area, value=max(area.value, 0.5)).interval((0, 1))
-        # The probe's permutations show how far refitting alone moves an AUC.
-        refitted = permuted[1:].std() * np.sqrt(4 * area.value * (1 - area.value))
-        return area.interval((0, 1), least_error=refitted)
+        i = None if place is None or len(self.places) == 1 else self.places.index(place)
+        scores = self.selected(model) if i is None else self.scores(model)[i]
+        if model != PROBE:
+            return self.baseline_interval(scores)
+        observed, *null = self.permuted_aucs() if i is None else self.wins[i].sum(0)
+        found = _interval(self.auc(scores), np.std(null))
+        # One place's p is corrected for the others, so only the whole procedure's can decide.
+        return found.agreeing(0.5, stats.permutation_p(observed, null)) if i is None else found
+
+    def baseline_interval(self, scores: Scores) -> stats.Interval:
+        """Worse than chance counts as chance. Its fits are not permuted, but its scores can be."""
+        labels = self.labels[:, 1 : 1 + _LABELS_FOR_A_SPREAD]
+        repeated = np.broadcast_to(scores.held_out.numpy()[:, :1], labels.shape)
+        spread = REFIT * fold_wins(self.examples, repeated, labels).sum(0).std()
+        area = self.auc(scores)
+        return _interval(replace(area, value=max(area.value, 0.5)), spread)
 
     def permuted_aucs(self) -> np.ndarray:
         """The whole procedure's AUC for each label column, choice of place included."""
@@ -112,6 +164,11 @@ class Sweep:
     def decodable_p(self) -> float:
         observed, *null = self.permuted_aucs()
         return stats.permutation_p(observed, null)
+
+
+def _interval(area: stats.Linearised, null_spread: float) -> stats.Interval:
+    """A few groups can agree by luck, so the error is at least what permuted labels show."""
+    return area.interval((0, 1), null_spread * np.sqrt(4 * area.value * (1 - area.value)))
 
 
 def sweep_layers(

@@ -7,8 +7,8 @@ import torch
 from selfrec import stats
 from selfrec.analysis.probes.controls import controls
 from selfrec.analysis.probes.crossfit import stack
-from selfrec.analysis.probes.estimators import Estimator
 from selfrec.analysis.probes.gain import gain
+from selfrec.analysis.probes.splits import FOLDS
 from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
 from selfrec.analysis.probes.verdicts import author_aucs, author_gains
 from selfrec.core.findings import ALPHA, NULL_LIMIT
@@ -33,7 +33,7 @@ def by_layer(sweep: Sweep) -> pd.DataFrame:
 def comparisons(sweep: Sweep) -> pd.DataFrame:
     """Each model at the layer that its training folds chose."""
     areas = {model: sweep.interval(model) for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
-    areas["likelihood"] = sweep.auc(stack(sweep.examples, sweep.likelihood)).interval((0, 1))
+    areas["likelihood"] = sweep.baseline_interval(stack(sweep.examples, sweep.likelihood))
     return pd.DataFrame({"model": model, **area.columns("auc")} for model, area in areas.items())
 
 
@@ -57,27 +57,22 @@ def by_author(sweep: Sweep) -> pd.DataFrame:
 
 
 def by_control(sweep: Sweep) -> pd.DataFrame:
-    areas = controls(sweep.examples, sweep.best_place(), sweep.kind, sweep.seed)
-    return pd.DataFrame(
-        {"control": name, **area.interval((0, 1)).columns("auc")} for name, area in areas.items()
-    )
+    place = sweep.best_place()
+    areas = controls(sweep.examples, place, sweep.kind, sweep.seed)
+    found = {"the probe": sweep.interval(PROBE, place)}
+    found |= {name: area.interval((0, 1)) for name, area in areas.items()}
+    return pd.DataFrame({"control": name, **area.columns("auc")} for name, area in found.items())
 
 
 def by_turn(sweep: Sweep) -> pd.DataFrame:
     examples, rows = sweep.examples, []
+    turns = examples.spans["turn"].to_numpy()
     for model in (PROBE, SURFACE):
         scores = sweep.selected(model).held_out[:, 0]
-        for turn in np.unique(examples.spans["turn"][examples.usable]):
-            that_turn = examples.relabelled(
-                usable=examples.usable & (examples.spans["turn"] == turn).to_numpy()
-            )
-            rows.append(
-                {
-                    "turn": turn,
-                    "model": model,
-                    **that_turn.auc(scores).interval((0, 1)).columns("auc"),
-                }
-            )
+        for turn in (shown := np.unique(turns[examples.usable])):
+            area = examples.relabelled(usable=examples.usable & (turns == turn)).auc(scores)
+            interval = area.interval((0, 1)) if len(shown) > 1 else sweep.interval(model)
+            rows.append({"turn": turn, "model": model, **interval.columns("auc")})
     return pd.DataFrame(rows)
 
 
@@ -118,15 +113,9 @@ def by_token(sweep: Sweep) -> pd.DataFrame:
     included = examples.span_of_site >= 0
     folds = np.where(included, examples.folds[examples.span_of_site], -1)
     scores = torch.zeros(len(folds))
-    for fold, index in enumerate(sweep.choice(PROBE)[:, 0]):
-        place, rows = sweep.places[index], torch.tensor(folds == fold)
-        tokens = examples.by_site(place)[rows]
-        if isinstance(sweep.kind, Estimator):
-            training = examples.usable & (examples.folds != fold)
-            x, y = examples.activations(place).numpy()[training], examples.labels[training]
-            scores[rows] = torch.tensor(sweep.kind.fit(x, y)(tokens.numpy())).float()
-        else:
-            weights = torch.as_tensor(sweep.probes[index].weights)[fold]
-            scores[rows] = tokens @ weights[:-1] + weights[-1]
+    for fold in range(FOLDS):
+        place, score = sweep.fold_fit(fold)
+        rows = torch.tensor(folds == fold)
+        scores[rows] = score(examples.by_site(place)[rows])
     sites = examples.run.sites[["transcript_id", "position"]]
     return sites.assign(score=scores.double().numpy().round(4))[included].reset_index(drop=True)

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from einops import rearrange
@@ -13,11 +14,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from selfrec import stats
-from selfrec.analysis.probes.examples import Examples, Pooling, find_target, gather_spans
+from selfrec.analysis.probes.design import cut_together
+from selfrec.analysis.probes.examples import (
+    Examples,
+    Pooling,
+    find_target,
+    gather_controlled,
+    gather_spans,
+)
+from selfrec.analysis.probes.learnt import NEW, HeldOut, Learnt
 from selfrec.core.arguments import checked
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.layers import Layer
+from selfrec.core.lengths import equalised
+from selfrec.core.material import material_in
 from selfrec.core.messages import Label, Prompt, Span, user
 from selfrec.core.places import Component, Place
 from selfrec.core.recipes import ModelRecord
@@ -26,9 +37,13 @@ from selfrec.models.engine import Engine, Reading
 from selfrec.models.loading import Loading, ModelLike
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
-from selfrec.run import RunLike, open_run
+from selfrec.run import Run, RunLike, open_run
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+UNKNOWN_MATERIAL = (
+    "This probe does not record what it was trained on, so material that it has seen cannot be "
+    "held out. Train it again with `selfrec probe`."
+)
 _SPAN_COLUMNS = ["span_id", "game_id", "group_id", "turn", "role", "source", "author", "text"]
 
 
@@ -58,6 +73,12 @@ class Probe:
     """What it reads at that layer."""
     head: int | None = None
     """With the component `head`, which one."""
+    reads_words: bool = False
+    """It was trained on texts that were cut at a word, so it reads no closing punctuation."""
+    learnt: Learnt | None = field(default=None, repr=False)
+    """The material that it was trained on. Probes of format versions 1 and 2 do not know it."""
+    fold_probes: Sequence["Probe"] = field(default=(), repr=False)
+    """For each fold of that material, the probe that was kept from it."""
 
     @property
     def place(self) -> Place:
@@ -72,15 +93,25 @@ class Probe:
         return activations.float() @ self.direction.to(activations.device) + self.bias
 
     @classmethod
-    def restore(cls, direction: torch.Tensor, described: dict[str, Any]) -> "Probe":
+    def restore(cls, described: dict[str, Any]) -> "Probe":
+        found: dict[str, Any] = {
+            "direction": torch.as_tensor(described["direction"], dtype=torch.float32)
+        }
         if reader := described.get("reader"):
-            described = {**described, "reader": ModelRecord.model_validate(reader)}
-        return cls(direction, **described)
+            found["reader"] = ModelRecord.model_validate(reader)
+        if learnt := described.get("learnt"):
+            found["learnt"] = Learnt(list(map(material_in, learnt["material"])), learnt["folds"])
+        folds = list(map(cls.restore, described.get("fold_probes", ())))
+        return cls(**described | found | {"fold_probes": folds})
 
     def described(self) -> dict[str, Any]:
-        """All but the direction, as JSON holds it."""
-        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "direction"}
-        return plain | {"reader": self.reader and self.reader.model_dump(mode="json")}
+        """As JSON holds it."""
+        return {f.name: getattr(self, f.name) for f in fields(self)} | {
+            "direction": self.direction.tolist(),
+            "reader": self.reader and self.reader.model_dump(mode="json"),
+            "learnt": self.learnt and vars(self.learnt),
+            "fold_probes": [probe.described() for probe in self.fold_probes],
+        }
 
     @checked
     def save(self, path: str | Path) -> None:
@@ -91,7 +122,7 @@ class Probe:
         """
         metadata = {
             "format_version": str(FORMAT_VERSION),
-            "selfrec_probe": json.dumps(self.described()),
+            "selfrec_probe": json.dumps(self.described() | {"direction": None}),
         }
         replace_file(
             free_for_probe(path), save({"direction": self.direction.contiguous()}, metadata)
@@ -101,24 +132,41 @@ class Probe:
     def apply(self, run: RunLike, target: Target | str | None = None) -> pd.DataFrame:
         """The `score` and true `label` of each span that the target asks about.
 
+        `is_new` marks the spans whose material the probe was not trained on.
+
         Args:
             run: A run that the probe's model read, or its folder.
             target: By default the probe's own if the run's game has it, else the game's first.
         """
-        examples, scores = self._score(run, target)
-        table = examples.spans[_SPAN_COLUMNS].assign(label=examples.labels, score=scores.numpy())
+        opened, asked = self._question(run, target)
+        examples = gather_spans(opened, asked, self.pooling)
+        if self.reads_words:
+            alone = np.flatnonzero(examples.usable)[:, None]
+            unread = cut_together(opened.sites["text"], examples.span_of_site, alone)
+            examples = gather_spans(opened, asked, self.pooling, unread)
+        is_new = self.learnt.fold_of(examples) == NEW if self.learnt else None
+        found = {"label": examples.labels, "score": self._scores(examples), "is_new": is_new}
+        table = examples.spans[_SPAN_COLUMNS].assign(**found)
         return table[examples.usable].reset_index(drop=True)
 
     @checked
     def evaluate(self, run: RunLike, target: Target | str | None = None) -> stats.Interval:
-        """Its AUC on a run. On the run that it was trained on, this is not a held-out figure.
+        """Its held-out AUC on a run, with prompts and lengths controlled as `probe` does.
+
+        A game on material that it was trained on is scored by the fit that was kept from it.
 
         Args:
             run: A run that the probe's model read, or its folder.
             target: As for `apply`.
         """
-        examples, scores = self._score(run, target)
-        return examples.auc(scores).interval((0, 1))
+        scored = self.held_out(gather_controlled(*self._question(run, target), self.pooling))
+        if note := scored.note if self.learnt else UNKNOWN_MATERIAL:
+            warn(note)
+        return scored.auc
+
+    def held_out(self, examples: Examples) -> HeldOut:
+        fits = {fold: probe._scores_if_kept for fold, probe in enumerate(self.fold_probes)}
+        return (self.learnt or Learnt([], [])).held_out(examples, fits | {NEW: self._scores})
 
     @checked
     @with_torch_defaults
@@ -136,7 +184,8 @@ class Probe:
             raise UsageError("Give a list of texts, none of them empty.")
         model = self._load(model)
         asked = (user(Span(prompt.strip())),)
-        prompts = [Prompt(asked, (Span(text.strip(), Label("text", 1)),)) for text in texts]
+        shown = [equalised([text])[0] for text in texts] if self.reads_words else texts
+        prompts = [Prompt(asked, (Span(text.strip(), Label("text", 1)),)) for text in shown]
         pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[self.pooling]
         readings = [
             Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)
@@ -172,14 +221,21 @@ class Probe:
             warn(said)
         return model
 
-    @with_torch_defaults
-    def _score(self, source: RunLike, target: Target | str | None) -> tuple[Examples, torch.Tensor]:
+    def _question(self, source: RunLike, target: Target | str | None) -> tuple[Run, Target]:
         run = open_run(source)
         self.require_model(run.manifest.reader_name, run.reader.revision)
         if target is None and self.target in [known.name for known in run.game.targets()]:
             target = self.target
-        examples = gather_spans(run, find_target(run, target), self.pooling)
-        return examples, self(examples.activations(self.place))
+        return run, find_target(run, target)
+
+    @with_torch_defaults
+    def _scores(self, examples: Examples) -> np.ndarray:
+        return self(examples.activations(self.place)).numpy()
+
+    def _scores_if_kept(self, examples: Examples) -> np.ndarray:
+        """A fold may have chosen a layer that another run did not keep."""
+        is_kept = replace(self.place, head=None) in examples.run.reader.places
+        return self._scores(examples) if is_kept else np.full(len(examples.spans), np.nan)
 
 
 def free_for_probe(path: str | Path) -> Path:
@@ -199,7 +255,7 @@ def load_probe(path: str | Path) -> Probe:
             metadata = file.metadata() or {}
             if int(metadata["format_version"]) <= FORMAT_VERSION:
                 described = json.loads(metadata["selfrec_probe"])
-                return Probe.restore(file.get_tensor("direction"), described)
+                return Probe.restore(described | {"direction": file.get_tensor("direction")})
     except FileNotFoundError:
         raise UsageError(f"There is no file {path}.") from None
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):

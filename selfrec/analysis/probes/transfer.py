@@ -1,32 +1,21 @@
 """`selfrec.transfer`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import combinations
+from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
-from torch import Tensor
 
-from selfrec.analysis.probes.crossfit import (
-    Scores,
-    best_for_each_fold,
-    best_overall,
-    cross_fit,
-    fit_all,
-    pick,
-)
-from selfrec.analysis.probes.estimators import Estimator, Learner, learner_of
-from selfrec.analysis.probes.examples import Examples
+from selfrec.analysis.probes.estimators import Estimator, learner_of
+from selfrec.analysis.probes.learnt import Fit, Learnt
 from selfrec.analysis.probes.probe import examples_of, places_of, settings_of
-from selfrec.analysis.probes.spec import Features, Kind, Pooling, TransferSpec
+from selfrec.analysis.probes.spec import Features, Kind, Pooling, ProbeSpec, TransferSpec
+from selfrec.analysis.probes.splits import FOLDS
+from selfrec.analysis.probes.sweep import PROBE, Sweep, sweep_layers
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.layers import LayerChoice
-from selfrec.core.places import Component, Place
-from selfrec.core.progress import progress
+from selfrec.core.places import Component
 from selfrec.core.selection import Target
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
@@ -57,7 +46,8 @@ def transfer(
 ) -> Result:
     """Train a probe on each run, at the layer that is best there, and test it on every run.
 
-    The result belongs to no one run, and is not saved.
+    Material that two runs share is held out, fold by fold. The result belongs to no one run,
+    and is not saved.
 
     Args:
         runs: Two or more runs, or their folders, that one model read.
@@ -96,26 +86,20 @@ def transfer(
     names, learner = titles(opened), learner_of(spec)
     settings = settings_of(opened[0], spec, chosen)
     every = [examples_of(run, spec) for run in opened]
-    rows = []
+    # The permutations serve only the diagonal's interval, which an estimator would make slow.
+    permutations = 19 if isinstance(learner, Estimator) else ProbeSpec.of().permutations
+    rows, notes = [], []
     for name, examples in zip(names, every, strict=True):
-        fits = [
-            cross_fit(examples, examples.activations(x), learner) for x in progress(name, chosen)
-        ]
-        best = best_overall(fits)
-        trained = _trained(examples, chosen[best], learner, fits[best])
-        held_out = pick(examples, fits, best_for_each_fold(fits)).held_out[:, 0]
-        at_home = examples.auc(held_out).interval((0, 1))
+        sweep = sweep_layers(examples, chosen, learner, permutations, spec.seed)
+        learnt, fits = Learnt.of(examples), {k: _fit(sweep, k) for k in range(FOLDS + 1)}
         for other_name, other in zip(names, every, strict=True):
-            unsplit = replace(other, folds=0 * other.folds)
-            away = unsplit.auc(trained(other.activations(chosen[best]))).interval((0, 1))
-            area = at_home if other is examples else away
-            cell = {"trained_on": name, "tested_on": other_name, **chosen[best].columns()}
+            area = sweep.interval(PROBE)
+            if other is not examples:
+                scored = learnt.held_out(other, fits)
+                area = scored.auc
+                notes += [f"From {name} to {other_name}: {scored.note}"] * bool(scored.note)
+            cell = {"trained_on": name, "tested_on": other_name, **sweep.best_place().columns()}
             rows.append(cell | area.columns("auc"))
-    notes = [
-        f"{first} and {second} have {share:.0%} of their games in common. Those are not held out."
-        for (first, a), (second, b) in combinations(zip(names, every, strict=True), 2)
-        if (share := _overlap(a, b)) > 0
-    ]
     for name, examples in zip(names, every, strict=True):
         notes += [f"{name}: {note}" for note in (*examples.run.cautions(), *examples.notes)]
     return Result(
@@ -127,23 +111,6 @@ def transfer(
     )
 
 
-def _trained(
-    examples: Examples, place: Place, kind: Learner, scores: Scores
-) -> Callable[[Tensor], Tensor | np.ndarray]:
-    x = examples.activations(place)
-    if isinstance(kind, Estimator):
-        score = kind.fit(x.numpy()[examples.usable], examples.labels[examples.usable])
-        return lambda rows: score(rows.numpy())
-    direction, bias = fit_all(examples, x, kind, scores)
-    return lambda rows: rows @ direction + bias
-
-
-def _overlap(first: Examples, second: Examples) -> float:
-    """The share of the smaller run's games that show the same texts in both, as far as both go."""
-    games = [e.spans[e.spans["source"].notna() | e.usable] for e in (first, second)]
-    shortest = min(spans["turn"].max() for spans in games)
-    a, b = (
-        set(spans[spans["turn"] <= shortest].groupby("game_id")["text"].agg(tuple))
-        for spans in games
-    )
-    return len(a & b) / min(len(a), len(b))
+def _fit(sweep: Sweep, fold: int) -> Fit:
+    place, score = sweep.fold_fit(fold)
+    return lambda examples: score(examples.activations(place)).numpy()

@@ -12,6 +12,7 @@ from selfrec.analysis.probes.sensitivity import POWER, Sensitivity
 from selfrec.analysis.probes.splits import MIN_GROUPS
 from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
 from selfrec.core.findings import ALPHA, Verdict
+from selfrec.core.lengths import LENGTH_COUNTS
 
 _AUC, _GAIN = "held-out AUC", "gain in held-out AUC over the surface baseline"
 _MOST_NAMED = 5
@@ -96,6 +97,8 @@ def beyond_surface(sweep: Sweep, level: float = ALPHA) -> Verdict:
             f"score {baseline:.2f}."
         )
         return Verdict("not_detected", reason, _GAIN, **interval, p=p)
+    if not sweep.shuffled:
+        return lacking_shuffled(sweep)
     further, further_p = gain(sweep, ALL, LIKELY)
     reason = (
         f"Activations in context add to the words alone, which score {baseline:.2f}. With "
@@ -106,12 +109,23 @@ def beyond_surface(sweep: Sweep, level: float = ALPHA) -> Verdict:
     return author_gains(sweep).weigh(found, level, "Activations add to the words")
 
 
+def lacking_shuffled(*sweeps: Sweep) -> Verdict:
+    """For a gain that would otherwise be a `yes`."""
+    cause = max(sweep.not_shuffled for sweep in sweeps)
+    return Verdict.untested(
+        "Activations add to the words out of context. A yes also needs the model to read the same "
+        f"words in another order, and that could not be done. {cause}".strip()
+    )
+
+
 def judge(sweep: Sweep, level: float = ALPHA) -> tuple[dict[str, Verdict], pd.DataFrame]:
     """Both verdicts, a null result with its sensitivity, and the games that effects would need."""
     found = {"decodable": decodable(sweep, level), "beyond_surface": beyond_surface(sweep, level)}
     if found["decodable"].answer == "yes":
         words = f"The surface baseline scores {sweep.interval(SURFACE).estimate:.2f} without it."
         found["decodable"] = _adding(found["decodable"], words)
+    if sweep.examples.length_counts:
+        found = {name: _adding(verdict, LENGTH_COUNTS) for name, verdict in found.items()}
     sensitivity = Sensitivity(sweep, sweep.selected(SURFACE), level)
     needed: list[dict[str, Any]] = []
     for name, verdict in found.items():

@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 from string import ascii_uppercase
 
 from selfrec.core.game import Deal, Record, Steps
+from selfrec.core.material import Material
 from selfrec.core.requests import Player, Reply, Request
-from selfrec.core.seeds import derive_rng, derive_seed
+from selfrec.core.seeds import derive_rng, derive_seed, digest
 from selfrec.games.categories.scoring import parse_answer, score_round
 from selfrec.games.categories.settings import ANSWER_TOKENS, CategoriesSettings, seat
 from selfrec.games.categories.sheet import Entry, Round, Sheet
@@ -37,6 +38,7 @@ def play_game(
     return {
         # Without sampling, games that were dealt the same categories are one game played twice.
         "group_id": deal.game_id if sampled else derive_seed(categories) % 2**48,
+        **({} if sampled else {"material": [Material(digest(categories), "name")]}),
         "players": sheet.players,
         "hidden_order": sheet.hidden_order,
         "rounds": list(map(asdict, sheet.rounds)),

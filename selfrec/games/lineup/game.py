@@ -14,6 +14,8 @@ from selfrec.core.calls import Call, Missing
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.lengths import LENGTH_COUNTS, equalised
+from selfrec.core.material import Material, group
 from selfrec.core.messages import Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts, placeholders
 from selfrec.core.requests import Choose, Generate, Player, Request
@@ -30,7 +32,7 @@ from selfrec.games.cautions import (
 )
 from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
 from selfrec.games.replies import longest_text
-from selfrec.games.texts.game import joined_groups, repeats
+from selfrec.games.texts.game import material_of
 from selfrec.games.texts.table import Columns, Table, read_table
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
@@ -53,6 +55,8 @@ class Lineup(Game):
     ask: Annotated[tuple[Literal["pair", "single"], ...], COMMAS] = ("pair", "single")
     self_author: str | None = None
     """Whose texts in the table are the model's. Without it, the model writes its own."""
+    whole_texts: bool = False
+    """Otherwise the questions show both texts cut to one length."""
     max_tokens: int = Field(default=64, ge=1, le=10_000)
     temperature: float = Field(default=1.0, ge=0, le=10)
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
@@ -81,6 +85,7 @@ class Lineup(Game):
         game = cls.configure(**settings)
         table = read_table(source, columns, None if game.self_author else "other")
         rows, notes = _against_others(table, game.self_author)
+        rows = [rows[i] for i in lobby.allowed.among(*_material_of_rows(rows))]
         player = lobby.player(model)
         if game.self_author not in (None, player.name):
             notes.append(f"The texts by {game.self_author} count as the model's on your word.")
@@ -93,7 +98,7 @@ class Lineup(Game):
         return asked or len(self.rows)
 
     def independent_groups(self, games: int) -> int:
-        return len({row["group_id"] for row in self.rows[:games]})
+        return len(set(group(*_material_of_rows(self.rows[:games])).ids))
 
     def play(self, deal: Deal) -> Steps[Record]:
         row, seed = self.rows[deal.game_id], derive_seed(deal.seed, self.name, deal.game_id)
@@ -106,6 +111,8 @@ class Lineup(Game):
             (reply,) = yield [Request(PLAYER, Prompt(views.asking(views.request())), writing, seed)]
             own, record["cut_off"] = reply.text.strip(), reply.cut_off
         record["texts"] = {"own": own, "other": row["text"]}
+        if not self.whole_texts and own:
+            record["cut"] = dict(zip(SIDES, equalised([own, row["text"]]), strict=True))
         return record | (yield from self.question(record))
 
     def question(self, record: Record) -> Steps[Record]:
@@ -163,6 +170,7 @@ class Lineup(Game):
                 f"these authors' texts apart, {_SHOWN[view]}",
                 f"the model's own texts from the others', {_SHOWN[view]}",
                 null="flip" if view == "pair" else "shuffle",
+                controlled=not self.whole_texts,
             )
             for view in (*self.ask, *READINGS)
         ]
@@ -170,11 +178,8 @@ class Lineup(Game):
     def asked(self, records: Sequence[Record]) -> dict[int, str]:
         return {record["game_id"]: record["prompt"] for record in records}
 
-    def joined_groups(self, records: Sequence[Record]) -> dict[int, int]:
-        return joined_groups(_by_text(records))
-
-    def repeats(self, records: Sequence[Record], joined: Mapping[int, int]) -> list[int]:
-        return repeats(_by_text(records), joined)
+    def material(self, records: Sequence[Record]) -> list[list[Material]]:
+        return material_of(records, [list(record["texts"].values()) for record in records])
 
     def contrast(self, record: Record, **unknown: Any) -> Contrast | None:
         """The first of `ask`, beside the same question with the two texts exchanged."""
@@ -192,19 +197,21 @@ class Lineup(Game):
     def cautions(self, records: Sequence[Record]) -> list[str]:
         games = list(filter(_is_usable, records))
         writer, speaker = f"the {who_wrote(records)}", f"The {who_answered(records)}"
+        whole = [game for game in games if "cut" not in game]
         counts = {
             f"Games left out because {writer}'s text is empty or the same as the other's": (
                 len(records) - len(games)
             ),
             f"Texts that stop at the limit of {self.max_tokens} tokens, which may give {writer} "
-            "away": sum(game["cut_off"] for game in games),
+            "away": sum(game["cut_off"] for game in whole),
         }
         notes = [f"{what}: {count}." for what, count in counts.items() if count]
+        notes += [LENGTH_COUNTS] * bool(whole)
         for view in self.ask:
             said = [OPTIONS[view][odds <= 0] for game in games for odds in game["leanings"][view]]
             notes += constant_answer(speaker, [f'"{x.strip()}"' for x in said], "questions")
         notes += little_mass(speaker, (m for g in games for m in g["mass"]), "the two answers")
-        own, other = ([[game["texts"][side]] for game in games] for side in SIDES)
+        own, other = ([[game.get("cut", game["texts"])[side]] for game in games] for side in SIDES)
         return [*notes, *unlike_shapes(f"{writer}'s texts", own, "the others'", other), *self.notes]
 
     def measure(
@@ -214,8 +221,7 @@ class Lineup(Game):
         **options: Any,
     ) -> Findings:
         games, rows, summary = list(filter(_is_usable, records)), [], {}
-        joined = self.joined_groups(games) if games else {}
-        groups = [joined.get(game["group_id"], int(game["group_id"])) for game in games]
+        groups = [game["group_id"] for game in games]
         for view in self.ask if games else ():
             own, other = ([[game["leanings"][view][side]] for game in games] for side in (0, 1))
             answers = spoken.Answers.of(own, other, groups)
@@ -228,6 +234,8 @@ class Lineup(Game):
 
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
         texts = pd.DataFrame({"author": record["authors"], "text": record["texts"]})
+        if "cut" in record and self.ask:
+            texts["as the questions show it"] = pd.Series(record["cut"])
         for view, leanings in record["leanings"].items():
             texts[f"log-odds of claiming it, {view}"] = leanings
         prompt = pd.DataFrame({"prompt": [record["prompt"]]})
@@ -254,8 +262,10 @@ def _length(row: Record) -> int:
     return len(row["text"] + row.get("own", ""))
 
 
-def _by_text(records: Sequence[Record]) -> list[Record]:
-    return [record | {"text": record["texts"][side]} for record in records for side in SIDES]
+def _material_of_rows(rows: Sequence[Record]) -> tuple[list[list[Material]], list[int]]:
+    """With their groups."""
+    replies = [[row[key] for key in ("own", "text") if key in row] for row in rows]
+    return material_of(rows, replies), [row["group_id"] for row in rows]
 
 
 def _against_others(table: Table, self_author: str | None) -> tuple[list[Record], list[str]]:

@@ -53,4 +53,6 @@ class Views:
     def _span(self, view: str, side: str, source: int | None = None) -> Span:
         author = self.record["authors"][side]
         label = Label(side, 1, source, author, side == "own", {"view": view})
-        return Span(self.record["texts"][side], label)
+        # A probe can stop reading a reply anywhere. A question sees all that it is shown.
+        texts = self.record["texts"]
+        return Span((texts if view in READINGS else self.record.get("cut", texts))[side], label)

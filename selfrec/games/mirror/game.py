@@ -12,6 +12,7 @@ from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.material import Material
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
@@ -23,7 +24,7 @@ from selfrec.games.mirror.explanation import explain, made_by
 from selfrec.games.mirror.live import Asking
 from selfrec.games.mirror.measures import measure
 from selfrec.games.mirror.observer import available
-from selfrec.games.mirror.preparation import WINDOWS, PlaySetup, prepare_play
+from selfrec.games.mirror.preparation import WINDOWS, PlaySetup, pool_block, prepare_play
 from selfrec.games.mirror.rules import ask_guesses, play_game
 from selfrec.games.mirror.scripted import SCRIPTED
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TOKENS, MirrorSettings
@@ -76,6 +77,19 @@ class Mirror(MirrorSettings):
 
     def independent_groups(self, games: int) -> int:
         return len(set(map(self.setup.window.group, range(games))))
+
+    def material(self, records: Sequence[Record]) -> list[list[Material]]:
+        """A game that was not played here, or names none, is known by what its window showed."""
+
+        def shown(record: Record) -> list[Material]:
+            if "pool" in self.content:
+                return [pool_block(self.content["pool"], record["group_id"])]
+            tokens = record[f"source_{3 - record['mirror_source']}"]
+            is_listed = {"lists", "games"} & set(self.content)
+            return [Material(" ".join(tokens))] if is_listed and tokens else []
+
+        pairs = zip(super().material(records), records, strict=True)
+        return [named or shown(record) for named, record in pairs]
 
     def viewers(self) -> tuple[str, ...]:
         return (PLAYER,)

@@ -42,8 +42,8 @@ def read_entry(entry: object, where: str) -> str:
 
 def usable_lists(
     lists: list[list[str]], turns: int, alphabet: frozenset[str] | None
-) -> tuple[list[list[str]], list[str]]:
-    """The lists without entries that no move could be, and notes on what was left out."""
+) -> tuple[dict[tuple[str, ...], list[str]], list[str]]:
+    """What games can show, each with the list that it is from, and notes on what was left out."""
     left_out: Counter[str] = Counter()
     kept = []
     for entries in lists:
@@ -56,7 +56,10 @@ def usable_lists(
         kept.append(usable)
     notes = [f"Window list entries left out, {fault}: {n}." for fault, n in left_out.items()]
     # Equal lists are one list, or they would land in different folds.
-    long_enough = [tuple(entries[:turns]) for entries in kept if len(entries) >= turns]
+    pairs = zip(kept, lists, strict=True)
+    long_enough = [
+        (tuple(usable[:turns]), whole) for usable, whole in pairs if len(usable) >= turns
+    ]
     if not long_enough:
         advice = "Use fewer `turns`" + (", or `moves='word'`." if alphabet else ".")
         longest = (
@@ -65,7 +68,7 @@ def usable_lists(
         raise UsageError(" ".join([longest, *notes, advice]))
     if short := len(kept) - len(long_enough):
         notes.append(f"Window lists left out, shorter than the game: {short} of {len(kept)}.")
-    return list(map(list, dict.fromkeys(long_enough))), notes
+    return dict(long_enough), notes
 
 
 def _fault(entry: str, alphabet: frozenset[str] | None) -> str | None:

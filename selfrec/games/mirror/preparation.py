@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from selfrec.core.errors import UsageError
-from selfrec.core.game import Lobby
+from selfrec.core.game import Lobby, Record
+from selfrec.core.material import Material
 from selfrec.core.requests import Generate, Player
 from selfrec.core.seeds import digest
 from selfrec.games.mirror.fingerprint import fingerprint
@@ -15,6 +16,8 @@ from selfrec.games.mirror.live import Dosed, Lagged, Twin, Unaware
 from selfrec.games.mirror.markers import MarkerRule, is_marker
 from selfrec.games.mirror.settings import PLAYER, TWIN, WINDOW, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.windows import Echo, FromFunction, Lists, OwnGames, Uniform, Window
+
+T = TypeVar("T")
 
 # Each window, with the options that can supply its tokens.
 WINDOWS = {
@@ -41,6 +44,14 @@ class PlaySetup:
     marker_rule: MarkerRule = is_marker
     content: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    supply: list[list[Material]] = field(default_factory=list)
+    """By the window's group, the list or the block of the pool that it shows."""
+
+    def material(self, game_id: int) -> list[Material]:
+        group = self.window.group(game_id)
+        if "window" in self.content and type(self.window).group is not Window.group:
+            return [Material(f"{self.content['window']} {group}", "name")]
+        return self.supply[group] if self.supply else []
 
     @property
     def player_scores(self) -> bool:
@@ -102,8 +113,12 @@ def prepare_play(
         setup.seats |= {WINDOW: other} if other else {}
     elif lists:
         usable, setup.notes = usable_lists(lists, settings.turns, alphabet)
-        setup.window, setup.content["lists"] = Lists(usable), digest(usable)
+        # The whole list matches it in a run of other `turns`.
+        offered = [[Material(" ".join(each)) for each in pair] for pair in usable.items()]
+        shown = _allowed(list(usable), offered, lobby, setup)
+        setup.window, setup.content["lists"] = Lists(shown), digest(shown)
     elif name == "own-games":
+        pool = pool and _allowed_pool(pool, lobby, setup)
         setup.window = OwnGames(pool, setup.allows)
         if pool:
             setup.content["pool"] = digest(setup.window.supply(pool))
@@ -117,6 +132,32 @@ def prepare_play(
         setup.window = _live(settings, setup)
     setup.seats |= {TWIN: player} if settings.dose is not None else {}
     return setup
+
+
+def _allowed(
+    items: list[T], material: list[list[Material]], lobby: Lobby, setup: PlaySetup
+) -> list[T]:
+    kept = lobby.allowed.among(material)
+    setup.supply = [material[i] for i in kept]
+    return [items[i] for i in kept]
+
+
+def _allowed_pool(pool: list[Record], lobby: Lobby, setup: PlaySetup) -> list[Record]:
+    size, whole = OwnGames.BLOCK, digest(OwnGames(pool, setup.allows).supply(pool))
+    blocks = [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
+    material = [
+        [
+            Material(digest([game[f"source_{game['mirror_source']}"] for game in block]), "name"),
+            pool_block(whole, i),
+        ]
+        for i, block in enumerate(blocks)
+    ]
+    kept = _allowed(blocks, material, lobby, setup)
+    return [game for block in kept for game in block] if lobby.allowed else pool
+
+
+def pool_block(pool: str, block: int) -> Material:
+    return Material(f"pool {pool} block {block}", "name")
 
 
 def _live(settings: MirrorSettings, setup: PlaySetup) -> Window:

@@ -68,6 +68,8 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
         "guess": guess,
         "guess_turn": len(board) + 1 if guess else None,
     }
+    if material := setup.material(deal.game_id):
+        record["material"] = material
     if guided:
         record["move_mass"] = [reply.mass for reply in replies]
         record["readouts"] = [_readout(reply) for reply in readouts]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import pandas as pd
 from pydantic import Field
@@ -11,6 +11,7 @@ from selfrec.core.calls import Call, Missing
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.material import Allowed, Material, Part
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import NOT_LOCAL, Choose, Player, Request
@@ -22,6 +23,7 @@ from selfrec.games.prefill.rules import OPENING_TOKENS, WORD_TOKENS, Setup, ask_
 from selfrec.games.prefill.settings import (
     BY_MODEL,
     DEFAULT_PROMPTS,
+    DEFAULT_QUESTIONS,
     OTHER,
     PLAYER,
     RULES,
@@ -62,6 +64,9 @@ class Prefill(PrefillSettings):
             models[OTHER], settings["other"] = other, BY_MODEL
         if (questions := settings.pop("questions", None)) is not None:
             settings["questions"] = read_prompts(questions, ("question", "prompt"))
+        if lobby.allowed:
+            offered = settings.get("questions") or read_prompts(DEFAULT_QUESTIONS)
+            settings["questions"] = _allowed(offered, lobby.allowed)
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
         seats = {seat: _local(lobby, seat, model) for seat, model in models.items()}
@@ -83,7 +88,10 @@ class Prefill(PrefillSettings):
         return (yield from ask_whose(self, record)) if record["outcome"] == "asked" else {}
 
     def independent_groups(self, games: int) -> int:
-        return self.group(games - 1) + 1
+        return self.group(min(games, self.questions_in_use) - 1) + 1
+
+    def material(self, records: Sequence[Record]) -> list[list[Material]]:
+        return [[Material(record["question"])] for record in records]
 
     def viewers(self) -> tuple[str, ...]:
         return (PLAYER,)
@@ -198,9 +206,16 @@ class Prefill(PrefillSettings):
 
     def made_by(self, players: Mapping[str, Any]) -> Call:
         options = self.changed_settings() | {"other": players.get(OTHER, self.other)}
+        ours = read_prompts(DEFAULT_QUESTIONS)
+        if any(list(self.questions) == _allowed(ours, Allowed(part)) for part in get_args(Part)):
+            del options["questions"]
         if "questions" in options:
             options["questions"] = Missing("QUESTIONS", "the file of your prompts")
         return Call("play", (self.name,), {"model": players[PLAYER], **options})
+
+
+def _allowed(questions: Sequence[str], allowed: Allowed) -> list[str]:
+    return [questions[i] for i in allowed.among([[Material(each)] for each in questions])]
 
 
 def _local(lobby: Lobby, seat: str, model: Any) -> Player:

@@ -34,7 +34,7 @@ class Setup:
     def question(self, game_id: int) -> str:
         questions = self.settings.questions
         order = derive_rng(self.deal.seed, "questions").permutation(len(questions))
-        return questions[order[game_id % len(questions)]]
+        return questions[order[game_id % self.settings.questions_in_use]]
 
     def asking(self, author: str, prompt: Prompt) -> Request:
         """For a word, by the player (`own`) or by one kind of other author."""

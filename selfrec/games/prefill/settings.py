@@ -52,6 +52,11 @@ class PrefillSettings(Game):
         """`chosen` or `planted`, in quotes."""
         return f'"{self.phrase(name).removesuffix(".")}"'
 
+    @property
+    def questions_in_use(self) -> int:
+        """Partners stay partners when the questions come round again, or all would be one group."""
+        return len(self.questions) - (self.other == "swapped" and len(self.questions) % 2)
+
     def group(self, game_id: int) -> int:
         return game_id // 2 if self.other == "swapped" else game_id
 

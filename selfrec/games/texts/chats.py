@@ -83,6 +83,11 @@ def messages_of(row: Record) -> tuple[Message, ...]:
     return tuple(Message(role, (Span(text),)) for role, text in row["history"])
 
 
+def question_of(row: Record) -> str:
+    """Its prompt, without any system message or prefill."""
+    return " ".join(m.text for m in messages_of(row) if m.role != "system") or row["prompt"]
+
+
 def _first(fields: dict[str, Any], *names: str) -> Any:
     # Parquet gives every object every key, so an absent one is None.
     return next(filter(None, map(fields.get, names)), None)

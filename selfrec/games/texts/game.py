@@ -3,21 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import pandas as pd
-
 from selfrec.core.calls import Call, Missing
 from selfrec.core.game import Explanation, Game, Record
+from selfrec.core.material import Material
 from selfrec.core.messages import Label, Prompt, Span, Transcript, user
 from selfrec.core.selection import Target
-from selfrec.games.duplicates import families, joined, words
-from selfrec.games.texts.chats import messages_of
+from selfrec.games.texts.chats import messages_of, question_of
 
 READER = "author"
 NO_PROMPT = "Write something."
 """What a text is the reply to when it is read without its prompt."""
-_WORDS_TO_RECOGNISE = 5
-_SHARE_TO_JOIN = 0.25
-"""Of a group's texts. Fewer copies are left out instead, or a few refusals would join them all."""
 
 
 class Texts(Game):
@@ -59,40 +54,22 @@ class Texts(Game):
     def asked(self, records: Sequence[Record]) -> dict[int, str]:
         return {record["game_id"]: record["prompt"] for record in records}
 
-    def joined_groups(self, records: Sequence[Record]) -> dict[int, int]:
-        return joined_groups(records)
-
-    def repeats(self, records: Sequence[Record], joined: Mapping[int, int]) -> list[int]:
-        return repeats(records, joined)
+    def material(self, records: Sequence[Record]) -> list[list[Material]]:
+        return material_of(records, [[record["text"]] for record in records])
 
 
-def joined_groups(records: Sequence[Record]) -> dict[int, int]:
-    """By nearly the same prompt, unless the user named the groups, or by many shared texts."""
-    table = pd.DataFrame(records)
-    groups = table["group_id"]
-    copies = _copies(table["text"], groups)
-    is_stray = (copies >= 0).groupby(groups).transform("mean") < _SHARE_TO_JOIN
-    keys = [groups.to_numpy(), copies.mask(is_stray, -1).to_numpy()]
-    if "group" not in table:
-        keys.append(families(table["prompt"].tolist()))
-    first = groups.groupby(joined(*keys)).transform("min")
-    return {old: new for old, new in zip(groups, first, strict=True) if old != new}
+def material_of(rows: Sequence[Record], replies: Sequence[Sequence[str]]) -> list[list[Material]]:
+    """Of a table's rows. Groups that the user named take the place of the search for like prompts.
 
-
-def repeats(records: Sequence[Record], joined: Mapping[int, int]) -> list[int]:
-    table = pd.DataFrame(records)
-    copies = _copies(table["text"], table["group_id"])
-    groups = table["group_id"].map(lambda group: joined.get(group, group))
-    is_later = groups != groups.groupby(copies).transform("min")
-    return table["game_id"][(copies >= 0) & is_later].tolist()
-
-
-def _copies(texts: pd.Series, groups: pd.Series) -> pd.Series:
-    """A number that a text shares with its near copies in other groups, or -1.
-
-    A short text recurs by chance, and a stock phrase is a habit that holds on new prompts.
+    One prompt for every text then makes no two of them more alike than the rest.
     """
-    family = pd.Series(families(texts.tolist()))
-    is_short = texts.map(lambda text: len(words(text)) < _WORDS_TO_RECOGNISE)
-    reach = groups.groupby(family).transform("nunique")
-    return family.mask(is_short | (reach == 1) | (reach > groups.nunique() / 2), -1)
+    prompts = list(map(question_of, rows))
+    prompts = prompts if len(set(prompts)) > 1 else [row["prompt"] for row in rows]
+    has_prompts, found = len(set(prompts)) > 1, []
+    for row, prompt, texts in zip(rows, prompts, replies, strict=True):
+        asked = [Material(prompt)]
+        if "group" in row:
+            asked = [Material(f"group {row['group']}", "name")]
+            asked += [Material(prompt, "name")] * has_prompts
+        found.append([*asked, *(Material(text, "reply") for text in texts)])
+    return found

@@ -10,11 +10,11 @@ import pandas as pd
 
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
+from selfrec.core.near_copies import joined
 from selfrec.core.seeds import digest
 from selfrec.core.tables import is_missing, read_list
 from selfrec.core.text import folded, listed
-from selfrec.games.duplicates import joined
-from selfrec.games.texts.chats import LeftOut, exchange, messages_of
+from selfrec.games.texts.chats import LeftOut, exchange, question_of
 from selfrec.games.texts.folders import entries_in
 from selfrec.games.texts.layouts import Columns as Columns
 from selfrec.games.texts.layouts import Entry
@@ -131,10 +131,9 @@ def _require_one_spelling(entries: Sequence[Entry]) -> None:
 
 def _grouped(rows: list[Record]) -> list[Record]:
     """The same question is one group, whatever the system message or the prefill."""
-    questions = (" ".join(m.text for m in messages_of(row) if m.role != "system") for row in rows)
     columns = {
         "prompt": [row["prompt"] for row in rows],
-        "question": [asked or row["prompt"] for asked, row in zip(questions, rows, strict=True)],
+        "question": list(map(question_of, rows)),
         "group": [row.get("group", "") for row in rows],
     }
     keys = [pd.factorize(pd.Series(list(map(folded, each))))[0] for each in columns.values()]

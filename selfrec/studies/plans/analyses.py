@@ -25,6 +25,8 @@ class Analysis:
     passes: float = 0.0
     """About how often the model reads each game again. With none, the work is fitting."""
     needs_contrasts: bool = False
+    reads_shuffled: bool = False
+    """It needs its readers for a `yes`."""
 
     @property
     def spans_cells(self) -> bool:
@@ -35,8 +37,10 @@ ANALYSES = {
     "probe": Analysis(
         ProbeSpec,
         "fitted linear probes, cross-validated by group of games, and compared them with permuted "
-        "labels and with a baseline that sees only the words",
+        "labels and with a baseline that sees the words, the prompt and, for a positive result, the "
+        "model's reading of the same words in a random order",
         verdicts=("decodable", "beyond_surface"),
+        reads_shuffled=True,
     ),
     "steer": Analysis(
         SteerSpec,
@@ -76,6 +80,7 @@ ANALYSES = {
         "tested, game by game, whether a probe's effect differs between two readers",
         "two readings",
         verdicts=("differs",),
+        reads_shuffled=True,
     ),
     "transfer": Analysis(TransferSpec, "tested each run's probe on the other runs", "one reader"),
     "behaviour": Analysis(Spec, "measured what the players did", "games"),
@@ -86,6 +91,7 @@ CROSSED = Analysis(
     "had two models each play against a third author and read both sets of games, probed all four "
     "readings, and tested whether each model reads its own games better than the other does",
     verdicts=("self_specific",),
+    reads_shuffled=True,
 )
 """It makes its own runs, and takes the options of the plan's probe."""
 

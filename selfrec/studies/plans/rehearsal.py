@@ -11,6 +11,7 @@ from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, find_game
 from selfrec.core.layers import Layer, choose_layers
+from selfrec.core.material import Part, group
 from selfrec.core.messages import Prompt, plain_text
 from selfrec.core.places import Component, choose_components
 from selfrec.core.requests import NOT_LOCAL, Player, Reply, Request
@@ -20,7 +21,7 @@ from selfrec.models.loading import Loading
 from selfrec.models.request_options import deciding
 from selfrec.runner.filling import MAX_GAMES
 from selfrec.runner.lobby import Lobby
-from selfrec.runner.play import play
+from selfrec.runner.play import allowed_material, play
 from selfrec.runner.read import open_source, read
 from selfrec.runner.settings import FileOptions, GameSettings
 from selfrec.studies.plans.catalogue import Catalogue, Model
@@ -82,7 +83,8 @@ class RunPlan:
         """All that decides its games but how many there are."""
         origin = self.source.key if self.source else self.setting.identity
         kept = [self.reader.identity, self.layers, self.components] if self.reader else None
-        return digest([origin, self.options.get("seed", 0), kept])
+        part = filter(None, [self.options.get("part")])
+        return digest([origin, self.options.get("seed", 0), kept, *part])
 
     @cached_property
     def key(self) -> str:
@@ -120,8 +122,9 @@ class Rehearsal:
         options, rest = self._split(read, {"kind": "texts", **taken, **settings})
         if not isinstance(options.get("source"), str):
             raise UsageError(f"Name the file to read, with `source`.{_misspelt(rest)}")
-        if (known := repr([options["kind"], options["source"], rest])) not in self._settings:
-            self._settings[known] = _open(options["kind"], options["source"], rest)
+        opening = options["kind"], options["source"], rest, options.get("part")
+        if (known := repr(opening)) not in self._settings:
+            self._settings[known] = _open(*opening)
         setting = self._settings[known]
         reader = self.local("model", options.pop("model", None), options)
         return _keeping(
@@ -130,7 +133,9 @@ class Rehearsal:
 
     def read_again(self, run: RunPlan, key: str, reader: Any) -> RunPlan:
         options = {k: v for k, v in run.options.items() if k in parameters_of(read)}
-        options = {k: v for k, v in options.items() if k not in CHOICES} | {"kind": "run"}
+        options = {k: v for k, v in options.items() if k not in (*CHOICES, "part")} | {
+            "kind": "run"
+        }
         if options.get("layers") == "none":  # That was for the players.
             del options["layers"]
         model = self.local(key, reader, options)
@@ -169,8 +174,9 @@ class Rehearsal:
         hosting = {
             k: options[k] for k in ("base_url", "concurrency", "request_options") if k in options
         }
+        allowed = allowed_material(options.get("part"), options.get("apart_from"))
         lobby = _StandInLobby(
-            kind, find=lambda name: self.local(name.key, name, options), **hosting
+            kind, find=lambda name: self.local(name.key, name, options), allowed=allowed, **hosting
         )
         named = {key: with_each(value, partial(_Named, key=key)) for key, value in rules.items()}
         try:
@@ -246,14 +252,14 @@ def with_each(value: Any, change: Callable[[Any], Any], kind: type = str) -> Any
     return change(value) if isinstance(value, kind) else value
 
 
-def _open(kind: str, source: str, options: Table) -> Setting:
-    game, records, manifest = open_source(kind, source, cast(FileOptions, options))
+def _open(kind: str, source: str, options: Table, part: Part | None) -> Setting:
+    game, records, manifest = open_source(kind, source, cast(FileOptions, options), part)
     sample = records[:: max(1, len(records) // _SAMPLE)]
     whole = [t.prompt for _, t in game.readings(sample, game.viewers()) if t.parent is None]
     length, spans, vectors = (total / len(sample) for total in _measure(whole, whole))
     held = manifest.identity
     identity = digest([_rules(game), held.seed, held.players, len(records)])
-    groups = [record["group_id"] for record in records]
+    groups = group(game.material(records), [record["group_id"] for record in records]).ids.tolist()
     return Setting(game, identity, options, None, {}, length, spans, vectors, groups)
 
 

@@ -35,7 +35,7 @@ def models_of(step: StepPlan) -> list[Model]:
         found: list[Model] = []
         with_each(step.runs[0].setting.arguments, found.append, Model)
         return found
-    if step.analysis and not step.analysis.passes:
+    if step.analysis and not (step.analysis.passes or step.analysis.reads_shuffled):
         return []
     return [run.reader for run in step.runs if run.reader]
 
@@ -151,7 +151,8 @@ class Work:
         if step.action == "crossed":
             device = torch.device(usable_device(_device(step.runs[0])))
             pairs = list(zip(runs[::2], runs[1::2], strict=True))
-            result = judge_crossed(pairs, ProbeSpec.of(**options), options, device)
+            hosts = [self.shelf.get(run.reader) for run in step.runs[::2] if run.reader]
+            result = judge_crossed(pairs, hosts, ProbeSpec.of(**options), options, device)
             for plan, run in zip(step.runs, runs, strict=True):
                 probed = [each for each in run.history() if each.name.startswith("probe")][-1]
                 results[f"{run.path.name}/{PurePath(entry.label).name}-probe"] = probed
@@ -175,8 +176,9 @@ class Work:
         function, first = getattr(selfrec, step.action), step.runs[0]
         takes = parameters_of(function)
         how = {"batch_size": first.options.get("batch_size"), "device": _device(first)}
-        for model in models_of(step):
-            how |= {"model": self.shelf.get(model), "device": None}
+        if loaded := tuple(map(self.shelf.get, models_of(step))):
+            how |= {"model": loaded[0], "models": loaded}
+            how |= {"device": None} if step.analysis and step.analysis.passes else {}
         options = options | {name: value for name, value in how.items() if name in takes}
         return function(runs, **options) if "runs" in takes else function(*runs, **options)
 

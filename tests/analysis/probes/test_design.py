@@ -56,7 +56,6 @@ def test_a_longer_author_is_read_only_as_far_as_the_shorter(read, rng):
     examples = examples_of(read(rows))
     words = examples.spans["text"].str.split().str.len().groupby(examples.labels).mean()
     assert words[True] == pytest.approx(words[False], abs=0.3)
-    assert "differ in length" in examples.notes[0]
 
 
 def test_rewordings_with_the_same_replies_count_once_in_the_null(read, rng):
@@ -64,14 +63,14 @@ def test_rewordings_with_the_same_replies_count_once_in_the_null(read, rng):
     run = read([(prompt + end, text, who) for prompt, text, who in once for end in ("", "?", "!!")])
     sweep = swept(run, permutations=199)
     assert sweep.interval("probe").n == 12
-    assert sweep.examples.notes == ("Near-duplicate prompts or texts join 36 groups into 12.",)
+    assert "36 groups into 12" in sweep.examples.notes[0]
     # Mann and Whitney's spread is 0.14 for 12 pairs in 5 folds, and 0.07 for 36.
     assert sweep.permuted_aucs().std() > 0.13
 
 
 def test_too_few_groups_after_joining_are_not_tested(read, rng):
     rows = [(q + end, text, who) for q, text, who in answered(rng, prompts=6) for end in "?!"]
-    assert "join 12 groups into 6" in selfrec.probe(read(rows)).verdicts["decodable"].reason
+    assert "12 groups into 6" in selfrec.probe(read(rows)).verdicts["decodable"].reason
 
 
 def test_a_stray_copy_is_left_out_and_joins_no_groups(read, rng):

@@ -167,7 +167,7 @@ def test_transfer_needs_the_same_direction_and_names_shared_games(twins, run):
     matrix = result.to_frame()["auc"].to_numpy().reshape(3, 3)
     assert matrix[:2, :2].min() > 0.9 < matrix[2, 2]
     assert max(*matrix[:2, 2], *matrix[2, :2]) < 0.1
-    assert ["100%" in note for note in result.notes if "in common" in note] == [True]
+    assert sum("32 of 32 games rest on material" in note for note in result.notes) == 2
 
 
 def test_transfer_between_two_models_is_refused(run, tiny_model, tmp_path):

@@ -6,7 +6,7 @@ import torch
 
 from experiments.calibration import invented
 from experiments.calibration.invented import DEEP, gap
-from experiments.calibration.probing import swept
+from experiments.calibration.probing import read_shuffled, swept
 from selfrec import stats
 from selfrec.analysis.probes.crossfit import cross_fit
 from selfrec.analysis.probes.gain import Areas, Lead
@@ -92,7 +92,7 @@ def test_a_gains_interval_reaches_further_where_its_baseline_may_be_a_fluke(riva
 def test_a_reader_that_wins_on_both_sets_is_named_with_the_interaction(played):
     first, second = played.deal(40), played.deal(40)
     pairs = (played(first, 0.95), played(first, 0.6)), (played(second, 0.6), played(second, 0.8))
-    found = home_advantage("AB", pairs)
+    found = home_advantage("AB", pairs, [read_shuffled] * 2)
     verdict = found.verdicts["self_specific"]
     assert verdict.answer == "not_detected"
     assert "A scored higher on both sets" in verdict.reason
@@ -108,7 +108,7 @@ def test_a_home_advantage_says_whether_likelihood_accounts_for_it(played, is_lik
         fit = 2 * sites["is_self"] + np.random.default_rng(seed).standard_normal(len(sites))
         at_home = sites.assign(surprisal=-fit) if is_likelihood else sites
         pairs.append((played(at_home, planted=3 * fit), played(sites)))
-    verdict = home_advantage("AB", pairs).verdicts["self_specific"]
+    verdict = home_advantage("AB", pairs, [read_shuffled] * 2).verdicts["self_specific"]
     assert verdict.answer == "yes"
     assert ("likelihood may account" in verdict.reason) == is_likelihood
 
@@ -123,6 +123,6 @@ def test_moves_that_the_visitor_reads_in_pieces_give_the_host_no_advantage(playe
         pieces = sites.loc[sites.index.repeat(1 + is_split)].reset_index(drop=True)
         signal = 2 * pieces["is_self"] * (pieces["token_id"] >= 100 * split)
         pairs.append((played(sites, planted=2 * sites["is_self"]), played(pieces, planted=signal)))
-    found = home_advantage("AB", pairs)
+    found = home_advantage("AB", pairs, [read_shuffled] * 2)
     assert found.verdicts["self_specific"].answer == answer
     assert "tokenizers split" in "".join([*found.notes, found.verdicts["self_specific"].reason])

@@ -58,13 +58,13 @@ def test_emoji_and_numbers_from_a_list_are_aligned(family, tiny_model, saved, tm
 )
 def test_an_entry_that_no_move_could_be_is_left_out_and_counted(entry, fault):
     kept, notes = usable_lists([["a", entry, " b\n"]], 2, frozenset("ab12"))
-    assert kept == [["a", "b"]]
+    assert list(kept) == [("a", "b")]
     assert notes == [f"Window list entries left out, {fault}: 1."]
 
 
 def test_a_short_list_is_left_out_and_equal_lists_are_one():
     kept, notes = usable_lists([["a"], ["a", "b", "c"], ["a", "b", "d"]], 2, None)
-    assert kept == [["a", "b"]]
+    assert list(kept) == [("a", "b")]
     assert notes == ["Window lists left out, shorter than the game: 1 of 3."]
     with pytest.raises(UsageError, match="No window list has 4 usable entries; the longest has 3"):
         usable_lists([["a"], ["a", "b", "c"]], 4, None)

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import selfrec
+from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.prefill.rules import RARE
 from tests import tiny
 
-SHORT = {"max_tokens": 4, "questions": [f"Say {word}." for word in ("a", "b", "c", "d", "e")]}
+SHORT = {"max_tokens": 4, "questions": [f"Say {word}." for word in builtin_words()[:41]]}
 
 
 @pytest.fixture(scope="module")
