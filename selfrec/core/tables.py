@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,15 @@ class Table:
     """Of a CSV file, whose cells are all text."""
 
     def has(self, *names: str) -> bool:
-        return any(row.column(*names) for row in filter(None, [self.header, *self.rows]))
+        outer = {name.partition(".")[0] for name in names}
+        may_be_within = outer != set(names) and any(row.column(*outer) for row in self._shapes)
+        return any(row.column(*names) for row in [*self._shapes, *self.rows * may_be_within])
+
+    @cached_property
+    def _shapes(self) -> list[Row]:
+        """The first row with each set of columns."""
+        rows = [*filter(None, [self.header]), *self.rows]
+        return list({tuple(row.cells): row for row in reversed(rows)}.values())
 
     def no_column(self, name: str, advice: str) -> NoColumn:
         rows = filter(None, [self.header, *self.rows[:100]])
@@ -224,16 +232,13 @@ def _reach(value: Any, name: str, row: Row) -> list[Any]:
         return []
     spelt = _spellings(tuple(value))
     for end in (len(name), *(i for i, letter in enumerate(name) if letter == ".")):
-        columns = spelt.get(_folded_name(name[:end]), [])
+        columns = spelt.get(folded(name[:end]), [])
         if len(columns) > 1:
             raise UsageError(f"{row.where} has two columns called {name[:end]!r}.")
         if columns:
             cell = value[columns[0]]
             return [cell] if end == len(name) else _reach(cell, name[end + 1 :], row)
     return []
-
-
-_folded_name = lru_cache(maxsize=1024)(folded)
 
 
 @lru_cache(maxsize=64)

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ def visible(value: object) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
+@lru_cache(maxsize=1024)  # Every row of a table asks for the names of its columns.
 def folded(text: str) -> str:
     """Equal for texts that differ only in letter case, spacing or how an accent is encoded."""
     shown = text.replace("\u200b", "").replace("\ufeff", "")

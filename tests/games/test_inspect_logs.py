@@ -5,6 +5,7 @@ import shutil
 import pytest
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log, write_eval_log
 from inspect_ai.model import (
     ChatMessageAssistant,
     ChatMessageUser,
@@ -101,6 +102,17 @@ def test_a_reply_goes_to_the_model_that_wrote_it(write_log):
         ("smaller", "By a-mini", "a-mini"),
     ]
     assert table.notes[0].endswith("as a model wrote it: 3.")
+
+
+def test_a_log_without_events_is_judged_by_its_outputs(write_log):
+    refused = ModelOutput.from_content("a", "Too long.", stop_reason="model_length")
+    (file,) = write_log(mock("a", "So.", refused), "AB").glob("*.eval")
+    log = read_eval_log(file)
+    for sample in log.samples:
+        sample.events = []
+        sample.messages[-1] = ChatMessageAssistant(content=sample.messages[-1].text)
+    write_eval_log(log, file)
+    assert triples(read_table(file, Columns()).rows) == [("A", "So.", "mockllm/a")]
 
 
 def test_a_sample_is_read_as_it_was_sent(write_log):

@@ -114,8 +114,10 @@ def test_a_long_chat_is_shown_turn_by_turn_or_not_at_all(model, tmp_path):
         ({"input": chat("Why?", "x"), "author": "a"}, {}, "no column 'text'"),
         ({"id": "E1", "text": "x", "author": "a"}, {"prompt_column": "id"}, "ids, not prompts"),
         ({"text": "x", "author": "a"}, {"with_prompt": False}, "give `group_column`"),
+        ({"prompt": "Why?", "text": ["Why?", "x"], "author": "a"}, {}, "neither text nor"),
+        ({"prompt": "What?", "image": "a.png", "text": "x", "author": "a"}, {}, "an image"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_an_ambiguous_file_is_refused_with_its_cause(row, options, cause, tmp_path):
     with pytest.raises(selfrec.UsageError, match=cause):
@@ -170,7 +172,12 @@ TOLD = ("system", "user", "assistant")
             {},
             [("system", "S"), ("user", "Q")],
         ),
-        ({"system": None, "prompt": "Q"}, {}, [("user", "Q")]),
+        ({"system": None, "tools": "[]", "prompt": "Q"}, {}, [("user", "Q")]),
+        (
+            {"metadata": {"system": "S"}, "tools": [{"name": "T"}], "prompt": "Q"},
+            {},
+            [("system", "S"), ("system", '[{"name": "T"}]'), ("user", "Q")],
+        ),
         (
             {"instruction": "Q", "input": "I"},
             {"prompt_column": "instruction"},
@@ -186,7 +193,7 @@ TOLD = ("system", "user", "assistant")
             [("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q")],
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_columns_beside_the_prompt_are_part_of_it(row, options, shown, tmp_path):
     rows = [row | {"author": a} | ({} if "messages" in row else {"text": "x"}) for a in "ab"]
@@ -238,6 +245,7 @@ def test_only_an_unread_text_that_follows_the_author_is_named(tmp_path):
             "text": "x",
             "author": author,
             "topic": f"topic {n % 3}",
+            "persona": "pirate" if author == "a" and n % 2 else None,
             "uid": f"row{author}{n}",
             "score": 0.5 if author == "a" else 0.7,
             "batch": ("first", "second")[(n + (author == "a")) % 2],
@@ -248,7 +256,7 @@ def test_only_an_unread_text_that_follows_the_author_is_named(tmp_path):
     ]
     game, _, _ = read_texts(save(rows, tmp_path / "texts.jsonl"), "a")
     (note,) = game.notes
-    assert "the author: 'meta.brief'." in note
+    assert "the author: 'persona' and 'meta.brief'." in note
     wide = [{"prompt": p, "a": a, "b": b, "b_told": "Be rude."} for p, a, b in PAIRS]
     assert "'b_told'" in read_texts(save(wide, tmp_path / "wide.csv"), "a", **WIDE)[0].notes[0]
 

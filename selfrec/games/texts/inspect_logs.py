@@ -27,8 +27,9 @@ class _Call(NamedTuple):
 
 def is_inspect(path: Path) -> bool:
     if path.suffix.lower() == ".json" and path.is_file():
-        _, first = next(json_values(read_text(path), path), (0, None))
-        return isinstance(first, dict) and {"eval", "plan", "version"} <= set(first)
+        if not (text := read_text(path)).lstrip().startswith("{"):
+            return False
+        return {"eval", "plan", "version"} <= set(next(json_values(text, path))[1])
     return path.suffix.lower() == ".eval"
 
 
@@ -96,8 +97,9 @@ def _last_call(sample: Any, model: str) -> _Call:
     last = sample.messages[-1]
     calls = [event for event in sample.events if event.event == "model" and event.output.choices]
     gave = [call for call in calls if any(c.message.text == last.text for c in call.output.choices)]
-    # A log that was stripped of its events, or converted, has only the message's own word.
-    if last.source in ("input", "operator") or not (gave if calls else last.source or last.model):
+    # With no call to go by, a message speaks for itself. A converted log has no events at all.
+    is_generated = gave if calls else last.source or last.model or not sample.events
+    if last.source in ("input", "operator") or not is_generated:
         raise LeftOut("their last reply is not as a model wrote it")
     before, output = sample.messages[:-1], sample.output
     if gave:

@@ -17,11 +17,14 @@ from selfrec.core.tables import Row, Table, as_text, flattened, is_missing, open
 from selfrec.core.text import folded
 from selfrec.games.texts.chats import NOT_TEXT, LeftOut, Turn, turns_in
 
-_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "system_instructions")
+_CHATS = ("messages", "conversations")
+_TOLD = ("system", "system_prompt", "system_message", "system_instruction", "system_instructions")
+_SYSTEM = ("tools", *_TOLD, *(f"metadata.{name}" for name in _TOLD))
 _BEFORE, _AFTER = ("instruction", "instructions"), ("input", "context", "contexts")
 _PROMPT_PARTS = (*_BEFORE, *_AFTER, "history", *_SYSTEM, "prefill")
 """What Alpaca, Dolly, OpenOrca, ShareGPT and LLaMA-Factory keep beside the prompt."""
 _MEDIA = ("image", "images", "audio", "video")
+_MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)$", re.IGNORECASE)
 _PROMPT_IDS = ("prompt_id", "question_id", "instruction_id")
 _IS_ID = re.compile(r"(^|[\W_])(id|idx|index)$")
 
@@ -52,7 +55,7 @@ class Columns(Spec):
         if self.author_columns:
             return [[author] for author in self.author_columns]
         is_named = self.text_column != "text"
-        return [[self.text_column] if is_named else ["text", "messages", "conversations"]]
+        return [[self.text_column] if is_named else ["text", *_CHATS]]
 
 
 @dataclass
@@ -96,7 +99,7 @@ class _Layout:
         self, table: Table, columns: Columns, with_prompt: bool | None, author: str | None
     ) -> None:
         self.table, self.columns, self.unnamed_author = table, columns, author
-        self.group = columns.group_column
+        self.group, self.media = columns.group_column, list(filter(table.has, _MEDIA))
         self.author = columns.author_column if table.has(columns.author_column) else None
         self.prompt = columns.prompt_column if table.has(columns.prompt_column) else None
         if self.prompt is None and with_prompt is False and not self._holds_chats():
@@ -137,7 +140,8 @@ class _Layout:
         names = [name for each in self.columns.texts for name in each]
         is_found = self.table.has(*names)
         for row in self.table.rows:
-            for cell in (row[name] for name in names) if is_found else row.cells.values():
+            chosen = (row[row.column(*each)] for each in self.columns.texts)
+            for cell in chosen if is_found else row.cells.values():
                 try:
                     if any(turn.role != "assistant" for turn in turns_in(cell) or ()):
                         return True
@@ -164,6 +168,8 @@ class _Layout:
         for row, prompt, column, author in places:
             cell = next(texts[author])
             is_several = isinstance(cell, list) and not any(map(_is_nested, cell))
+            # UltraChat and others write a chat as a list of texts, with no roles.
+            is_several = is_several and column not in _CHATS and cell[:1] != [prompt]
             for text in (cell or [None]) if is_several else [cell]:
                 entry = self._entry(row, author, prompt, text, column)
                 if is_several and self.table.header:
@@ -183,7 +189,8 @@ class _Layout:
         group = _label(row, self.group) if self.group else None
         entry = Entry(row, author, group=group, read={folded(name) for name in read if name})
         try:
-            if any(_is_nested(row[name]) for name in _MEDIA):
+            media = (row[name] for name in self.media if folded(name) not in entry.read)
+            if any(_is_nested(cell) or _MEDIA_FILE.search(as_text(cell)) for cell in media):
                 raise LeftOut(NOT_TEXT)
             entry.turns = _chat(prompt, text, self.prompt or "", column)
         except LeftOut as cause:
@@ -257,6 +264,9 @@ def _part(part: str, cell: Any) -> list[Turn]:
     if part == "history" and isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
+    if part == "tools":
+        cell = json.dumps(cell, default=str) if _is_nested(cell) else cell
+        cell = cell if re.match(r"\s*(\[\s*)?\{", as_text(cell)) else None
     with suppress(LeftOut):
         if turns := turns_in(cell):
             return turns

@@ -3,14 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from math import log, sqrt
 from typing import Any
+
+import numpy as np
+from scipy.special import rel_entr
 
 from selfrec.core.game import Record
 from selfrec.core.tables import as_text, is_missing
 from selfrec.core.text import folded, listed
 
-_FALSE_ALARMS = 0.01
+_FALSE_ALARMS = 0.05
 _CHARS_COMPARED = 2000
 
 
@@ -18,7 +20,9 @@ def unread_notes(rows: Sequence[Record], unread: Sequence[Mapping[str, Any]]) ->
     """`unread` has each row's other cells."""
     authors, found = {row["author"] for row in rows}, []
     for column in dict.fromkeys(name for cells in unread for name in cells):
-        texts = [_text(cells.get(column)) for cells in unread]
+        written = [as_text(cells.get(column) or "")[:_CHARS_COMPARED] for cells in unread]
+        text_of = {each: _text(each) for each in set(written)}
+        texts = [text_of[each] for each in written]
         is_ones_own = any(_words(author) < _words(column) for author in authors if _words(author))
         if any(texts) and (is_ones_own or _follows_author(rows, texts)):
             found.append(repr(column.strip()))
@@ -29,9 +33,9 @@ def unread_notes(rows: Sequence[Record], unread: Sequence[Mapping[str, Any]]) ->
     ] * bool(found)
 
 
-def _text(cell: Any) -> str:
+def _text(cell: str) -> str:
     """Empty for a number, a date or a flag."""
-    text = "" if is_missing(cell) else folded(as_text(cell)[:_CHARS_COMPARED])
+    text = "" if is_missing(cell) else folded(cell)
     is_text = re.search(r"[^\W\d_]{2}|(?<!\w)[^\W\d_](?!\w)", text)
     return text if is_text and text not in ("true", "false") else ""
 
@@ -46,16 +50,20 @@ def _follows_author(rows: Sequence[Record], texts: Sequence[str]) -> bool:
     if len(pairs) == len({prompt for prompt, _ in pairs}):
         return False  # It goes with the prompt, and authors are compared on equal prompts.
     counts, everyone = defaultdict[str, Counter[str]](Counter), Counter[str]()
-    for row, text in zip(rows, texts, strict=True):
-        counts[row["author"]].update(words := _words(text) | {text})
+    authors = [row["author"] for row in rows]
+    for (author, text), n in Counter(zip(authors, texts, strict=True)).items():
+        counts[author].update(words := dict.fromkeys(_words(text) | {text}, n))
         everyone.update(words)
-    tests = len(everyone) * len(counts)
-    for author, own in Counter(row["author"] for row in rows).items():
-        if min(own, rest := len(rows) - own) < 2:
+    total = np.array(list(everyone.values()))
+    enough = np.log(2 * len(everyone) * len(counts) / _FALSE_ALARMS)  # By Chernoff's bound.
+    for author, own in Counter(authors).items():
+        sizes = np.array([[own], [len(rows) - own]])
+        if sizes.min() < 2:
             continue
-        # Hoeffding's bound. In a small table, only a word that splits the rows cleanly counts.
-        margin = min(1, sqrt(log(2 * tests / _FALSE_ALARMS) * (1 / own + 1 / rest) / 2))
-        has = counts[author]
-        if any(abs(has[w] / own - (n - has[w]) / rest) >= margin for w, n in everyone.items()):
+        has = np.array([counts[author][word] for word in everyone])
+        seen, expected = np.stack([has, total - has]), sizes * total / len(rows)
+        surprise = rel_entr(seen, expected) + rel_entr(sizes - seen, sizes - expected)
+        # In a small table nothing is surprising, so a word that splits the rows cleanly counts.
+        if surprise.sum(axis=0).max() >= enough or np.ptp(seen / sizes, axis=0).max() == 1:
             return True
     return False
