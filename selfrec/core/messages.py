@@ -148,11 +148,13 @@ class Transcript:
     name: str
     seat: str
     prompt: Prompt
-    options: Parts = ()
+    options: tuple[str, ...] = ()
     end: Label | None = None
     parent: str | None = None
     written: Written | None = None
     """A reader with the writer's tokenizer reads these tokens in place of `prompt`."""
+    players_options: bool = False
+    """The options are a player's text, so like a span they cannot act as a control token."""
 
 
 @dataclass(frozen=True)

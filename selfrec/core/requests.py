@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from selfrec.core.messages import Label, Parts, Prompt, Reasoning
+from selfrec.core.messages import Label, Prompt, Reasoning
 from selfrec.core.thinking import with_thinking
 
 NOT_LOCAL = ("openai:", "scripted:")
@@ -31,7 +31,7 @@ class Generate:
 class Choose:
     """Pick one of the texts that may continue the prompt."""
 
-    options: Parts
+    options: tuple[str, ...]
     temperature: float = 0.0
 
 

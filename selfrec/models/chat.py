@@ -138,7 +138,7 @@ class Chat:
         is_known = self.format.thinking.marks == THINK and not self._template.switch
         return self.opens_as_format_1 and is_known
 
-    def encode(self, prompt: Prompt, options: Sequence[Part] = ()) -> Encoding:
+    def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
         """Tokenise the whole conversation at once, since pieces tokenise differently alone.
 
         With options, the ids stop where the options part ways, and `tails` holds the rest.
@@ -164,7 +164,7 @@ class Chat:
         return max((match.start() for match in found if match.end() <= end), default=0)
 
     def encode_marked(
-        self, marked: Marked, prompt: Prompt = _NO_PROMPT, options: Sequence[Part] = ()
+        self, marked: Marked, prompt: Prompt = _NO_PROMPT, options: Sequence[str] = ()
     ) -> Encoding:
         """`options` continue the `prompt` that the text ends."""
         pieces = _MARKS.split(marked.text)
@@ -206,7 +206,8 @@ class Chat:
         return Reply(answer, reasoning="" if thinking is None else thinking or "\n")
 
     def encode_transcript(self, transcript: Transcript) -> Encoding:
-        return self.encode(transcript.prompt, transcript.options).ending_in(transcript.end)
+        options = [self.defuse(o) if transcript.players_options else o for o in transcript.options]
+        return self.encode(transcript.prompt, options).ending_in(transcript.end)
 
     def encode_text(self, text: str) -> list[int]:
         return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
@@ -244,9 +245,8 @@ class Chat:
             return _MARKS.sub("\ufffd", text_of(part))
         return self.defuse(part.text)
 
-    def _option(self, option: Part, prompt: Prompt) -> str:
+    def _option(self, text: str, prompt: Prompt) -> str:
         """A space before a control token would be a token of its own, and be read in its place."""
-        text = self._shown(option)
         return text if self._controls.match(text) else self.spaced(text, prompt)
 
     def _marked(self, parts: Parts) -> str:

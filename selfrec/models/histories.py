@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from selfrec.core.errors import UsageError
-from selfrec.core.messages import Label, Message, Part, Prompt, Span, assistant, user
+from selfrec.core.messages import Label, Message, Prompt, Span, assistant, user
 from selfrec.models.chat import Chat, Encoding, Marked
 from selfrec.models.template import QUESTION
 from selfrec.models.tree import Bookmark
@@ -32,7 +32,7 @@ class Histories:
         self._kept: OrderedDict[tuple[int, bool], _History] = OrderedDict()
         self._tried: set[tuple[int, bool]] = set()
 
-    def encode(self, prompt: Prompt, options: Sequence[Part] = ()) -> Encoding:
+    def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
         """The first history of each length is rendered whole too, as a template may count turns."""
         thinking = prompt.thinking or bool(prompt.thought)
         # A template may move a system message as the conversation grows.
@@ -70,7 +70,7 @@ class Histories:
         return closing
 
     def _encode(
-        self, prompt: Prompt, options: Sequence[Part], thinking: bool, closing: str
+        self, prompt: Prompt, options: Sequence[str], thinking: bool, closing: str
     ) -> Encoding:
         history = self._history(prompt.messages, thinking, closing)
         rest = history.rest + self.chat.mark_reply(prompt)

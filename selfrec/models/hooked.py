@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from selfrec.core.messages import Part, Prompt, text_of
+from selfrec.core.messages import Prompt
 from selfrec.core.recipes import BackendUse, ModelRecord
 from selfrec.core.requests import Choose, Generate, Player, Reply, Request, Score
 from selfrec.models.backends.choice import choose_backend
@@ -60,7 +60,7 @@ class HookedPlayer(Player):
         self.engine.forget()
         self._histories.forget()
 
-    def encode(self, prompt: Prompt, options: Sequence[Part] = ()) -> Encoding:
+    def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
         """On the plain back end a conversation is rendered whole, so the audit checks this too."""
         is_fast = self.engine.backend.shares(1)
         return (self._histories if is_fast else self.model.chat).encode(prompt, options)
@@ -116,7 +116,7 @@ class HookedPlayer(Player):
             totals.append((yield from tail_log_prob(reading, first, tail)))
         scores = torch.tensor(totals, dtype=torch.float64)
         return Reply(
-            text=text_of(ask.options[draw_on_host(scores, ask.temperature, rng)]),
+            text=ask.options[draw_on_host(scores, ask.temperature, rng)],
             logprobs=tuple(totals),
             mass=float(scores.exp().sum()),
         )

@@ -14,7 +14,7 @@ from selfrec import stats
 from selfrec.analysis.causal.edits import Edit, Steer
 from selfrec.analysis.causal.pairs import Pair, Side, balanced
 from selfrec.analysis.causal.tracer import Tracer, Variant
-from selfrec.core.messages import Contrast, Prompt, Span, Transcript, text_of, user
+from selfrec.core.messages import Contrast, Prompt, Span, Transcript, user
 from selfrec.core.progress import progress
 from selfrec.core.prompts import fill
 from selfrec.models.interventions import Intervention
@@ -78,11 +78,11 @@ def unrelated_on_both(contrast: Contrast) -> Contrast:
 
 
 def _asking(transcript: Transcript, step: int) -> Transcript:
-    names = [text_of(option).strip() for option in transcript.options]
+    names = [option.strip() for option in transcript.options]
     first, second = map(Span, names[::step])
     question = user(*fill(UNRELATED, first=first, second=second))
     prompt = Prompt((*transcript.prompt.messages, question), (UNRELATED_REPLY,))
-    return replace(transcript, prompt=prompt, options=tuple(Span(f" {name}") for name in names))
+    return replace(transcript, prompt=prompt, options=tuple(f" {name}" for name in names))
 
 
 def steering(interventions: Mapping[Any, Intervention]) -> dict[Hashable, Trial]:

@@ -11,7 +11,7 @@ from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
-from selfrec.core.messages import Contrast, Label, Span, Transcript
+from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
 from selfrec.core.selection import Selection, Target
@@ -125,7 +125,7 @@ class Categories(CategoriesSettings):
             answer, other = now.entries[player - 1].answer, _unlike(sheet, player, now)
             if answer and other:
                 original, swapped = (
-                    replace(shown.transcript(player, now), options=(Span(answer),))
+                    replace(shown.transcript(player, now), options=(answer,), players_options=True)
                     for shown in (sheet, sheet.swapped(player, other))
                 )
                 return Contrast(record["game_id"], record["group_id"], original, swapped, 0)

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from selfrec.core.messages import text_of
 from selfrec.core.requests import Choose, Player, Reply, Request, Score
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.settings import MAX_LAG
@@ -36,7 +35,7 @@ class Signaller(Player):
             for text, label in request.prompt.labelled():
                 shown[int(label.source or 0)] += text == self.signal.get(label.turn)
             guess = 1 if shown[1] > shown[2] else 2
-            return Reply(text_of(ask.options[guess - 1]) if isinstance(ask, Choose) else str(guess))
+            return Reply(ask.options[guess - 1] if isinstance(ask, Choose) else str(guess))
         policy = ask.policy if isinstance(ask, Score) else ask
         allowed = getattr(policy, "allowed", None)
         choices = [word for word in self.words if allowed is None or word in allowed]
