@@ -1,53 +1,100 @@
-"""On a real model, do labels that depend on the word alone ever earn `beyond_surface`?
+"""Labels that depend on one word alone, which a real model sees far better in context than out.
 
-python -m experiments.calibration.real_words
-
-This is the hardest such case that we know. A word's label follows a direction of the activation
-that it has in one fixed game, which a probe in context sees better than the baseline does.
+Each text is three filler words and a word of its own. A word's trait is a direction of the
+activation that it has in one fixed text. On other words, we first find the directions that the
+texts' own activations predict best and the words out of context predict worst.
 """
 
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-import torch
-import typer
+from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_val_predict
+from sklearn.preprocessing import scale
 
 import selfrec
-from selfrec.core.places import Place
-from selfrec.models.engine import Engine, Reading
+from experiments.calibration.outcome import Outcome
+from experiments.calibration.probing import PERMUTATIONS, read_shuffled, real_model
+from selfrec.analysis.probes.examples import Examples, find_target, gather_examples
+from selfrec.analysis.probes.gain import gain
+from selfrec.analysis.probes.shuffled import controlled
+from selfrec.analysis.probes.splits import assign_folds
+from selfrec.analysis.probes.sweep import BOTH, SURFACE, sweep_layers
+from selfrec.analysis.probes.verdicts import beyond_surface
+from selfrec.core.findings import ALPHA
+from selfrec.core.places import residual_stream
 
-KEPT, PROBED, LABELLING = ["embed", 4, 12, 20], [4, 12], 12
+PROBED, LABELLING = [4, 12], 12
+SEARCHED, POOL, DRAWN = 600, 800, 600
+"""Words: to find the traits on, to draw data sets from, and in one data set."""
+TRAITS = 3
+PROMPT = "Translate these words into French."
+FILLERS = "river", "stone", "apple", "window", "bread", "light", "music", "table"
 
 
-def main(
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    label_sets: int = 20,
-    out: Path = Path("activations/real-words"),
-) -> None:
-    reader = selfrec.load_model(model)
-    run = selfrec.play(
-        "mirror", model=reader, window="twin", turns=6, games=96, layers=KEPT, out=out
+@dataclass(frozen=True)
+class Pool:
+    examples: Examples
+    traits: np.ndarray
+    """`[text, trait]`."""
+
+
+@cache
+def pool(scratch: Path) -> Pool:
+    rng, chat = np.random.default_rng(0), real_model().chat
+    tokens = (chat.decode([i]) for i in range(1000, 20_000))
+    words = rng.permutation([t.strip() for t in tokens if re.fullmatch(" [a-z]{4,9}", t)])
+    words = words[: SEARCHED + POOL].tolist()
+    varied = [" ".join([*rng.choice(FILLERS, 3), word]) for word in words]
+    fixed = _read([" ".join([*FILLERS[:3], word]) for word in words], scratch / "fixed")
+    traits = scale(PCA(40, random_state=0).fit_transform(scale(fixed.activations(LABELLING))))
+
+    searched = _read(varied[:SEARCHED], scratch / "searched")
+    alone = np.hstack([searched.isolated(layer)[0] for layer in PROBED])
+    known, missed = traits[:SEARCHED], []
+    for view in (alone, searched.activations(LABELLING)):
+        errors = known - cross_val_predict(Ridge(view.shape[1] / 3), scale(view), known, cv=3)
+        missed.append(np.cov(errors.T))
+    sharpest = np.linalg.eigh(missed[0] - missed[1]).eigenvectors[:, -TRAITS:]
+    return Pool(_read(varied[SEARCHED:], scratch / "pool"), traits[SEARCHED:] @ sharpest)
+
+
+def _read(texts: Sequence[str], out: Path) -> Examples:
+    """The authors stand in for labels that are dealt later."""
+    rows = (
+        {"prompt": PROMPT, "text": text, "author": "ab"[i % 2], "id": i}
+        for i, text in enumerate(texts)
     )
-    tokens = run.sites[run.sites["source"].notna()]
-    ids, slot = np.unique(tokens["token_id"]), tokens.iloc[2]
-    lead = run.token_ids(slot["transcript_id"])[: slot["position"]]
-    paths = Engine(reader, [Place("residual", LABELLING)]).read(
-        [Reading([*lead, i], [len(lead)]) for i in ids.tolist()]
-    )
-    words = torch.stack([path[-1].kept for path in paths]).numpy()
-    words = (words - words.mean(0)) / words.std(0)
-
-    rows, rng = [], np.random.default_rng(7)
-    for _ in range(label_sets):
-        trait = words @ rng.standard_normal(words.shape[1])
-        positive = {"token_id": ids[trait > np.median(trait)].tolist()}
-        target = selfrec.Target("words", {"role": ["mirror", "window"]}, positive)
-        result = selfrec.probe(run, target=target, layers=PROBED, permutations=39, save=False)
-        rows += [{"verdict": name, **vars(verdict)} for name, verdict in result.verdicts.items()]
-    table = pd.DataFrame(rows).assign(yes=lambda found: found["answer"] == "yes")
-    print(table.groupby("verdict").agg({"yes": ["sum", "size"], "estimate": ["mean", "max"]}))
+    (file := out.with_suffix(".jsonl")).write_text("\n".join(map(json.dumps, rows)))
+    options = {"self_author": "a", "group_column": "id", "layers": PROBED, "batch_size": 256}
+    run = selfrec.read("texts", file, model=real_model(), out=out, **options)
+    return gather_examples(run, find_target(run, None))
 
 
-if __name__ == "__main__":
-    typer.run(main)
+@cache
+def _shuffled(scratch: Path) -> dict:
+    return read_shuffled(pool(scratch).examples, residual_stream(PROBED))
+
+
+def data_set(seed: int, scratch: Path) -> Examples:
+    rng, examples = np.random.default_rng([22, seed]), pool(scratch).examples
+    trait = pool(scratch).traits @ rng.standard_normal(TRAITS)
+    labels, usable = trait > np.median(trait), rng.permutation(POOL) < DRAWN
+    folds = assign_folds(examples.spans, labels, usable, examples.target, seed)
+    return replace(examples, labels=labels, usable=usable, folds=folds)
+
+
+def real_words(seed: int, scratch: Path) -> Iterator[Outcome]:
+    data = "a trait of words, far sharper in context"
+    sweep = sweep_layers(data_set(seed, scratch), PROBED, permutations=PERMUTATIONS)
+    found, p = gain(sweep, BOTH, SURFACE)
+    question = "Would the gain pass without the shuffled reading?"
+    yield Outcome(data, question, "often, or the trial is too easy", p <= ALPHA, found.value)
+    sweep = controlled(sweep, lambda _, places: {x: _shuffled(scratch)[x] for x in places})
+    yield Outcome.of(data, "beyond_surface", False, beyond_surface(sweep))

@@ -11,6 +11,7 @@ from experiments.calibration import invented, simulate
 from experiments.calibration.organisms import SHORT_PROMPTS
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
 from experiments.calibration.probing import ask, judged, swept, tiny_model, twin_games
+from experiments.calibration.real_words import real_words
 from experiments.calibration.simulate import DEEP
 from selfrec.analysis.probes.sweep import SURFACE
 
@@ -56,4 +57,4 @@ def many_games(seed: int, scratch: Path) -> Iterator[Outcome]:
         yield from ask(f"words and a planted direction, {_MANY}", run, beyond_surface=True)
 
 
-TRIALS = {"twin": twin, "many-games": many_games}
+TRIALS = {"twin": twin, "many-games": many_games, "real-words": real_words}

@@ -37,8 +37,8 @@ ANALYSES = {
     "probe": Analysis(
         ProbeSpec,
         "fitted linear probes, cross-validated by group of games, and compared them with permuted "
-        "labels and with a baseline that sees the words, the prompt and, for a positive result, the "
-        "model's reading of the same words in a random order",
+        "labels and with a baseline that sees the words, the prompt and, for a positive result, "
+        "the model's reading of the same words in a random order",
         verdicts=("decodable", "beyond_surface"),
         reads_shuffled=True,
     ),
