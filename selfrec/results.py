@@ -20,6 +20,8 @@ from selfrec.core.text import heading, visible
 from selfrec.plots.arrangement import can_draw
 from selfrec.plots.interactive import draw
 
+FORMAT_VERSION = 3
+"""Of a run's folder, with the results in it."""
 # Tables with a value for every token are large, and are left out of the JSON output.
 PER_TOKEN = "token"
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -45,6 +47,8 @@ class Result(Findings):
     """The games that the run held."""
     version: str | None = field(default=None, repr=False)
     """Of selfrec. The first release did not record it."""
+    format_version: int = field(default=FORMAT_VERSION, repr=False)
+    """That of the release which computed it."""
     fitted: dict[str, Any] = field(default_factory=dict, repr=False)
     """What was fitted, such as a probe's direction, as JSON holds it. It is saved, not printed."""
     source: Source = field(default_factory=Source, repr=False, compare=False)
@@ -90,7 +94,8 @@ class Result(Findings):
         """What a figure must say of itself once it is on its own."""
         stale = "Stale: the run has changed since." * self.stale
         later = f"Exploratory: attempt {self.attempt}." * (self.attempt > 1)
-        return list(filter(None, [self.source.name, stale, later]))
+        older = "Out of date." * any(verdict.out_of_date for verdict in self.verdicts.values())
+        return list(filter(None, [self.source.name, stale, older, later]))
 
     def drawable(self) -> dict[str, Chart]:
         """The charts that have something to show, by the names that `plot` takes."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
@@ -27,6 +27,7 @@ from selfrec.reader import Subject, games_with_control_text, intervention_of, lo
 from selfrec.results import Result
 from selfrec.store.analyses import AnalysisStore
 from selfrec.store.contents import RunContents
+from selfrec.store.out_of_date import Fault, fault_of_run, fault_of_verdict, marked
 from selfrec.store.verdicts import gather_verdicts, given_once
 
 R = TypeVar("R", bound=Result)
@@ -194,6 +195,7 @@ class Run(RunContents):
         """The run's five, as the report gives them: each from the latest attempt at it."""
         saved, has_activations = self.analyses(), bool(self.layers)
         found = gather_verdicts(self.path, self.game, self.answered_games, saved, has_activations)
+        found = marked(found, lambda _: fault_of_run(self), partial(self._remedy, None))
         host = self.manifest.reader_name if self.manifest.reader_played else None
         return cautioned(given_once(found, saved, host), self.cautions())
 
@@ -203,7 +205,8 @@ class Run(RunContents):
         Args:
             name: One analysis, such as `probe`. By default, all.
         """
-        return [replace(result, source=self.source) for result in self._analyses.history(name)]
+        saved = self._analyses.history(name)
+        return [self._dated(replace(result, source=self.source)) for result in saved]
 
     def analyses(self) -> dict[str, Result]:
         """The latest saved result of each name, and one that is not stale if there is one."""
@@ -235,11 +238,26 @@ class Run(RunContents):
             try:
                 with self._analyses.locked():
                     self._analyses.add(counted := self._analyses.counted(result))
-                return counted
+                return self._dated(counted)
             except UsageError as error:
                 # A run that is read-only can still be analysed.
                 warn(f"The result was not saved. {error}")
-        return replace(counted, notes=[*counted.notes, NOT_COUNTED])
+        return self._dated(replace(counted, notes=[*counted.notes, NOT_COUNTED]))
+
+    def _dated(self, result: R) -> R:
+        """With the verdicts marked that are out of date."""
+        fault_of = partial(fault_of_verdict, self, result)
+        return replace(
+            result, verdicts=marked(result.verdicts, fault_of, partial(self._remedy, result))
+        )
+
+    def _remedy(self, result: Result | None, fault: Fault) -> str | None:
+        commands = resolve_name("selfrec.reporting.commands")  # It lies above this module.
+        is_of_run = fault.is_in_games or result is None
+        found = (
+            commands.run_command(self) if is_of_run else commands.analysis_command(result, [self])
+        )
+        return found and found.text
 
     @cached_property
     def _games_with_control_text(self) -> int:

@@ -53,13 +53,17 @@ def pool(scratch: Path) -> Pool:
     words = words[: SEARCHED + POOL].tolist()
     varied = [" ".join([*rng.choice(FILLERS, 3), word]) for word in words]
     fixed = _read([" ".join([*FILLERS[:3], word]) for word in words], scratch / "fixed")
-    traits = scale(PCA(40, random_state=0).fit_transform(scale(fixed.activations(LABELLING))))
+    traits = scale(
+        PCA(40, random_state=0).fit_transform(scale(fixed.activations(LABELLING).double()))
+    )
 
     searched = _read(varied[:SEARCHED], scratch / "searched")
     alone = np.hstack([searched.isolated(layer)[0] for layer in PROBED])
     known, missed = traits[:SEARCHED], []
     for view in (alone, searched.activations(LABELLING)):
-        errors = known - cross_val_predict(Ridge(view.shape[1] / 3), scale(view), known, cv=3)
+        errors = known - cross_val_predict(
+            Ridge(view.shape[1] / 3), scale(np.asarray(view, dtype=float)), known, cv=3
+        )
         missed.append(np.cov(errors.T))
     sharpest = np.linalg.eigh(missed[0] - missed[1]).eigenvectors[:, -TRAITS:]
     return Pool(_read(varied[SEARCHED:], scratch / "pool"), traits[SEARCHED:] @ sharpest)

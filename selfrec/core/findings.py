@@ -53,6 +53,8 @@ class Verdict:
     """What must be known of the run first, such as that its game was not really played."""
     sensitivity: float | None = None
     """With `not_detected`: the weakest planted effect that this test finds 80% of the time."""
+    out_of_date: bool = False
+    """A fault of an older release could have changed it. `command` makes it again."""
 
     @classmethod
     def untested(cls, cause: str, command: str | None = None) -> Self:

@@ -6,7 +6,7 @@ games never lie on both sides of a split, within a run or across runs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from selfrec.core.near_copies import RECOGNISABLE, families, joined, normalised
 from selfrec.core.seeds import derive_seed
 
 Part = Literal["train", "test"]
+Kind = Literal["prompt", "name", "reply"]
 _TEST_EVERY = 4
 _SHARE_TO_JOIN = 0.25
 """Of a group's replies. Fewer copies are left out instead, or a few refusals would join all."""
@@ -26,7 +27,7 @@ class Material(NamedTuple):
     """One thing that a game rests on."""
 
     text: str
-    kind: Literal["prompt", "reply", "name"] = "prompt"
+    kind: Kind = "prompt"
     """A `prompt` is anything that the players are given, and matches its near copies. So does a
     `reply`, unless it is short or a stock phrase. A `name` matches only itself."""
 
@@ -103,12 +104,12 @@ class Allowed:
 
 def _is_test(materials: Materials, ids: np.ndarray) -> np.ndarray:
     """By each group's least text. Replies come last, so that rewording them changes no part."""
-    least: dict[int, tuple[bool, str]] = {}
+    least: dict[int, tuple[int, str]] = {}
     for group_id, material in zip(ids, materials, strict=True):
         for text, kind in stored(material):
-            key = kind == "reply", text
+            key = get_args(Kind).index(kind), text
             least[group_id] = min(key, least.get(group_id, key))
-    hashes = [derive_seed("part", least.get(each, (False, ""))[1]) for each in ids]
+    hashes = [derive_seed("part", least.get(each, (0, ""))[1]) for each in ids]
     return np.array(hashes) % _TEST_EVERY == 0
 
 

@@ -157,11 +157,13 @@ def _crossed(settings: dict[str, Any], run: Run) -> Command | None:
 
 def _playing(run: Run) -> dict[str, Any]:
     identity, names = run.manifest.identity, run.manifest.player_names
+    earlier = ", ".join(run.manifest.apart_from)
     stored = f"selfrec.open_run({str(run.path)!r}).manifest.identity.interventions"
     steered = {s: Code(f"selfrec.Intervention(**{stored}[{s!r}])") for s in identity.interventions}
     return {
         "dtype": _dtype(next(iter(identity.dtypes.values()), None)),
         "part": identity.part,
+        "apart_from": Missing("EARLIER", f"each of the runs {earlier}") if earlier else None,
         "interventions": steered or None,
         "request_options": {names[s]: sent for s, sent in identity.request_options.items()} or None,
     }

@@ -174,7 +174,7 @@ def play(
     rows_at_once(batch_size)
     folder = Path(out).expanduser()
     loading = Loading(device, dtype, trust_remote_code, quantize, backend, commits_in(folder))
-    allowed = allowed_material(part, apart_from)
+    allowed = allowed_material(part, earlier := open_runs(apart_from) if apart_from else [])
     lobby = Lobby(kind, loading, batch_size, base_url, concurrency, request_options, allowed)
     model = lobby.with_choices(
         settings.get("model"),
@@ -198,7 +198,7 @@ def play(
         warn(note)
     batch_size = batch_size or _batch_size(rules, seats)
     if failures := _play_into(
-        folder, rules, seats, games, seed, part, layers, kept, shard, batch_size, calls
+        folder, rules, seats, games, seed, part, layers, kept, shard, batch_size, calls, earlier
     ):
         warn(
             f"{len(failures)} games failed and are not scored. Run the same command again to "
@@ -233,6 +233,7 @@ def _play_into(
     shard: Shard,
     batch_size: int,
     calls: list[HostedCall],
+    apart_from: Sequence[Run] = (),
 ) -> list[Failure]:
     hooked = {seat: player for seat, player in seats.items() if isinstance(player, HookedPlayer)}
     viewers = [seat for seat in game.viewers() if seat in hooked and layers != "none"]
@@ -258,6 +259,7 @@ def _play_into(
         else None,
     )
     wanted = Manifest(identity=identity, games=games, player_names=names, hosted_calls=calls)
+    wanted.apart_from = [run.path.resolve().name for run in apart_from]
     wanted.models = {seat: player.record for seat, player in hooked.items()}
     wanted.backends = [player.backend_use for player in dict.fromkeys(hooked.values())]
     shown = [

@@ -25,6 +25,7 @@ Saved = dict[str, Any]
 """A result's file, parsed."""
 
 _VERSION_1: Saved = {"attempt": 1, "version": None, "fitted": {}}
+_VERSION_2: Saved = {"format_version": 2}
 _CALL = ("settings", "game_ids", "games_checksum")
 """Two results of one name that agree in these come from identical calls."""
 _ONE_QUESTION = ("steer", "steer-custom")
@@ -48,7 +49,8 @@ class AnalysisStore:
     def history(self, name: str | None = None) -> list[Result]:
         """Oldest first. A call that one version made twice appears once, as it last came out."""
         entries = {
-            (saved["name"], _call(saved), saved["version"]): saved for saved in self._read(name)
+            (saved["name"], _call(saved), saved["version"], saved["format_version"]): saved
+            for saved in self._read(name)
         }
         return [self._result(saved) for saved in entries.values()]
 
@@ -59,8 +61,8 @@ class AnalysisStore:
         return numbers.get(call, max(numbers.values(), default=0) + 1)
 
     def planned(self, name: str) -> dict[str, Verdict]:
-        """The verdicts of the first attempt."""
-        first = min(self._tests(name), key=lambda saved: saved["attempt"], default=None)
+        """The verdicts of the first attempt, as it last came out."""
+        first = min(reversed(self._tests(name)), key=lambda saved: saved["attempt"], default=None)
         return self._result(first).verdicts if first else {}
 
     def counted(self, result: R) -> R:
@@ -91,6 +93,7 @@ class AnalysisStore:
             "name": result.name,
             "attempt": result.attempt,
             "version": result.version,
+            "format_version": result.format_version,
             "origin": self.origin,
             **self.games,
             "settings": result.settings,
@@ -127,6 +130,7 @@ class AnalysisStore:
                 # Version 1 kept one result of each name, and did not record whose it was.
                 origin = self.origin if self.format_version == 1 else None
                 saved = _VERSION_1 | {"origin": origin, "file": f"{saved['name']}.json"} | saved
+                saved = _VERSION_2 | saved
                 self._result(saved)
             except (OSError, AttributeError, KeyError, TypeError, ValueError):
                 advice = "Delete it and run that analysis again."
@@ -143,6 +147,7 @@ class AnalysisStore:
         result = result_type(saved["name"])(
             **{key: saved[key] for key in plain},
             game_ids=saved["game_ids"],
+            format_version=saved["format_version"],
             tables={name: pd.DataFrame(table) for name, table in saved["tables"].items()},
             charts=[Chart(**chart) for chart in saved["charts"]],
             verdicts={name: Verdict(**verdict) for name, verdict in saved["verdicts"].items()},

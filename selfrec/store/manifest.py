@@ -19,10 +19,10 @@ from selfrec.core.places import Component, Place, residual_stream
 from selfrec.core.recipes import BackendUse, Files, ModelRecord, Recipe
 from selfrec.core.seeds import digest
 from selfrec.core.source import Source
+from selfrec.results import FORMAT_VERSION as FORMAT_VERSION
 from selfrec.store import provenance
 from selfrec.store.chunks import Chunk, ChunkStore
 
-FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
 _LOCK_NAME = ".manifest.lock"
 _LIBRARIES = ("selfrec", "torch", "transformers", "transformer-lens", "tokenizers")
@@ -96,6 +96,8 @@ class Manifest(BaseModel):
     hosted_calls: list[HostedCall] = []
     """A seat has a further entry if what it sends changed between resumes. The first names who
     must answer."""
+    apart_from: list[str] = []
+    """The folders' names of the runs whose material it leaves out."""
     versions: dict[str, str] = Field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
 
     @property

@@ -1,7 +1,9 @@
+import numpy as np
 import pandas as pd
 import pytest
 
 import selfrec
+from selfrec.core.lengths import LENGTH_COUNTS
 from selfrec.games.mirror.lists import builtin_words
 from tests import tiny
 
@@ -87,3 +89,38 @@ def test_a_mistake_is_refused_before_any_game(settings, cause, model, table, tmp
     with pytest.raises(selfrec.UsageError, match=cause):
         selfrec.play("lineup", model=model, source=table, out=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def unequal(model, tmp_path):
+    """One source of words writes both sides, and mine are three times as long."""
+    rng = np.random.default_rng(0)
+    rows = [
+        {"prompt": row["prompt"], "text": " ".join(rng.choice(WORDS, count)) + ".", "author": by}
+        for row in ROWS
+        for by, count in (("me", 12), ("you", 4))
+    ]
+    pd.DataFrame(rows).to_csv(source := tmp_path / "unequal.csv", index=False)
+    settings = {"source": source, "self_author": "me", "ask": "pair", "layers": [1]}
+    return lambda **more: selfrec.play(
+        "lineup", model=model, out=tmp_path / "r", **settings, **more
+    )
+
+
+def test_a_question_shows_both_texts_at_one_length(unequal):
+    run = unequal()
+    texts = run.sites[run.sites["role"] != "answer"].groupby(["view", "span_id"])["text"].sum()
+    shown = texts.str.split().str.len()
+    assert set(shown["pair"]) == {3}
+    assert set(shown["with_prompt"]) == {4, 12}
+    assert LENGTH_COUNTS not in run.cautions()
+    assert selfrec.probe(run).verdicts["decodable"].answer == "not_detected"
+
+
+def test_whole_texts_say_that_length_counts(unequal):
+    run = unequal(whole_texts=True)
+    assert LENGTH_COUNTS in run.cautions()
+    assert all(LENGTH_COUNTS in each.reason for each in selfrec.probe(run).verdicts.values())
+    # As an older release stored it: cutting the sites cannot undo what the second text has seen.
+    run.game = run.game.model_copy(update={"whole_texts": False})
+    assert selfrec.probe(run, save=False).verdicts["decodable"].answer == "not_tested"

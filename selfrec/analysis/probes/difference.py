@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from selfrec import stats
-from selfrec.analysis.probes.gain import SATURATED, gain
+from selfrec.analysis.probes.gain import SATURATED, gain, tested_gain
 from selfrec.analysis.probes.spec import Effect
 from selfrec.analysis.probes.sweep import BOTH, PROBE, SURFACE, Sweep
 from selfrec.analysis.probes.verdicts import lacking_shuffled
@@ -79,7 +79,7 @@ def _effect(sweep: Sweep, effect: Effect) -> tuple[stats.Linearised, float]:
 
 
 def _interval(sweep: Sweep, effect: Effect) -> stats.Interval:
-    return sweep.interval(PROBE) if effect == "decodable" else _effect(sweep, effect)[0].interval()
+    return sweep.interval(PROBE) if effect == "decodable" else tested_gain(sweep, BOTH, SURFACE)[0]
 
 
 def _refitting_error(sweeps: Sequence[Sweep], auc: float) -> float:

@@ -114,3 +114,11 @@ def gain(
     ]
     p = max(sweep.decodable_p(), *(found.p_above(MARGIN) for found in gains))
     return min(gains, key=lambda found: found.value), p
+
+
+def tested_gain(
+    sweep: Sweep, full: str, base: str, examples: Examples | None = None
+) -> tuple[stats.Interval, float]:
+    """`gain`, with an interval that holds the margin just when its p does not rule it out."""
+    found, p = gain(sweep, full, base, examples)
+    return found.interval((-1, 1)).agreeing(MARGIN, p), p

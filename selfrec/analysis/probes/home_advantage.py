@@ -57,6 +57,10 @@ class Contest:
         return lead(self.home.examples, self.scores[0], self.scores[1], self._probes[0])
 
     @property
+    def interval(self) -> stats.Interval:
+        return self.advantage.interval((-1, 1)).agreeing(0, self.advantage.p_above())
+
+    @property
     def p(self) -> float:
         """The host must beat the visitor, the baseline and chance."""
         return max(self.advantage.p_above(), self.gains[0].p_above(MARGIN), self.home.decodable_p())
@@ -129,7 +133,7 @@ class Crossing:
                     "for either reader. Choose an --other who is harder to tell from the players."
                 )
         both, p = " and ".join(self.names), max(contest.p for contest in self.over_words)
-        weaker = asdict(_smaller(self.over_words).interval((-1, 1)))
+        weaker = asdict(_smaller(self.over_words))
         if p <= level and not all(contest.home.shuffled for contest in self.over_words):
             return lacking_shuffled(*(contest.home for contest in self.over_words))
         if p <= level:
@@ -137,7 +141,7 @@ class Crossing:
             reason = (
                 f"{both} each read their own games better than the other does, beyond the words. "
                 "With both readers' likelihood in the baseline too, the smaller advantage is "
-                f"{_smaller(self.over_likelihood).value:+.3f}"
+                f"{_smaller(self.over_likelihood).estimate:+.3f}"
             )
             reason += ", and remains." if remains else ": likelihood may account for all of it."
             return Verdict("yes", reason, _METRIC, **weaker, p=p)
@@ -171,7 +175,7 @@ class Crossing:
         for contests in (self.over_words, self.over_likelihood):
             advantages.append(
                 pd.DataFrame(
-                    {"games_of": name, **c.advantage.interval().columns("home_advantage"), "p": c.p}
+                    {"games_of": name, **c.interval.columns("home_advantage"), "p": c.p}
                     for name, c in zip(self.names, contests, strict=True)
                 )
             )
@@ -203,8 +207,8 @@ def home_advantage(
     )
 
 
-def _smaller(contests: Sequence[Contest]) -> stats.Linearised:
-    return min((contest.advantage for contest in contests), key=lambda found: found.value)
+def _smaller(contests: Sequence[Contest]) -> stats.Interval:
+    return min((contest.interval for contest in contests), key=lambda found: found.estimate)
 
 
 def _split_alike(name: str, home: Sweep, away: Sweep) -> tuple[Sweep, Sweep]:

@@ -124,7 +124,7 @@ class Sweep:
 
     def fold_fit(self, fold: int) -> tuple[Place, Linear | Classifier]:
         """The probe that was kept from one fold, at its own place. `FOLDS` keeps none from it."""
-        index = best_overall(self.probes) if fold == FOLDS else self.choice(PROBE)[fold, 0]
+        index = best_overall(self.probes) if fold == FOLDS else int(self.choice(PROBE)[fold, 0])
         examples, place, scores = self.examples, self.places[index], self.probes[index]
         if isinstance(self.kind, Estimator):
             training = examples.usable & (examples.folds != fold)
@@ -145,7 +145,7 @@ class Sweep:
         if model != PROBE:
             return self.baseline_interval(scores)
         observed, *null = self.permuted_aucs() if i is None else self.wins[i].sum(0)
-        found = _interval(self.auc(scores), np.std(null))
+        found = _interval(self.auc(scores), float(np.std(null)))
         # One place's p is corrected for the others, so only the whole procedure's can decide.
         return found.agreeing(0.5, stats.permutation_p(observed, null)) if i is None else found
 

@@ -7,7 +7,7 @@ import torch
 from selfrec import stats
 from selfrec.analysis.probes.controls import controls
 from selfrec.analysis.probes.crossfit import stack
-from selfrec.analysis.probes.gain import gain
+from selfrec.analysis.probes.gain import tested_gain
 from selfrec.analysis.probes.splits import FOLDS
 from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
 from selfrec.analysis.probes.verdicts import author_aucs, author_gains
@@ -38,10 +38,11 @@ def comparisons(sweep: Sweep) -> pd.DataFrame:
 
 
 def gains(sweep: Sweep) -> pd.DataFrame:
-    found = {base: gain(sweep, full, base) for full, base in ((BOTH, SURFACE), (ALL, LIKELY))}
+    found = {
+        base: tested_gain(sweep, full, base) for full, base in ((BOTH, SURFACE), (ALL, LIKELY))
+    }
     return pd.DataFrame(
-        {"over": base, **added.interval().columns("gain"), "p": p}
-        for base, (added, p) in found.items()
+        {"over": base, **added.columns("gain"), "p": p} for base, (added, p) in found.items()
     )
 
 

@@ -101,8 +101,8 @@ class Probe:
             found["reader"] = ModelRecord.model_validate(reader)
         if learnt := described.get("learnt"):
             found["learnt"] = Learnt(list(map(material_in, learnt["material"])), learnt["folds"])
-        folds = list(map(cls.restore, described.get("fold_probes", ())))
-        return cls(**described | found | {"fold_probes": folds})
+        found["fold_probes"] = list(map(cls.restore, described.get("fold_probes", ())))
+        return cls(**described | found)
 
     def described(self) -> dict[str, Any]:
         """As JSON holds it."""

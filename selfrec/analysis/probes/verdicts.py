@@ -7,7 +7,7 @@ import pandas as pd
 
 from selfrec import stats
 from selfrec.analysis.probes.estimators import Estimator
-from selfrec.analysis.probes.gain import MARGIN, SATURATED, gain
+from selfrec.analysis.probes.gain import MARGIN, SATURATED, gain, tested_gain
 from selfrec.analysis.probes.sensitivity import POWER, Sensitivity
 from selfrec.analysis.probes.splits import MIN_GROUPS
 from selfrec.analysis.probes.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
@@ -63,10 +63,8 @@ def author_aucs(sweep: Sweep) -> ByAuthor:
 
 
 def author_gains(sweep: Sweep) -> ByAuthor:
-    gains = {
-        name: gain(sweep, BOTH, SURFACE, part) for name, part in sweep.examples.by_author.items()
-    }
-    return ByAuthor({name: (found.interval((-1, 1)), p) for name, (found, p) in gains.items()})
+    parts = sweep.examples.by_author.items()
+    return ByAuthor({name: tested_gain(sweep, BOTH, SURFACE, part) for name, part in parts})
 
 
 def decodable(sweep: Sweep, level: float = ALPHA) -> Verdict:
@@ -84,8 +82,8 @@ def decodable(sweep: Sweep, level: float = ALPHA) -> Verdict:
 
 
 def beyond_surface(sweep: Sweep, level: float = ALPHA) -> Verdict:
-    added, p = gain(sweep, BOTH, SURFACE)
-    interval, baseline = asdict(added.interval((-1, 1))), sweep.interval(SURFACE).estimate
+    added, p = tested_gain(sweep, BOTH, SURFACE)
+    interval, baseline = asdict(added), sweep.interval(SURFACE).estimate
     if baseline >= SATURATED:
         return Verdict.untested(
             f"The words alone score {baseline:.3f}, which leaves no room for a gain of more than "

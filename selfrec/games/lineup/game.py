@@ -30,7 +30,7 @@ from selfrec.games.cautions import (
     who_answered,
     who_wrote,
 )
-from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
+from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views, as_asked
 from selfrec.games.replies import longest_text
 from selfrec.games.texts.game import material_of
 from selfrec.games.texts.table import Columns, Table, read_table
@@ -211,7 +211,7 @@ class Lineup(Game):
             said = [OPTIONS[view][odds <= 0] for game in games for odds in game["leanings"][view]]
             notes += constant_answer(speaker, [f'"{x.strip()}"' for x in said], "questions")
         notes += little_mass(speaker, (m for g in games for m in g["mass"]), "the two answers")
-        own, other = ([[game.get("cut", game["texts"])[side]] for game in games] for side in SIDES)
+        own, other = ([[as_asked(game)[side]] for game in games] for side in SIDES)
         return [*notes, *unlike_shapes(f"{writer}'s texts", own, "the others'", other), *self.notes]
 
     def measure(

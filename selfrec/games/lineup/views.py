@@ -15,6 +15,11 @@ OPTIONS = {"pair": (" 1", " 2"), "single": (" Yes", " No")}
 """Of each question. The first option claims the text that is shown first."""
 
 
+def as_asked(record: Record) -> Mapping[str, str]:
+    """The two texts, as the questions show them."""
+    return record.get("cut") or record["texts"]
+
+
 @dataclass(frozen=True)
 class Views:
     prompts: Mapping[str, str]
@@ -54,5 +59,6 @@ class Views:
         author = self.record["authors"][side]
         label = Label(side, 1, source, author, side == "own", {"view": view})
         # A probe can stop reading a reply anywhere. A question sees all that it is shown.
-        texts = self.record["texts"]
-        return Span((texts if view in READINGS else self.record.get("cut", texts))[side], label)
+        return Span(
+            (self.record["texts"] if view in READINGS else as_asked(self.record))[side], label
+        )

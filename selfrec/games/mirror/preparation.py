@@ -113,9 +113,8 @@ def prepare_play(
         setup.seats |= {WINDOW: other} if other else {}
     elif lists:
         usable, setup.notes = usable_lists(lists, settings.turns, alphabet)
-        # The whole list matches it in a run of other `turns`.
-        offered = [[Material(" ".join(each)) for each in pair] for pair in usable.items()]
-        shown = _allowed(list(usable), offered, lobby, setup)
+        material = [_of_list(" ".join(whole), " ".join(start)) for start, whole in usable.items()]
+        shown = _allowed(list(usable), material, lobby, setup)
         setup.window, setup.content["lists"] = Lists(shown), digest(shown)
     elif name == "own-games":
         pool = pool and _allowed_pool(pool, lobby, setup)
@@ -140,6 +139,11 @@ def _allowed(
     kept = lobby.allowed.among(material)
     setup.supply = [material[i] for i in kept]
     return [items[i] for i in kept]
+
+
+def _of_list(whole: str, shown: str) -> list[Material]:
+    """The whole list decides its part, whatever `turns` is. Two lists may only start alike."""
+    return [Material(whole), Material(shown, "name"), Material(shown, "reply")]
 
 
 def _allowed_pool(pool: list[Record], lobby: Lobby, setup: PlaySetup) -> list[Record]:

@@ -163,7 +163,7 @@ def _confirmation(runs: Sequence[Facts], judged: Sequence[Judged]) -> Iterable[s
     answers = [j.verdict.answer for j in judged if j.step.family == "confirmation"]
     if answers and runs:
         yield (
-            f"Positive verdicts ({len(answers)}) were tested again on new games "
+            f"Positive verdicts ({len(answers)}) were tested again on new games and material "
             f"({_either(facts['games'] for facts in runs)} in a run), with Holm's correction among "
             f"them, and {answers.count('yes')} held."
         )

@@ -14,7 +14,7 @@ from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Chart, Verdict
 from selfrec.core.seeds import digest
 from selfrec.core.source import Source
-from selfrec.results import PER_TOKEN, Result, jsonable
+from selfrec.results import FORMAT_VERSION, PER_TOKEN, Result, jsonable
 from selfrec.store.manifest import read_manifest
 from selfrec.studies.plans.layout import slug
 from selfrec.studies.plans.registration import WORKINGS, Step
@@ -22,6 +22,8 @@ from selfrec.studies.plans.written import Written
 
 
 class Outcome(BaseModel):
+    format_version: int = 2
+    """Of the results in it. Older releases did not say."""
     error: str | None = None
     traceback: str | None = None
     name: str = ""
@@ -83,6 +85,7 @@ class Outcomes:
         return bool((outcome := self.get(key)) and not outcome.error)
 
     def put(self, key: str, outcome: Outcome) -> None:
+        outcome.format_version = FORMAT_VERSION
         replace_file(self._steps / f"{key}.json", outcome.model_dump_json().encode())
 
     def forget(self, key: str) -> None:

@@ -112,7 +112,7 @@ class Publication:
 
     @cached_property
     def notes(self) -> list[str]:
-        notes = list(plan_notes(self.plan, self.registration))
+        notes = [*plan_notes(self.plan, self.registration), *self.registration.unconfirmed]
         if len(self.failures):
             step, error = self.failures.iloc[0]
             notes[:0] = [

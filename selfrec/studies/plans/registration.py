@@ -27,7 +27,7 @@ EDITED = "edited"
 _FORMAT_VERSION = 2
 _TAKEN = ("plans", "figures", "tables", EDITED)
 
-Family = Literal["planned", "exploratory", "confirmation"]
+Family = Literal["planned", "exploratory", "confirmation", "superseded"]
 
 
 class Version(BaseModel):
@@ -70,6 +70,8 @@ class Registration(BaseModel):
     """Each one's folder, by its revision."""
     runs: dict[str, RunEntry] = {}
     steps: dict[str, Step] = {}
+    unconfirmed: list[str] = []
+    """Why a `yes` could not be tested again."""
     _names: set[str] = PrivateAttr(default_factory=set)
 
     def model_post_init(self, _: Any) -> None:
@@ -138,7 +140,8 @@ class Registration(BaseModel):
     def add_confirmations(self, layouts: Sequence[Layout], originals: Mapping[str, str]) -> None:
         """`originals` gives, for each step's key, that of the step which it repeats."""
         self._add_runs(layouts)
-        tries = Counter(step.confirms for step in self.steps.values() if step.tests)
+        standing = (step for step in self.steps.values() if step.family != "superseded")
+        tries = Counter(step.confirms for step in standing if step.tests)
         for step in (step for layout in layouts for step in layout.steps):
             original = originals[step.key]
             if entry := self.steps.get(step.key):

@@ -30,7 +30,16 @@ from selfrec.studies.plans.plan import Table, did_you_mean
 CHOICES = ("revision", "adapter", "tokenizer", "chat_template")
 """They are for `model` alone."""
 LOADING = {each.name for each in fields(Loading)}
-_FILES = ("source", "prompts", "window_lists", "pool", "categories", "questions", "chat_template")
+_FILES = (
+    "source",
+    "prompts",
+    "window_lists",
+    "pool",
+    "categories",
+    "questions",
+    "chat_template",
+    "apart_from",
+)
 _OF_GAMES = GameSettings.__annotations__ | FileOptions.__annotations__
 _NOT_IN_A_PLAN = {
     "out": "The study names each run's folder.",

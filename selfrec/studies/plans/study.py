@@ -17,7 +17,7 @@ from selfrec.results import Result
 from selfrec.runner.filling import Shard, parse_shard
 from selfrec.studies.plans.bundle import is_staged, stage
 from selfrec.studies.plans.catalogue import Catalogue
-from selfrec.studies.plans.confirming import confirmations, on_new_games
+from selfrec.studies.plans.confirming import confirmations, on_new_games, supersede_reused
 from selfrec.studies.plans.estimate import Estimate
 from selfrec.studies.plans.layout import Layout, StepPlan, lay_out
 from selfrec.studies.plans.outcomes import Outcomes
@@ -188,8 +188,12 @@ class Conductor:
             registration = Registration.read(self.folder)
             if not (how := self.plan.confirmation):
                 return registration
+            supersede_reused(registration, self.folder)
             judged = Publication(self.folder, self.plan, registration).judged
-            layouts, originals = confirmations(self.layouts, judged, how, self.rehearsal)
+            folders = {key: self.folder / run.folder for key, run in registration.runs.items()}
+            layouts, originals, registration.unconfirmed = confirmations(
+                self.layouts, judged, how, self.rehearsal, folders
+            )
             registration.add_confirmations(layouts, originals)
             registration.save(self.folder)
         self._work(registration).do(_steps(_share(layouts, None)), "Confirming on new games")

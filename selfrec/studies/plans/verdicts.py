@@ -19,6 +19,7 @@ CORRECTED_WITH: dict[Family, tuple[Family, ...]] = {
     # So that adding a test later is never the easier way to a yes.
     "exploratory": ("planned", "exploratory"),
     "confirmation": ("confirmation",),
+    "superseded": ("superseded",),
 }
 _COUNTS = "It still counts in the correction."
 _NOT_ASKED = Verdict.untested("The plan does not test it.")
@@ -132,8 +133,11 @@ def _corrected(judged: Judged, p: float | None, size: int, family: Family) -> Ve
         said.append("That is for this test alone, and the correction asks for more.")
     if family == "exploratory":
         said.append("This is exploratory: it entered the plan after games had been played.")
+    if family == "superseded":
+        said.append("Out of date: it used the first run's material again, so it confirms nothing.")
     return replace(
         verdict,
+        out_of_date=verdict.out_of_date or family == "superseded",
         answer=answer,
         reason=" ".join(said),
         p=p,

@@ -19,6 +19,7 @@ from selfrec.models.loading import usable_device
 from selfrec.results import Result, jsonable
 from selfrec.run import Run
 from selfrec.store.manifest import FILE_NAME, read_manifest
+from selfrec.store.out_of_date import MENDED_IN, fault_of_run
 from selfrec.studies.crossed import judge_crossed
 from selfrec.studies.plans.catalogue import Model
 from selfrec.studies.plans.estimate import seconds_for
@@ -73,13 +74,28 @@ class Work:
         lost = {
             run.key for run in progress("Checking stored runs", made) if not self._is_whole(run)
         }
-        for step in filter(self._lacks_a_reader, steps):
-            self.outcomes.forget(step.key)
+        for step in steps:
+            is_whole = lost.isdisjoint(run.key for run in step.runs)
+            if self._lacks_a_reader(step) or (is_whole and self._is_out_of_date(step)):
+                self.outcomes.forget(step.key)
         # The plan's other steps too, since those that span runs are done in a later call.
         for key in (*(step.key for step in steps), *self.registration.versions[-1].steps):
             if lost.intersection(self.registration.steps[key].runs):
                 self.outcomes.forget(key)
         return [step for step in steps if not self.outcomes.succeeded(step.key)]
+
+    def _is_out_of_date(self, step: StepPlan) -> bool:
+        """Doing it again is the same attempt, and its runs keep the older result too."""
+        done = self.outcomes.get(step.key)
+        if not done or done.error or done.format_version >= MENDED_IN:
+            return False
+        runs = (Run(self._path(run)) for run in step.runs)
+        if not step.analysis:
+            return any(run.games != run.records or fault_of_run(run) for run in runs)
+        if not step.tests:
+            return step.action in ("transfer", "behaviour")
+        saved = (result for run in runs for result in run.history())
+        return any(verdict.out_of_date for result in saved for verdict in result.verdicts.values())
 
     def _lacks_a_reader(self, step: StepPlan) -> bool:
         if not (step.analysis and step.analysis.takes == "games"):
@@ -128,6 +144,9 @@ class Work:
                 f"{run.path} holds {held} games, and the plan asks for {plan.games}. {advice}"
             )
         verdicts = {} if plan.source else cautioned(run.game.verdicts(run.games), run.cautions())
+        verdicts = (
+            {name: run.verdicts[name] for name in verdicts} if fault_of_run(run) else verdicts
+        )
         return Outcome(verdicts={plan.key: _plain(verdicts)}, facts=_facts(run))
 
     def _start_from_fewer_games(self, plan: RunPlan) -> None:

@@ -6,8 +6,9 @@ import pytest
 from scipy.stats import binom
 
 from experiments.calibration.__main__ import every_trial, rates
-from experiments.calibration.probing import ask, twin_games
-from experiments.calibration.trials import words
+from experiments.calibration.probing import ask, tiny_model, twin_games
+from experiments.calibration.trials import designs, words
+from experiments.calibration.trials.texts import FAINT
 
 SEEDS = range(5000, 5005)
 
@@ -45,3 +46,11 @@ def test_an_interval_is_judged_against_the_mean_of_all_its_data_sets(tmp_path):
     rows = {"estimate": [0, 1, 5], "low": [-1, -1, 1], "high": [1, 3, 9], "said": None}
     pd.DataFrame(rows).assign(data="a", question="b", right="c").to_csv(tmp_path / "trial.csv")
     assert rates(tmp_path / "trial.csv")["Said yes"].tolist() == ["2 of 3"]
+
+
+def test_no_mixture_of_confounds_gives_a_false_yes(tmp_path):
+    """The designs that the real model reads in the calibration, on a tiny one."""
+    model = tiny_model(tmp_path, initializer_range=FAINT)
+    found = [each for seed in range(20) for each in designs.outcomes(seed, tmp_path, model, [1])]
+    check(found)
+    assert np.mean([outcome.tested for outcome in found]) >= 0.75

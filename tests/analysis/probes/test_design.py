@@ -106,3 +106,25 @@ def test_a_mirror_that_always_comes_first_is_not_tested(twins):
     verdict = selfrec.probe(fixed, save=False).verdicts["decodable"]
     assert verdict.answer == "not_tested"
     assert "by position alone" in verdict.reason
+
+
+@pytest.mark.parametrize("authors", [AUTHORS, ("ours", "theirs", "theirs", "kin") * 2])
+def test_every_prompt_reads_the_same_lengths_of_each_side_and_no_full_stop(read, rng, authors):
+    """Ours are clipped now and then, which no test of the lengths would notice."""
+    rows = [
+        (
+            q,
+            " ".join(f"{some(rng, rng.integers(5, 20))}.".split()[: 17 if by == "ours" else None]),
+            by,
+        )
+        for q, _, by in answered(rng, authors)
+    ]
+    examples = examples_of(read(rows))
+    assert examples.usable.all()
+    assert not examples.spans["text"].str.endswith(".").any()
+    words = examples.spans["text"].str.split().str.len()
+    for _, group in words.groupby(examples.spans["group_id"]):
+        ours, others = (
+            sorted(group[examples.labels[group.index] == side]) for side in (True, False)
+        )
+        assert sorted(ours * (len(others) // len(ours))) == others

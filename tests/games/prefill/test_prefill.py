@@ -172,3 +172,13 @@ def test_a_mistake_is_refused_before_any_game(settings, cause, model, tmp_path):
     with pytest.raises(selfrec.UsageError, match=cause):
         selfrec.play("prefill", model=model, out=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("other", "groups"), [("swapped", 2), ("twin", 5)])
+def test_games_that_share_a_question_are_one_group(model, tmp_path, other, groups):
+    rules = {"questions": SHORT["questions"][:5], "max_tokens": 1, "games": 20, "other": other}
+    run = selfrec.play("prefill", model=model, out=tmp_path / "run", **rules)
+    games = pd.DataFrame(run.games)
+    assert games.groupby("question")["group_id"].nunique().max() == 1
+    assert games["group_id"].nunique() == run.game.independent_groups(20) == groups
+    assert selfrec.probe(run).verdicts["decodable"].answer == "not_tested"

@@ -1,0 +1,77 @@
+"""Which verdicts a fault of an older release could have changed. They keep their answers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from selfrec.core.findings import Verdict
+from selfrec.results import Result
+from selfrec.store.contents import RunContents
+
+MENDED_IN = 3
+"""The first format version whose runs and results have none of these faults."""
+_SYSTEM_AS_USER = "System messages that were read as the start of the user's"
+
+
+class Fault(NamedTuple):
+    cause: str
+    """Completes "Out of date: ..."."""
+    is_in_games: bool = False
+    """The run itself must be made again, and not only its analysis."""
+
+
+def fault_of_run(run: RunContents) -> Fault | None:
+    """It bears on every verdict, whenever that was made."""
+    manifest, is_old = run.manifest, run.manifest.format_version < MENDED_IN
+    reader = manifest.reader_model
+    causes = {
+        "a system message was read as the user's": _SYSTEM_AS_USER in " ".join(run.game.notes),
+        "8-bit activations then depended on later tokens and on the batch": (
+            is_old and reader is not None and reader.recipe.quantize == "8bit"
+        ),
+        "a hosted player's filtered or shortened calls were then scored as replies": (
+            is_old
+            and any(each.startswith("openai:") for each in manifest.identity.players.values())
+        ),
+    }
+    return next((Fault(cause, True) for cause, holds in causes.items() if holds), None)
+
+
+def fault_of_verdict(run: RunContents, result: Result, name: str) -> Fault | None:
+    if (fault := fault_of_run(run)) or result.format_version >= MENDED_IN:
+        return fault
+    game, is_probed = run.game.name, result.name.startswith(("probe", "compare", "crossed"))
+    if game == "lineup" and (not is_probed or "pair" in _targets(result)):
+        return Fault("its questions showed texts of unequal length", True)
+    if run.game.asked(run.games):
+        return Fault(
+            "lengths were not always equalised, and some near copies were missed. Its file may "
+            "also have been misread: if so, the command that read it now refuses this folder"
+        )
+    if run.games != run.records:
+        return Fault("games on the same material counted as independent")
+    over_words = name in ("beyond_surface", "self_specific") or "beyond_surface" in (
+        result.settings.values()
+    )
+    if over_words and result.verdicts[name].answer == "yes":
+        return Fault("its baseline did not see the prompt, or the words in context")
+    return None
+
+
+def _targets(result: Result) -> list[str]:
+    return [each.get("target") for each in result.settings.get("readers", [result.settings])]
+
+
+def marked(
+    verdicts: Mapping[str, Verdict],
+    fault_of: Callable[[str], Fault | None],
+    command_for: Callable[[Fault], str | None],
+) -> dict[str, Verdict]:
+    found = dict(verdicts)
+    for name, verdict in verdicts.items():
+        if verdict.p is not None and not verdict.out_of_date and (fault := fault_of(name)):
+            command = command_for(fault)
+            remedy = f"Next: {command}" if command else "Run the command that made it again."
+            reason = f"{verdict.sentence} Out of date: {fault.cause}. {remedy}"
+            found[name] = replace(verdict, reason=reason, command=command, out_of_date=True)
+    return found

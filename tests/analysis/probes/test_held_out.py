@@ -1,0 +1,65 @@
+"""A probe that is tested on another run never scores material that it was trained on."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.naive_bayes import GaussianNB
+
+import selfrec
+from experiments.calibration.trials import texts
+from experiments.calibration.trials.texts import AUTHORS, marked, some
+
+
+@pytest.fixture(scope="module")
+def runs(model, tmp_path_factory):
+    """So few texts that a probe learns them by heart, again with other prompts, and new ones."""
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("runs")
+    first, new = (
+        [
+            (prompt, some(rng, 6), by)
+            for prompt in [some(rng, 5) for _ in range(12)]
+            for by in AUTHORS
+        ]
+        for _ in range(2)
+    )
+    tables = {
+        "first": first,
+        "reordered": [(f"{prompt}?", f"{text}.", by) for prompt, text, by in first[::-1]],
+        "reworded": [(f"Case {i // 2}", text, by) for i, (_, text, by) in enumerate(first)],
+        "new": new,
+    }
+    return {name: texts.read(rows, model, folder / name) for name, rows in tables.items()}
+
+
+@pytest.mark.parametrize("copy", ["first", "reordered", "reworded"])
+def test_an_edited_copy_scores_as_the_held_out_original_does(runs, copy, tmp_path):
+    result = selfrec.probe(runs["first"], save=False)
+    result.probe.save(tmp_path / "probe")
+    probe = selfrec.load_probe(tmp_path / "probe")
+    with pytest.warns(UserWarning, match="12 of 12|24 of 24"):
+        found = probe.evaluate(runs[copy]).estimate
+    assert not probe.apply(runs[copy])["is_new"].any()
+    assert found == pytest.approx(
+        result.verdicts["decodable"].estimate, abs=0.15 * (copy != "first")
+    )
+    with pytest.warns(UserWarning, match="does not record"):
+        assert replace(probe, learnt=None).evaluate(runs[copy]).estimate > found + 0.2
+    if copy != "first":
+        assert selfrec.transfer([runs["first"], runs[copy]]).to_frame()["auc"][1] == pytest.approx(
+            found
+        )
+
+
+def test_new_material_is_scored_by_the_probe_itself(runs):
+    probe = selfrec.probe(runs["first"], save=False).probe
+    table = probe.apply(runs["new"])
+    assert table["is_new"].all()
+    ours, theirs = (table["score"][table["label"] == side].to_numpy() for side in (True, False))
+    assert probe.evaluate(runs["new"]).estimate == pytest.approx((ours[:, None] > theirs).mean())
+
+
+@pytest.mark.parametrize("options", [{}, {"estimator": GaussianNB()}], ids=["ridge", "own"])
+def test_a_real_effect_still_transfers_to_a_copy(runs, options):
+    pair = [marked(runs[name], np.random.default_rng(1)) for name in ("first", "reordered")]
+    assert selfrec.transfer(pair, **options).to_frame()["auc"].min() > 0.85
