@@ -10,7 +10,7 @@ from einops import rearrange
 
 from selfrec.core.places import Place
 from selfrec.models.backends.choice import open_backend
-from selfrec.models.backends.plain import MAX_BATCH_SIZE, Memory, PlainBackend
+from selfrec.models.backends.plain import MAX_BATCH_SIZE, Memory, OutOfMemory, PlainBackend
 from selfrec.models.chat import Encoding
 from selfrec.models.hooks import Hook, hook_name
 from selfrec.models.interventions import Intervention
@@ -73,12 +73,9 @@ class Engine:
         """
         alone: dict[Hashable, Node] = {}
         paths = [self._walk(reading, alone) for reading in readings]
-        unread = [both for both in zip(readings, paths, strict=True) if lacking(*both)]
-        for group in self._within_budget(unread):
-            waiting = sorted(group, key=lambda both: -len(both[1]))
-            while waiting:
-                wave, waiting = plan(waiting, self.backend, self._pasts)
-                self._compute_wave(wave)
+        while unread := [both for both in zip(readings, paths, strict=True) if lacking(*both)]:
+            if all(map(self._compute_group, self._within_budget(unread))):
+                break
         return paths
 
     def advance(self, steps: Sequence[tuple[Node, int]], keep: bool) -> list[Node] | None:
@@ -100,7 +97,8 @@ class Engine:
             child = node.children[token] = Node()
             child.wanted = keep and bool(self.places)
             wave.append(Stretch(pasts[node], [token], (), [child], [0.0], node))
-        self._compute_wave(wave)
+        if not self._compute_wave(wave):
+            return None
         return [node.children[token] for node, token in steps]
 
     def note_length(self, reading: Reading) -> None:
@@ -193,8 +191,17 @@ class Engine:
                     ends.discard(past.pop() if past else 0)
             self.backend.release_ends(ends)
 
-    def _compute_wave(self, wave: list[Stretch]) -> None:
-        backend = self.backend
+    def _compute_group(self, group: list[Walked]) -> bool:
+        waiting = sorted(group, key=lambda both: -len(both[1]))
+        while waiting:
+            wave, waiting = plan(waiting, self.backend, self._pasts)
+            if not self._compute_wave(wave):
+                return False
+        return True
+
+    def _compute_wave(self, wave: list[Stretch]) -> bool:
+        """False if the cache filled the device. It is then empty, and the budget is smaller."""
+        backend, batch_size, budget = self.backend, self.backend.batch_size, self.backend.budget
 
         def compute(batch: list[Stretch]) -> None:
             self._compute(batch)
@@ -204,9 +211,18 @@ class Engine:
 
         try:
             backend.in_batches(wave, compute)
-        except BaseException:
-            self.forget()  # The back end was left halfway.
-            raise
+        except BaseException as error:
+            if not (isinstance(error, OutOfMemory) and budget):
+                self.forget()  # The back end was left halfway.
+                raise
+            backend.batch_size, backend.budget = (
+                batch_size,
+                min(budget, backend.bytes_in_use()) // 2,
+            )
+            self._evict([])
+            backend.clear()
+            backend.trim()
+            return False
         passed = (row.follows for row in wave if row.follows and len(row.follows.children) < 2)
         backend.release_ends(node.memory for node in passed)
         # Only now, since any row of the wave may have been reading the older memories.
@@ -222,6 +238,7 @@ class Engine:
                 if not node.memory:
                     self._cached.append(node)
                 node.memory = memory
+        return True
 
     @torch.no_grad()
     def _compute(self, batch: list[Stretch]) -> None:
@@ -250,13 +267,13 @@ class Engine:
             hooks += [(hook_name(p.component, p.layer), partial(keep, p)) for p in self.places]
         hidden = self.backend.forward(batch, hooks).flatten(0, 1)[[index for index, _ in placed]]
 
-        for (_, node), state in zip(placed, hidden.unbind(), strict=True):
-            node.hidden, node.lacking = state, False
         if wanted:
             parts = [kept[place] for place in self.places]
             self._widths = [part.shape[1] for part in parts]
             for (_, node), joined in zip(wanted, torch.cat(parts, dim=1).cpu(), strict=True):
                 node.kept = joined
+        for (_, node), state in zip(placed, hidden.unbind(), strict=True):
+            node.hidden, node.lacking = state, False
         self.tokens_computed += sum(len(row.ids) for row in batch)
 
 

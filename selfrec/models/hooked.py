@@ -69,11 +69,12 @@ class HookedPlayer(Player):
         """Texts are written in groups that fit the budget, or each token would evict the rest."""
         started = [self._start(request) for request in requests]
         decoded = iter(self.decode([work for work in started if not isinstance(work, Draft)]))
-        if drafts := [work for work in started if isinstance(work, Draft)]:
-            longest = max(len(draft.opening.ids) + draft.ask.max_tokens for draft in drafts)
-            size = sequences_that_fit(self.engine, longest)
-            for start in range(0, len(drafts), size):
-                write(self.engine, drafts[start : start + size], self.writes_on_host)
+        drafts = [work for work in started if isinstance(work, Draft)]
+        longest = max((len(d.opening.ids) + d.ask.max_tokens for d in drafts), default=0)
+        while drafts:
+            size = sequences_that_fit(self.engine, longest)  # The budget may have shrunk.
+            write(self.engine, drafts[:size], self.writes_on_host)
+            drafts = drafts[size:]
         return [work.reply if isinstance(work, Draft) else next(decoded) for work in started]
 
     def decode(self, decodings: Sequence[Decoding]) -> list[Any]:

@@ -152,5 +152,5 @@ def test_nothing_asks_a_models_device_for_float64(tiny_folder, tmp_path):
 
 
 def test_a_probe_that_is_given_mps_is_fitted_on_the_cpu(run, monkeypatch):
-    monkeypatch.setattr("selfrec.analysis.probes.probe.usable_device", lambda _: "mps")
+    monkeypatch.setattr("selfrec.models.loading.devices.usable_device", lambda _: "mps")
     assert selfrec.probe(run, layers="1", permutations=19, device="mps").verdicts["decodable"].p

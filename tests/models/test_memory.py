@@ -1,11 +1,14 @@
 """Keys and values stay within their budget, and running out of memory loses nothing."""
 
 import json
+from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 
 import selfrec
+from experiments.census.families import build
 from selfrec.models.backends import kv, plain
 from tests import tiny
 from tests.runner.helpers import assert_same_run
@@ -57,13 +60,20 @@ def test_replies_under_a_tight_budget_are_the_same_and_are_not_read_again(
     assert len(held) < 8 * passes
 
 
-@pytest.mark.parametrize("most_rows", [2, 0])
-def test_running_out_of_memory_shrinks_the_batch(most_rows, model, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("most_rows", "error"),
+    [
+        (2, torch.OutOfMemoryError),
+        (2, RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GiB)")),
+        (0, torch.OutOfMemoryError),
+    ],
+)
+def test_running_out_of_memory_shrinks_the_batch(most_rows, error, model, tmp_path, monkeypatch):
     expected, update = play(model, tmp_path / "roomy"), kv.PassCache.update
 
     def cramped(cache, keys, values, layer, *_):
         if layer == 1 and len(keys) > most_rows:
-            raise torch.OutOfMemoryError
+            raise error
         return update(cache, keys, values, layer)
 
     monkeypatch.setattr(kv.PassCache, "update", cramped)
@@ -72,3 +82,51 @@ def test_running_out_of_memory_shrinks_the_batch(most_rows, model, tmp_path, mon
     else:
         with pytest.raises(selfrec.UsageError, match="ran out of memory for one sequence"):
             play(model, tmp_path / "cramped")
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory(model, tmp_path, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("The shapes differ.")
+
+    monkeypatch.setattr(kv.PassCache, "update", broken)
+    with pytest.raises(RuntimeError, match="The shapes differ"):
+        play(model, tmp_path)
+
+
+def limit_the_pool(monkeypatch, limit):
+    """A device with this many bytes for keys and values. Gives the sizes that it refused."""
+    refused, tensor = [], kv.KVPool.tensor
+
+    def cramped(pool, key, like):
+        before = dict(pool.tensors)
+        found = tensor(pool, key, like)
+        if (size := sum(part.nbytes for part in pool.tensors.values())) > limit:
+            pool.tensors = before
+            refused.append(size)
+            raise torch.OutOfMemoryError
+        return found
+
+    monkeypatch.setattr(kv.KVPool, "tensor", cramped)
+    return refused
+
+
+@pytest.mark.parametrize("family", ["smollm", "hybrid"])
+@pytest.mark.parametrize("sequences", [1.2, 3])
+def test_play_goes_on_when_the_pool_of_keys_runs_out(
+    family, sequences, model, tmp_path, monkeypatch
+):
+    if family == "hybrid":
+        model = selfrec.load_model(build("qwen3_5_text", tmp_path / "model"))
+    expected = play(model, tmp_path / "roomy")
+    longest = max(len(expected.token_ids(name)) for name in expected.transcripts.index)
+    refused = limit_the_pool(monkeypatch, model.support.cache_bytes(sequences * longest, 0))
+    assert_same_run(expected, play(model, tmp_path / "cramped"))
+    assert refused
+
+
+def test_patching_does_too(model, run, monkeypatch):
+    patch = partial(selfrec.patch, run, games=1, model=model, save=False)
+    expected, tokens = patch().to_frame(), len(run.token_ids("0/main"))
+    refused = limit_the_pool(monkeypatch, model.support.cache_bytes(2.5 * tokens, 0))
+    pd.testing.assert_frame_equal(patch().to_frame(), expected, atol=1e-4)
+    assert refused

@@ -59,12 +59,14 @@ class FastBackend(PlainBackend):
     def forward(self, rows: Sequence[Row], hooks: Hooks = ()) -> Tensor:
         if not self._is_shared(rows[0]):
             return super().forward(rows, hooks)
+        size = self.pool.size
         for row in rows:
             row.memories = self.pool.take(len(row.ids))
         try:
             return self._on_pool(rows, hooks)
-        except torch.OutOfMemoryError:
+        except RuntimeError:
             self.release(memory for row in rows for memory in row.memories)
+            self.pool.cut_to(size)
             raise
 
     def _on_pool(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
@@ -112,12 +114,20 @@ class FastBackend(PlainBackend):
     def clear(self) -> None:
         self.pool.clear()
 
+    def trim(self) -> None:
+        self.pool.trim()
+
     def scratch(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self.pool.scratch()
 
     @cached_property
     def _linears(self) -> PackedLinears:
         return PackedLinears(self.model.bridge)
+
+    def _economise(self, rows: int) -> bool:
+        had_room = self.pool.most_slots > 0
+        self.trim()
+        return had_room or super()._economise(rows)
 
     def _fits(self, rows: int, width: int, keys: int) -> bool:
         kept = self.model.support.cache_bytes(rows * width, rows)

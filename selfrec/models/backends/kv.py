@@ -51,8 +51,19 @@ class KVPool:
         try:
             yield
         finally:
-            self.drop_states(range(size, self.size))
-            self.size, self.free = size, [slot for slot in self.free if slot < size]
+            self.cut_to(size)
+
+    def cut_to(self, size: int) -> None:
+        self.drop_states(range(size, self.size))
+        self.size, self.free = size, [slot for slot in self.free if slot < size]
+
+    def trim(self) -> None:
+        """By way of the CPU, since the device may have no room for a second copy."""
+        self.most_slots = 0
+        for key in [key for key in self.tensors if len(self.tensors[key]) > self.size]:
+            device = self.tensors[key].device
+            self.tensors[key] = self.tensors[key][: self.size].to("cpu", copy=True)
+            self.tensors[key] = self.tensors[key].to(device)
 
     @property
     def slot_bytes(self) -> int:

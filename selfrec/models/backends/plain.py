@@ -24,6 +24,8 @@ MAX_BATCH_SIZE = 4096
 _MAX_TOKENS = {"cpu": 1536, "other": 16384}
 _MAX_KEYS = {"cpu": 2**16, "other": 2**19}
 _MAX_SCORES = 2**25
+# MPS and the CPU raise a plain RuntimeError.
+_NO_MEMORY = ("out of memory", "Invalid buffer size", "DefaultCPUAllocator")
 
 Memory = int
 """Stands for whatever a back end keeps of one token. It is never zero."""
@@ -42,6 +44,10 @@ class Row:
 
 
 R = TypeVar("R", bound=Row)
+
+
+class OutOfMemory(UsageError):
+    """Even a batch of one sequence does not fit beside what the back end remembers."""
 
 
 class PlainBackend:
@@ -77,21 +83,23 @@ class PlainBackend:
             yield from self._evenly(group)
 
     def in_batches(self, rows: Sequence[R], work: Callable[[list[R]], None]) -> None:
-        """A batch that runs out of the device's memory is done again in halves, as are the rest."""
+        """A batch that runs out of the device's memory is done again with less, as are the rest."""
         waiting = deque(self.batches(rows))
         while waiting:
             try:
                 work(waiting[0])
-            except torch.OutOfMemoryError:
-                if len(waiting[0]) == 1:
-                    raise UsageError(
-                        f"{self.model.device} ran out of memory for one sequence. Use another "
-                        "`dtype`, `quantize`, a smaller `batch_size` or shorter texts."
-                    ) from None
-                self.batch_size, self.budget = len(waiting[0]) // 2, self.budget // 2
-                waiting = deque(self.batches([row for batch in waiting for row in batch]))
-            else:
                 waiting.popleft()
+                continue
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only out here are the tensors of the failed pass let go.
+            if not self._economise(len(waiting[0])):
+                raise OutOfMemory(
+                    f"{self.model.device} ran out of memory for one sequence. Use another "
+                    "`dtype`, `quantize`, a smaller `batch_size` or shorter texts."
+                )
+            waiting = deque(self.batches([row for batch in waiting for row in batch]))
 
     def forward(self, rows: Sequence[Row], hooks: Hooks = ()) -> Tensor:
         """The input of the unembedding, as `[row, token, d_model]`."""
@@ -110,10 +118,19 @@ class PlainBackend:
     def clear(self) -> None:
         """Forget everything."""
 
+    def trim(self) -> None:
+        """Give back the memory that is not in use, and take no more in advance."""
+
     @contextmanager
     def scratch(self) -> Iterator[None]:
         """Forget, at the end, what is remembered meanwhile."""
         yield
+
+    def _economise(self, rows: int) -> bool:
+        """After a batch of this size ran out of memory. False if nothing more can be saved."""
+        if rows > 1:
+            self.batch_size, self.budget = rows // 2, self.budget // 2
+        return rows > 1
 
     def _evenly(self, rows: Sequence[R]) -> Iterator[list[R]]:
         """Batches of rows that have equally many new tokens."""
@@ -168,6 +185,10 @@ def memory_budget(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 4
     return min(psutil.virtual_memory().available // 4, 2**32)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _NO_MEMORY)
 
 
 def rows_at_once(batch_size: int | None) -> int:
