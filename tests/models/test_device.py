@@ -75,3 +75,16 @@ def test_bfloat16_passes_the_audit(device, tiny_folder, tmp_path):
 def test_an_analysis_gives_the_cpus_results(analysis, device, run):
     cpu, other = (analysis(run, device=on, save=False).to_frame() for on in ("cpu", device))
     pd.testing.assert_frame_equal(cpu, other, atol=5e-3, rtol=0.05)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_paths_are_patched_across_two_cards(run):
+    patch = partial(selfrec.patch, run, component="head", receivers="mlp.0,v.2.1", save=False)
+    cpu, spread = (patch(games=2, device=on).to_frame() for on in ("cpu", "auto"))
+    pd.testing.assert_frame_equal(cpu, spread, atol=5e-3, rtol=0.05)
+
+
+def test_probes_are_fitted_on_one_device_when_the_model_is_spread(run):
+    probe = partial(selfrec.probe, run, layers="1", permutations=19, save=False)
+    cpu, auto = (probe(device=on).to_frame() for on in ("cpu", "auto"))
+    pd.testing.assert_frame_equal(cpu, auto, atol=5e-3, rtol=0.05)

@@ -53,7 +53,7 @@ class Variant:
         return self.hooks or [FINAL if self.layer is None else residual_hook(self.layer)]
 
     def unedited(self) -> Tensor:
-        return torch.cat([self.trace.kept[name][list(self.positions)] for name in self.reads], 1)
+        return _side_by_side([self.trace.kept[name][list(self.positions)] for name in self.reads])
 
 
 @dataclass
@@ -184,7 +184,7 @@ class Tracer:
         for i, (job, variant) in enumerate(zip(batch, variants, strict=True)):
             rows_read = torch.tensor(variant.positions) - len(job.past)
             parts = [read[name][i, rows_read[rows_read >= 0]].flatten(1) for name in variant.reads]
-            found[job.number][rows_read >= 0] = torch.cat(parts, 1)
+            found[job.number][rows_read >= 0] = _side_by_side(parts)
 
     @torch.no_grad()
     def _forward(self, batch: list[_Job], hooks: Sequence[tuple[str, Hook]]) -> Tensor:
@@ -211,3 +211,8 @@ def shared_length(first: Reading, second: Reading) -> int:
     """How many opening tokens give the same activations in both."""
     differing = {position for position, _ in first.strengths.items() ^ second.strengths.items()}
     return min([common_length(first.ids, second.ids), *differing])
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """They may come from blocks on different devices."""
+    return torch.cat([part.to(parts[0].device) for part in parts], 1)
