@@ -34,7 +34,8 @@ HEADINGS = {
 INTERNAL = {
     "AttentionPattern": "drawable to_dict provenance",
     "HookedModel": "__init__ logits final_norm overflow require_fit require_known our_hooks "
-    "require_gradients without_users_hooks has_hook checksum checksum_at_loading record modules",
+    "require_gradients without_users_hooks has_hook checksum checksum_at_loading record modules "
+    "source",
     "Intervention": "strength_at strengths apply moved hook",
     "Probe": "restore described require_model",
     "Result": "provenance",

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import xxhash
 
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
@@ -21,6 +20,7 @@ from selfrec.models.hooks import Hooks, hooked
 from selfrec.models.support import Support
 from selfrec.models.users_hooks import UsersHook, attached, hooked_modules, suspended
 from selfrec.models.vocabulary import Vocabulary
+from selfrec.models.weights import checksum, device_of
 
 # Runs store a model's log-probabilities of this, so it must never change.
 _TRIAL_TEXT = "Is this the same model, read in pieces, as when it is read whole? Source 1: yes"
@@ -54,7 +54,8 @@ class HookedModel:
         self.context: int = bridge.cfg.n_ctx
         network = bridge.original_model
         self.config = network.config.get_text_config()
-        self.embedding = network.get_input_embeddings().weight
+        self.embedder = network.get_input_embeddings()
+        self.embedding = self.embedder.weight
         generation = getattr(network.generation_config, "eos_token_id", None)
         ends = generation if isinstance(generation, list) else [generation]
         self.end_ids = {i for i in (*ends, tokenizer.eos_token_id) if i is not None}
@@ -62,6 +63,8 @@ class HookedModel:
         self.support = Support(self)
         self.checksum_at_loading: str | None = None
         """Known only if the weights came straight from their files."""
+        self.source: Any = None
+        """The user's own model, if this one runs a twin of it."""
 
     def __repr__(self) -> str:
         return f"HookedModel({self.name!r}, {self.dtype}, {self.device})"
@@ -79,13 +82,16 @@ class HookedModel:
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return device_of(self.embedder)
 
     @property
     def precision(self) -> str:
-        """The dtype whose rounding its results have. Quantised kernels round their inputs too."""
-        is_quantised = getattr(self.bridge.original_model, "is_quantized", False)
-        return "bfloat16" if is_quantised else self.dtype
+        """The dtype whose rounding its results have. Quantised kernels may round their inputs."""
+        network = self.bridge.original_model
+        rounds = getattr(network, "is_quantized", False) and not getattr(
+            network, "is_loaded_in_8bit", False
+        )
+        return "bfloat16" if rounds else self.dtype
 
     @property
     def has_experts(self) -> bool:
@@ -101,7 +107,7 @@ class HookedModel:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         head = self.bridge.unembed.original_component
-        return Vocabulary(self.chat, head.out_features, head.weight.device)
+        return Vocabulary(self.chat, head.out_features, device_of(head))
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Float32 logits from final hidden states `[row, d_model]`, whatever the model's dtype."""
@@ -117,7 +123,8 @@ class HookedModel:
         norm = getattr(self.bridge, "ln_final", None)
         if norm is None:
             return stream
-        return norm(stream[:, None].to(self.bridge.unembed.original_component.weight))[:, 0]
+        device = device_of(self.bridge.unembed.original_component)
+        return norm(stream[:, None].to(device, self.embedding.dtype))[:, 0]
 
     def overflow(self) -> UsageError:
         return UsageError(
@@ -224,15 +231,3 @@ def trial_ids(tokenizer: Any) -> list[int]:
     return tokenizer.backend_tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False).ids[
         :_TRIAL_TOKENS
     ]
-
-
-def checksum(tensors: Iterable[torch.Tensor]) -> str:
-    """From whole-number sums of each row's bits, which are exact and stay on the device."""
-    each = []
-    for tensor in tensors:
-        if not tensor.is_meta:
-            rows = torch.atleast_2d(tensor.data).contiguous()
-            bits = rows.view({1: torch.uint8, 2: torch.int16}.get(rows.itemsize, torch.int32))
-            sums = bits.sum(-1, dtype=torch.int32).cpu().numpy()
-            each.append(xxhash.xxh3_64_hexdigest(sums.tobytes()))
-    return digest(sorted(each))

@@ -51,6 +51,11 @@ def hooked_modules(modules: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(name for name, _, _ in _find(modules)))
 
 
+def hook_keys(modules: Mapping[str, Any]) -> list[int]:
+    """One for each such hook on these very modules."""
+    return [key for name, _, key in _find(modules) if name in modules]
+
+
 @contextmanager
 def suspended(modules: Mapping[str, Any]) -> Iterator[None]:
     """Without the user's hooks, which come back in their old order."""

@@ -6,8 +6,10 @@ import shutil
 import pytest
 import transformers
 from huggingface_hub import constants
+from transformer_lens.model_bridge import TransformerBridge
 
 import selfrec
+from experiments.census.families import build
 from selfrec import UsageError
 from tests import tiny
 
@@ -88,3 +90,69 @@ def test_remote_code_runs_only_when_asked_and_on_the_revision_named(
     assert type(model.bridge.original_model).__name__ == "Own"
     run = play(model, tmp_path / "run")
     assert tiny.worst_error(run, tiny.plain_network(tiny_folder("smollm", 0))) < 1e-4
+
+
+@pytest.fixture
+def two_commits(publish, tiny_folder, tmp_path):
+    """They differ in one matrix."""
+    publish(tiny_folder("smollm"), OLD, "step-1")
+    network = tiny.plain_network(tiny_folder("smollm"))
+    network.model.layers[1].mlp.up_proj.weight.data *= -1
+    network.save_pretrained(publish(tiny_folder("smollm"), NEW, "main"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": "bfloat16"},
+        {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)},
+        {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)},
+    ],
+    ids=["as saved", "cast", "8bit", "4bit"],
+)
+@pytest.mark.filterwarnings("ignore:This CPU has no")
+def test_a_model_that_the_user_loaded_has_its_true_revision(options, two_commits):
+    for branch, commit in {"step-1": OLD, "main": NEW}.items():
+        network = transformers.AutoModelForCausalLM.from_pretrained(
+            NAME, revision=branch, **options
+        )
+        weights = selfrec.load_model(network).recipe.weights
+        assert (weights.revision, weights.in_memory) == (commit, False)
+
+
+def test_its_probe_is_refused_on_a_run_of_main(two_commits, tmp_path):
+    network = transformers.AutoModelForCausalLM.from_pretrained(NAME, revision="step-1")
+    run = play(network, tmp_path / "old", games=20)
+    probe = selfrec.probe(run, layers="1", permutations=19).probe
+    with pytest.raises(UsageError, match="This probe belongs to"):
+        probe.evaluate(play(NAME, tmp_path / "main", games=20, seed=1))
+    assert run.load_model().revision == OLD
+
+
+def test_a_model_that_was_trained_in_memory_is_known_by_its_weights(two_commits, tmp_path):
+    network, revisions = transformers.AutoModelForCausalLM.from_pretrained(NAME), [OLD, NEW]
+    for step in range(2):
+        network.model.layers[2].mlp.down_proj.weight.data[0, 0] += 0.01
+        run = play(network, tmp_path / str(step))
+        assert run.manifest.reader_model.recipe.weights.revision not in revisions
+        revisions.append(run.manifest.reader_model.recipe.weights.revision)
+    assert run.load_model(network).revision == run.reader.revision
+    with pytest.raises(UsageError, match="pass it as `model`"):
+        run.load_model()
+
+
+def test_a_folder_that_was_written_again_is_not_the_loaded_models(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder("smollm", 0), tmp_path / "model")
+    network = tiny.plain_network(folder)
+    (folder / "model.safetensors").unlink()
+    shutil.copy(tiny_folder("smollm", 1) / "model.safetensors", folder)
+    assert selfrec.load_model(network).recipe.weights.in_memory
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "phi3", "gpt_neox"])
+def test_weights_that_loading_joins_or_splits_are_traced_to_their_files(family, tmp_path):
+    folder = build(family, tmp_path)
+    bridge = TransformerBridge.boot_transformers(str(folder), device="cpu")
+    for given in (tiny.plain_network(folder), bridge):
+        assert not selfrec.load_model(given).recipe.weights.in_memory

@@ -1,10 +1,11 @@
-"""Adapters, quantised and loaded models against plain transformers, and what is refused."""
+"""Loaded models against plain transformers, and what is refused."""
 
 import json
 import shutil
 import subprocess
+from functools import partial
 
-import peft
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -21,72 +22,6 @@ from tests import tiny
 
 def play(model, out, **options):
     return selfrec.play("mirror", model=model, out=out, **{"turns": 2, "games": 2} | options)
-
-
-def lora(folder, out, **options):
-    """An adapter with random weights, saved, and the model that carries it."""
-    torch.manual_seed(0)
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
-    adapted = peft.get_peft_model(tiny.plain_network(folder), config).eval()
-    adapted.save_pretrained(out)
-    return adapted
-
-
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["smollm", "gpt2", "neox"])
-def test_an_adapter_plays_as_peft_runs_it(family, tiny_folder, tmp_path):
-    """TransformerLens splits the joint layers of GPT-2 and NeoX, and would miss their adapters."""
-    adapted = lora(tiny_folder(family), tmp_path / "lora")
-    run = play(tmp_path / "lora", tmp_path / "run")
-    assert tiny.worst_error(run, adapted.get_base_model()) < 1e-4
-    assert tiny.worst_error(run, tiny.plain_network(tiny_folder(family))) > 1e-2
-    assert run.manifest.reader_model.recipe.adapter.name == str(tmp_path / "lora")
-    assert selfrec.patch(run, games=1, layers="1").to_frame()["effect"].any()
-
-
-def test_a_run_knows_its_adapter(tiny_folder, cli, tmp_path):
-    base, out = tiny_folder("smollm"), tmp_path / "run"
-    lora(base, tmp_path / "lora")
-    command = ["play", "mirror", "--model", base, "--turns", 2, "--games", 2, "--out", out]
-    cli(*command, "--adapter", tmp_path / "lora")
-    assert "holds a different run" in cli(*command, status=2)
-    off = selfrec.read("run", out, model=base, out=tmp_path / "off")
-    assert not off.reader_played
-    assert tiny.worst_error(off, tiny.plain_network(base)) < 1e-4
-
-
-def test_a_loaded_peft_model_is_read_with_its_adapter_on_or_off(tiny_folder, tmp_path):
-    adapted = lora(tiny_folder("smollm"), tmp_path / "lora")
-    on = play(adapted, tmp_path / "on")
-    with adapted.disable_adapter():
-        off = selfrec.read("run", on, model=adapted, out=tmp_path / "off")
-    assert tiny.worst_error(on, adapted.get_base_model()) < 1e-4
-    assert tiny.worst_error(off, tiny.plain_network(tiny_folder("smollm"))) < 1e-4
-    with pytest.raises(UsageError, match="adapter of this model came from no files"):
-        on.load_model()
-
-
-def test_an_adapter_of_another_model_is_refused(tiny_folder, tmp_path):
-    lora(tiny.build_model(tmp_path / "deep", "smollm", num_hidden_layers=4), tmp_path / "lora")
-    with pytest.raises(UsageError, match="does not fit this model"):
-        selfrec.load_model(tiny_folder("smollm"), adapter=tmp_path / "lora")
-
-
-@pytest.mark.parametrize("quantize", ["8bit", "4bit"])
-def test_a_quantised_model_plays_as_bitsandbytes_runs_it(quantize, tmp_path):
-    shape = {"hidden_size": 64, "initializer_range": 0.1}
-    folder = tiny.build_model(tmp_path / "model", "smollm", **shape)
-    run = play(folder, tmp_path / "run", quantize=quantize)
-    config = transformers.BitsAndBytesConfig(
-        **{f"load_in_{quantize}": True}, bnb_4bit_quant_type="nf4"
-    )
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map="cpu", attn_implementation="eager"
-    )
-    assert tiny.worst_error(run, network) < tiny.worst_error(run, tiny.plain_network(folder)) / 2
-    assert run.load_model().recipe.quantize == quantize
-    with pytest.raises(UsageError, match="holds a different run"):
-        play(folder, tmp_path / "run")
 
 
 @pytest.mark.parametrize("family", ["smollm", "gpt2"])
@@ -208,13 +143,18 @@ def test_mps_is_used_only_when_it_is_named(monkeypatch):
     assert usable_device(None) == "cpu"
 
 
-def test_a_saved_probe_loads_its_model_as_it_was(tmp_path):
-    base = tiny.build_model(tmp_path / "model", "smollm", hidden_size=64)
-    lora(base, tmp_path / "lora")
-    model = selfrec.load_model(base, adapter=tmp_path / "lora", quantize="4bit")
+@pytest.mark.parametrize("offloaded", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_an_offloaded_model_gives_the_results_of_a_whole_one(offloaded, tmp_path):
+    folder = tiny.build_model(tmp_path / "model", tie_word_embeddings=len(offloaded) > 1)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], "cpu")
+    places |= dict.fromkeys([*offloaded, "model.layers.1", "model.layers.2", "model.norm"], "disk")
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, device_map=places, offload_folder=tmp_path / "disk"
+    )
+    model, whole = selfrec.load_model(network), selfrec.load_model(folder)
     run = play(model, tmp_path / "run", games=10)
-    selfrec.probe(run, layers="1", permutations=19).probe.save(tmp_path / "probe")
-    probe, texts = selfrec.load_probe(tmp_path / "probe"), (["river"], "Say a word.")
-    assert probe.apply_to_texts(*texts) == probe.apply_to_texts(*texts, model)
-    with pytest.raises(UsageError, match="This probe belongs to"):
-        probe.apply_to_texts(*texts, selfrec.load_model(base))
+    assert tiny.worst_error(run, tiny.plain_network(folder)) < 1e-4
+    for analysis in (selfrec.lens, partial(selfrec.patch, layers="1")):
+        found, expected = (analysis(run, model=each, save=False) for each in (model, whole))
+        assert found.notes == expected.notes
+        pd.testing.assert_frame_equal(found.to_frame(), expected.to_frame(), atol=1e-4)

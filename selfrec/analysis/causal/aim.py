@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 
 from selfrec import stats
 from selfrec.analysis.causal.pairs import Pair
+from selfrec.models.weights import weight_of
 
 _OTHER_READOUTS = 4999
 
@@ -46,7 +47,7 @@ def aim(pairs: Sequence[Pair], shifts: Iterable[np.ndarray], rng: np.random.Gene
         ]
         return torch.stack(each).sum(0).numpy()
 
-    unembedding = model.bridge.unembed.original_component.weight
+    unembedding = weight_of(model.bridge.unembed.original_component)
     others = np.setdiff1d(np.arange(len(model.chat.tokenizer))[: len(unembedding)], options)
     shape = len(options), _OTHER_READOUTS
     tokens = unembedding[torch.tensor(rng.choice(others, shape))]

@@ -1,5 +1,6 @@
 """PEFT adapters, such as a LoRA."""
 
+import re
 import warnings
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from selfrec.core.errors import UsageError
 from selfrec.core.recipes import Files
 from selfrec.core.seeds import digest
-from selfrec.models.loading.files import has_file, hub_options
+from selfrec.models.loading.files import adapter_shapes, hub_options
 from selfrec.models.loading.networks import require_extra
-from selfrec.models.model import checksum
+from selfrec.models.weights import checksum
 
-_WEIGHTS = "adapter_model.safetensors"
+# Where an adapter's file holds the whole of the embeddings, or of the head.
+_EMBEDDINGS = r"\.{}(\.base_layer|\.modules_to_save)?\.weight$"
+_SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 
 
 def base_of(adapter: Files) -> tuple[str, str | None]:
@@ -25,31 +28,25 @@ def base_of(adapter: Files) -> tuple[str, str | None]:
     return config.base_model_name_or_path, config.revision
 
 
-def attach(network: Any, adapter: Files) -> Any:
+def attach(network: Any, adapter: Files, tokens: int) -> Any:
+    """`tokens` counts those of the tokenizer that came with the adapter, if one did."""
     config = _config(adapter)
-    if not has_file(adapter, _WEIGHTS):
-        raise UsageError(f"{adapter.name} has no {_WEIGHTS}, and we read no pickle.")
     import peft
 
-    with warnings.catch_warnings():
-        # PEFT goes on with the missing ones untrained.
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        try:
+    _resize_embeddings(network, adapter, tokens)
+    # PEFT goes on without the weights that are missing, or that have no place.
+    misfit = f".*(missing adapter keys|unexpected adapter keys.*{config.peft_type.lower()}_)"
+    try:
+        with warnings.catch_warnings():
+            # It also saves embeddings twice, and finds itself put on in its base model's folder.
+            warnings.filterwarnings("ignore", "Found unexpected|Already found|.*a second time")
+            warnings.filterwarnings("error", misfit)
             adapted = peft.PeftModel.from_pretrained(
                 network, adapter.name, config=config, **hub_options(adapter)
             )
-        except (UserWarning, RuntimeError, ValueError) as error:
-            cause = " ".join(str(error).split())[:300]
-            raise UsageError(
-                f"The adapter {adapter.name} does not fit this model: {cause}"
-            ) from None
-    saved = peft.load_peft_weights(adapter.name, device="cpu", **hub_options(adapter))
-    placed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    if unused := [key for key in saved if key not in placed and config.peft_type.lower() in key]:
-        raise UsageError(
-            f"The adapter {adapter.name} does not fit this model, which has no place for "
-            f"{min(unused)}."
-        )
+    except (UserWarning, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UsageError(f"The adapter {adapter.name} does not fit this model: {cause}") from None
     return adapted.eval()
 
 
@@ -75,12 +72,30 @@ def adapted_layers(network: Any) -> list[Any]:
     ]
 
 
+def own_weights(network: Any) -> list[torch.Tensor]:
+    """Of all its adapters, whether on or off."""
+    named = (each for part in _peft_layers(network) for each in part.named_parameters())
+    own = (w for name, w in named if "base_layer" not in name and "original_module" not in name)
+    return list(dict.fromkeys(own))
+
+
+def switches(network: Any) -> list[str]:
+    """Which adapters are on, merged or scaled, in each layer."""
+    return [repr([getattr(p, name, None) for name in _SWITCHES]) for p in _peft_layers(network)]
+
+
+def unmerge_disabled(network: Any) -> None:
+    """PEFT leaves this to the next pass. If that were our twin's, it would be done twice."""
+    for layer in _peft_layers(network):
+        if layer.disable_adapters and getattr(layer, "merged", False):
+            layer.unmerge()
+
+
 def in_memory(network: Any) -> Files | None:
     """The adapter of a model that the user loaded, if it has one that is switched on."""
     if not (layers := adapted_layers(network)):
         return None
-    own = (p for part in layers for n, p in part.named_parameters() if "base_layer" not in n)
-    revision = digest([checksum(own), layers[0].active_adapters])
+    revision = digest([checksum(own_weights(network)), layers[0].active_adapters])
     return Files(name=", ".join(layers[0].active_adapters), revision=revision, in_memory=True)
 
 
@@ -99,6 +114,24 @@ def merge(network: Any) -> None:
     for name, part in list(network.named_modules()):
         if hasattr(type(part), "get_base_layer"):
             network.set_submodule(name, part.get_base_layer())
+
+
+def _peft_layers(network: Any) -> list[Any]:
+    return [part for part in network.modules() if hasattr(type(part), "adapter_layer_names")]
+
+
+def _resize_embeddings(network: Any, adapter: Files, tokens: int) -> None:
+    """To the size that the adapter was trained with, as after adding a pad token."""
+    table = network.get_input_embeddings()
+    ends = table, network.get_output_embeddings()
+    names = [name.rpartition(".")[2] for name, part in network.named_modules() if part in ends]
+    pattern = _EMBEDDINGS.format(f"({'|'.join(names)})")
+    saved = [shape[0] for key, shape in adapter_shapes(adapter).items() if re.search(pattern, key)]
+    rows = saved[0] if saved else max(tokens, len(table.weight))
+    if rows != len(table.weight):
+        with torch.random.fork_rng():  # Rows that were not saved are random, but always the same.
+            torch.manual_seed(0)
+            network.resize_token_embeddings(rows, mean_resizing=not saved)
 
 
 def _config(adapter: Files) -> Any:

@@ -3,13 +3,15 @@
 import copy
 import warnings
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn import ModuleList
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformer_lens.utilities.attn_implementation import force_eager_attention
@@ -17,15 +19,21 @@ from transformer_lens.utilities.attn_implementation import force_eager_attention
 from selfrec.core.errors import UsageError
 from selfrec.models.backends.plain import PlainBackend, Row
 from selfrec.models.hooks import residual_hook
-from selfrec.models.loading import adapters
+from selfrec.models.loading import adapters, quantised
 from selfrec.models.model import HookedModel
 from selfrec.models.rounding import Values, compare
+from selfrec.models.weights import device_of
 
 
 def twin_of(network: Any) -> Any:
     """New modules on the same weights. A bridge rewires what it wraps, and the user's stays."""
-    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-    twin = copy.deepcopy(network, shared).eval()
+    int8 = [
+        x for layer in quantised.int8_layers(network) for x in (layer.state.CB, layer.state.SCB)
+    ]
+    hooks = (vars(part).get("_hf_hook") for part in network.modules())
+    offloaded = [getattr(hook, "weights_map", None) for hook in hooks]
+    shared = *network.parameters(), *network.buffers(), *int8, *offloaded
+    twin = copy.deepcopy(network, {id(each): each for each in shared}).eval()
     force_eager_attention(twin)
     return twin
 
@@ -33,7 +41,7 @@ def twin_of(network: Any) -> Any:
 @torch.no_grad()
 def logits_of(network: Any, ids: list[int]) -> Tensor:
     """As transformers gives them, `[token, vocabulary]`."""
-    device = network.get_input_embeddings().weight.device
+    device = device_of(network.get_input_embeddings())
     return network(torch.tensor([ids], device=device), use_cache=False).logits[0].float()
 
 
@@ -46,6 +54,20 @@ def bridge_over(network: Any, tokenizer: Any, name: str, ids: list[int]) -> Any:
             return bridge
         adapters.merge(network)
     return _bridge(network, tokenizer, name)
+
+
+def split_weights(network: Any) -> tuple[set[Tensor], set[Tensor]]:
+    """Those of the joint layers that a bridge has split, and of the pieces that it runs instead."""
+    joint, pieces = [], []
+    for part in network.modules():
+        if "split_qkv_matrix" in vars(part):
+            joint += [layer for name, layer in part.named_children() if name == "qkv"]
+            pieces += [part.q, part.k, part.v]
+        if "split_gate_up_matrix" in vars(part):
+            layers = part.original_component.children()
+            joint += [layer for layer in layers if not hasattr(layer, "original_component")]
+            pieces += [part.gate, getattr(part, "in")]
+    return set(ModuleList(joint).parameters()), set(ModuleList(pieces).parameters())
 
 
 @torch.no_grad()
@@ -90,6 +112,7 @@ def _bridge(network: Any, tokenizer: Any, name: str) -> Any:
         warnings.catch_warnings(action="ignore"),  # Of its own hook aliases.
         # They prepare images, and we give it none.
         patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []),
+        _explaining_splits(network, name),
     ):
         bridge = build_bridge_from_module(
             network,
@@ -102,6 +125,21 @@ def _bridge(network: Any, tokenizer: Any, name: str) -> Any:
     if not hasattr(bridge, "blocks"):
         raise UsageError(f"{name} ({architecture}) has no single stack of blocks.")
     return bridge.eval()
+
+
+@contextmanager
+def _explaining_splits(network: Any, name: str) -> Iterator[None]:
+    """Splitting joint layers is all that a new bridge does with the weights."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not getattr(network, "is_quantized", False):
+            raise
+        raise UsageError(
+            f"{name} cannot be run quantised: TransformerLens splits its joint layers, such as "
+            "that of queries, keys and values, and needs their weights unquantised. Leave out "
+            "`quantize`, and use `dtype='bfloat16'` if memory is short."
+        ) from error
 
 
 def _calls_all(bridge: Any, layers: list[Any], ids: list[int]) -> bool:

@@ -2,10 +2,12 @@
 
 import time
 from functools import cache
+from typing import Any
 
 import torch
 
 from selfrec.core.errors import UsageError, first_line, warn
+from selfrec.models.weights import device_of
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MUCH_SLOWER = 2
@@ -29,16 +31,13 @@ def one_device(device: str | None) -> torch.device:
     return torch.device(usable_device(None if device == "auto" else device))
 
 
-def require_as_loaded(
-    name: str, weight: torch.Tensor, device: str | None, dtype: str | None
-) -> None:
+def require_as_loaded(name: str, embedder: Any, device: str | None, dtype: str | None) -> None:
     """A model that is loaded already is never moved or cast."""
-    if dtype and weight.dtype != DTYPES[dtype]:
-        raise UsageError(f"{name} is loaded in {weight.dtype}, not {dtype}. Leave out the dtype.")
-    if device and device != "auto" and device not in (weight.device.type, str(weight.device)):
-        raise UsageError(
-            f"{name} is loaded on {weight.device}, not {device}. Leave out the device."
-        )
+    held, where = embedder.weight.dtype, device_of(embedder)
+    if dtype and held != DTYPES[dtype]:
+        raise UsageError(f"{name} is loaded in {held}, not {dtype}. Leave out the dtype.")
+    if device and device != "auto" and device not in (where.type, str(where)):
+        raise UsageError(f"{name} is loaded on {where}, not {device}. Leave out the device.")
 
 
 def warn_if_emulated(device: str, dtype: str) -> None:

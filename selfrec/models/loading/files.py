@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import xxhash
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from huggingface_hub.file_download import repo_folder_name
+from safetensors import safe_open
 
 from selfrec.core.errors import UsageError
 from selfrec.core.recipes import Files
 
 MODEL, ADAPTER, TOKENIZER = "config.json", "adapter_config.json", "tokenizer_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _HASHED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt")
 
 Pins = Mapping[str, str]
@@ -48,6 +51,12 @@ def find_files(
     )
 
 
+def find_model(given: str | Path, revision: str | None, pins: Pins) -> tuple[Files, str]:
+    """Files that hold an adapter are that adapter. Weights beside it may have it merged in."""
+    found, _ = find_files(given, (MODEL, ADAPTER), revision, pins)
+    return found, ADAPTER if path_of(found, ADAPTER) else MODEL
+
+
 def is_folder(name: str | Path) -> bool:
     return bool(name) and Path(name).expanduser().is_dir()
 
@@ -57,13 +66,41 @@ def hub_options(files: Files) -> dict[str, str]:
     return {} if is_folder(files.name) else {"revision": files.revision}
 
 
-def has_file(files: Files, name: str) -> bool:
+def path_of(files: Files, name: str) -> Path | None:
+    """Of one of these files, which is downloaded if need be."""
     if is_folder(files.name):
-        return Path(files.name, name).exists()
+        return path if (path := Path(files.name, name)).exists() else None
     try:
-        return bool(hf_hub_download(files.name, name, revision=files.revision))
+        return Path(hf_hub_download(files.name, name, revision=files.revision))
     except (OSError, EntryNotFoundError):
-        return False
+        return None
+
+
+def copies_of(name: str) -> list[Path]:
+    """The folder of this name, or each commit of it that was ever downloaded, main's first."""
+    if is_folder(name):
+        folders = [Path(name).expanduser()]
+    else:
+        try:
+            repository = repo_folder_name(repo_id=name, repo_type="model")
+            main = try_to_load_from_cache(name, MODEL)
+        except HFValidationError:
+            return []
+        commits = Path(constants.HF_HUB_CACHE, repository).glob("snapshots/*")
+        folders = sorted(commits, key=lambda commit: (str(commit / MODEL) != main, commit))
+    return [folder for folder in folders if (folder / MODEL).exists()]
+
+
+def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    """Of the tensors in a safetensors file."""
+    with safe_open(path, "pt") as file:
+        return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+
+
+def adapter_shapes(adapter: Files) -> dict[str, tuple[int, ...]]:
+    if not (path := path_of(adapter, ADAPTER_WEIGHTS)):
+        raise UsageError(f"{adapter.name} has no {ADAPTER_WEIGHTS}, and we read no pickle.")
+    return shapes_in(path)
 
 
 def defining_files(folder: Path) -> list[Path]:

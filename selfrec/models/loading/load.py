@@ -1,7 +1,7 @@
 """`selfrec.load_model`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
@@ -21,7 +21,7 @@ from selfrec.models.loading.devices import (
     usable_device,
     warn_if_emulated,
 )
-from selfrec.models.model import HookedModel, checksum, trial_ids
+from selfrec.models.model import HookedModel, trial_ids
 from selfrec.models.torch_state import with_torch_defaults
 
 if TYPE_CHECKING:
@@ -118,28 +118,30 @@ class Loading:
         if option := next((option for option, given in needs_files.items() if given), None):
             raise UsageError(f"`{option}` cannot be applied to a model that is loaded already.")
         if isinstance(model, HookedModel):
-            require_as_loaded(model.name, model.embedding, self.device, self.dtype)
+            require_as_loaded(model.name, model.embedder, self.device, self.dtype)
+            if model.source:
+                model.source.require_unchanged(model.name)
             return model if self.backend == "auto" else model.on(self.backend)
         return self._adopt(model, tokenizer, template)
 
     def again(self, recipe: Recipe, moved: str | Path | None = None) -> HookedModel:
         """The model of a stored recipe. `moved` is where its weights or adapter are now."""
-        pinned = replace(self, pins={each.name: each.revision for each in recipe.files})
+        pins = {each.name: each.revision for each in recipe.files if not each.in_memory}
+        pinned = replace(self, pins=pins)
         parts = {"weights": files.MODEL, "adapter": files.ADAPTER, "tokenizer": files.TOKENIZER}
         found = {}
         if moved:
-            now, kind = files.find_files(moved, (files.MODEL, files.ADAPTER), pins=pinned.pins)
+            now, kind = files.find_model(moved, None, pins)
             part = "weights" if kind == files.MODEL else "adapter"
-            found = {part: now}
-            if recipe.tokenizer and recipe.tokenizer == getattr(recipe, part):
-                found["tokenizer"] = now
+            same = [each for each in parts if getattr(recipe, each) == getattr(recipe, part)]
+            found = dict.fromkeys(same if getattr(recipe, part) else [part], now)
         for part, kind in parts.items():
             if part in found or not (then := getattr(recipe, part)):
                 continue
             if then.in_memory:
                 raise UsageError(
-                    f"The {part} of this model came from no files. Load it as before, and pass it "
-                    "as `model`."
+                    f"The {part} of this model came from no files, or changed in memory. Load it "
+                    "as before, and pass it as `model`."
                 )
             if Path(then.name).is_absolute() and not files.is_folder(then.name):
                 raise UsageError(f"The model is no longer at {then.name}. Give it with `model`.")
@@ -164,7 +166,8 @@ class Loading:
             _require_offsets(tokenizer)
             network = networks.load_network(recipe, device, DTYPES[dtype], self.trust_remote_code)
             if recipe.adapter:
-                network = adapters.unwrap(adapters.attach(network, recipe.adapter))
+                tokens = len(tokenizer) if recipe.tokenizer == recipe.adapter else 0
+                network = adapters.unwrap(adapters.attach(network, recipe.adapter, tokens))
             model = self._finish(network, None, tokenizer, recipe)
         model.checksum_at_loading = model.checksum()
         return model
@@ -178,11 +181,11 @@ class Loading:
         chat_template: str | Path | None = None,
     ) -> Recipe:
         """Find a model's files, without loading its weights."""
-        weights, kind = files.find_files(name, (files.MODEL, files.ADAPTER), revision, self.pins)
+        weights, kind = files.find_model(name, revision, self.pins)
         adapted = self._find(adapter, files.ADAPTER) if adapter else None
         if kind == files.ADAPTER:
             if adapted:
-                raise UsageError(f"{name} is an adapter itself. Give `adapter` a base `model`.")
+                raise UsageError(f"{name} holds an adapter itself. Give `adapter` a base `model`.")
             from selfrec.models.loading.adapters import base_of
 
             adapted, (base, revision) = weights, base_of(weights)
@@ -191,9 +194,14 @@ class Loading:
             except UsageError as error:
                 advice = f"Or give the base as `model`, with `adapter` {name}."
                 raise UsageError(f"{name} is an adapter for {base}. {error} {advice}") from None
+            if weights != adapted and files.path_of(weights, files.ADAPTER):
+                raise UsageError(
+                    f"{name} is an adapter for {base}, which holds another adapter. transformers "
+                    "would apply that one too. Give a base without one as `model`, with `adapter`."
+                )
         words = self._words(tokenizer)
         # Fine-tuning often adds tokens or a template, and saves them with the adapter.
-        if not words and adapted and files.has_file(adapted, files.TOKENIZER):
+        if not words and adapted and files.path_of(adapted, files.TOKENIZER):
             words = adapted
         return Recipe(
             weights=weights,
@@ -208,7 +216,7 @@ class Loading:
         import transformers
         from transformer_lens.model_bridge import TransformerBridge
 
-        from selfrec.models.loading import adapters, bridging, networks
+        from selfrec.models.loading import adapters, bridging, networks, origin, quantised, source
 
         bridge = given if isinstance(given, TransformerBridge) else None
         network = adapters.unwrap(bridge.original_model if bridge else given)
@@ -217,32 +225,33 @@ class Loading:
                 f"A {type(network).__name__} is not a causal language model of transformers'. "
                 "Load it with AutoModelForCausalLM or TransformerBridge.boot_transformers."
             )
-        weights = _origin(network)
-        require_as_loaded(
-            weights.name, network.get_input_embeddings().weight, self.device, self.dtype
-        )
-        recipe = Recipe(
-            weights=weights,
-            adapter=adapters.in_memory(network),
-            tokenizer=self._words(tokenizer),
-            chat_template=template,
-            quantize=_bits_of(network),
-        )
-        with _explaining(weights.name):
-            if isinstance(tokenizer, str | Path | None):
-                if (source := recipe.tokenizer or weights).in_memory:
-                    raise UsageError(
-                        f"{weights.name} came from no files that hold its tokenizer. Give it, as "
-                        "in selfrec.load_model(model, tokenizer=tokenizer)."
-                    )
-                tokenizer = networks.load_tokenizer(source, self.trust_remote_code)
-            _require_offsets(tokenizer)
-            return self._finish(
-                network if bridge else bridging.twin_of(network), bridge, tokenizer, recipe
+        adapters.unmerge_disabled(network)
+        name = network.name_or_path or type(network).__name__
+        with _explaining(name):
+            require_as_loaded(name, network.get_input_embeddings(), self.device, self.dtype)
+            weights, words = origin.origin_of(network), self._words(tokenizer)
+            if weights.in_memory and not words:
+                words = self._tokenizer_named(network.name_or_path)
+            recipe = Recipe(
+                weights=weights,
+                adapter=adapters.in_memory(network),
+                tokenizer=words,
+                chat_template=template,
+                quantize=quantised.bits_of(network),
             )
+            if isinstance(tokenizer, str | Path | None):
+                tokenizer = networks.load_tokenizer(words or weights, self.trust_remote_code)
+            _require_offsets(tokenizer)
+            twin = network if bridge else bridging.twin_of(network)
+            model = self._finish(twin, bridge, tokenizer, recipe)
+        if not bridge:
+            model.source = source.Source(network, model.bridge.original_model)
+        if not (weights.in_memory or adapters.own_weights(network)):
+            model.checksum_at_loading = model.checksum()
+        return model
 
     def _finish(self, network: Any, bridge: Any, tokenizer: Any, recipe: Recipe) -> HookedModel:
-        from selfrec.models.loading import bridging
+        from selfrec.models.loading import bridging, quantised
 
         name, ids, expected = recipe.weights.name, trial_ids(tokenizer), None
         dtype = str(network.get_input_embeddings().weight.dtype).removeprefix("torch.")
@@ -250,6 +259,7 @@ class Loading:
             raise UsageError(f"{name} is in {dtype}. Load it in one of: {', '.join(DTYPES)}.")
         if max(ids) >= len(network.get_input_embeddings().weight):
             raise UsageError(f"This tokenizer has more tokens than {name}, so it is another's.")
+        quantised.use_weights_only(network)
         if bridge is None:
             expected = bridging.logits_of(network, ids)
             bridge = bridging.bridge_over(network, tokenizer, name, ids)
@@ -263,6 +273,14 @@ class Loading:
 
     def _find(self, name: str | Path, kind: str) -> Files:
         return files.find_files(name, (kind,), pins=self.pins)[0]
+
+    def _tokenizer_named(self, name: str) -> Files:
+        with suppress(UsageError):
+            return self._find(name, files.MODEL)
+        raise UsageError(
+            f"{name or 'This model'} came from no files that hold its tokenizer. Give it, as in "
+            "selfrec.load_model(model, tokenizer=tokenizer)."
+        )
 
     def _words(self, tokenizer: Any) -> Files | None:
         if isinstance(tokenizer, str | Path):
@@ -286,22 +304,6 @@ def _explaining(name: str) -> Iterator[None]:
     except Exception as error:  # Three libraries, each with errors of every kind.
         cause = first_line(error)
         raise UsageError(f"Cannot load {name} as a causal language model: {cause}") from error
-
-
-def _origin(network: Any) -> Files:
-    """The files that a loaded network says it came from. It may have changed since."""
-    name, commit = network.name_or_path, getattr(network.config, "_commit_hash", None)
-    try:
-        if name:
-            return files.find_files(name, (files.MODEL,), commit)[0]
-    except UsageError:
-        pass
-    name = name or type(network).__name__
-    return Files(name=name, revision=checksum(network.parameters()), in_memory=True)
-
-
-def _bits_of(network: Any) -> Quantize | None:
-    return next((b for b in get_args(Quantize) if getattr(network, f"is_loaded_in_{b}", 0)), None)
 
 
 def _template(given: str | Path | None) -> str | None:

@@ -9,8 +9,12 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from selfrec.core.errors import UsageError
-from selfrec.core.recipes import Files, Quantize, Recipe
-from selfrec.models.loading.files import hub_options
+from selfrec.core.recipes import Files, Recipe
+from selfrec.models.loading import quantised
+from selfrec.models.loading.files import adapter_shapes, hub_options
+
+# From the names in a multimodal checkpoint to those of its text side alone.
+_TEXT_SIDE = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 
 
 def load_network(recipe: Recipe, device: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
@@ -28,14 +32,20 @@ def load_network(recipe: Recipe, device: str, dtype: torch.dtype, trust_remote_c
 
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     # transformers would load the bare numbers of a method that it does not know.
-    if method and method not in AUTO_QUANTIZER_MAPPING:
+    if method and method not in (*AUTO_QUANTIZER_MAPPING, "bitsandbytes"):
         raise UsageError(f"{name} is quantised with {method}, which transformers cannot read.")
     if recipe.quantize and method:
         raise UsageError(f"{name} is quantised already, with {method}. Leave out `quantize`.")
     if recipe.quantize or method == "bitsandbytes":
         require_extra("bitsandbytes", "A model in 8 or 4 bits")
     if recipe.quantize:
-        running["quantization_config"] = _bits(recipe.quantize, dtype)
+        running["quantization_config"] = quantised.config_of(recipe.quantize, dtype)
+    if recipe.adapter and _is_for_text_side(recipe.adapter, config):
+        text = config.get_text_config()
+        if method:
+            text.quantization_config = config.quantization_config
+        builder = transformers.AutoModelForCausalLM
+        running |= {"config": text, "key_mapping": _TEXT_SIDE}
     try:
         network, report = builder.from_pretrained(
             name,
@@ -80,12 +90,12 @@ def _builder(name: str, config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _bits(quantize: Quantize, dtype: torch.dtype) -> Any:
-    if quantize == "8bit":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-    )
+def _is_for_text_side(adapter: Files, config: Any) -> bool:
+    """Whether it was trained on a multimodal checkpoint that was loaded as a text model."""
+    text = config.get_text_config()
+    can_be_alone = text is not config and type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    keys = adapter_shapes(adapter)
+    return can_be_alone and any(key.startswith("base_model.model.model.layers.") for key in keys)
 
 
 def _require_whole(network: Any, report: dict[str, Any]) -> None:

@@ -1,0 +1,34 @@
+"""Reading weights wherever they are. One that accelerate has offloaded is empty between passes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from selfrec.core.seeds import digest
+
+
+def weight_of(module: Any, name: str = "weight") -> Tensor:
+    """With its values."""
+    weight = getattr(module, name)
+    return module._hf_hook.weights_map[name].to(weight.dtype) if weight.is_meta else weight
+
+
+def device_of(module: Any) -> torch.device:
+    """Where it computes."""
+    weight = module.weight
+    return torch.device(module._hf_hook.execution_device) if weight.is_meta else weight.device
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    """From whole-number sums of each row's bits, which are exact and stay on the device."""
+    each = []
+    for tensor in tensors:
+        if not tensor.is_meta:
+            rows = torch.atleast_2d(tensor.data).contiguous()
+            bits = rows.view({1: torch.uint8, 2: torch.int16}.get(rows.itemsize, torch.int32))
+            sums = bits.sum(-1, dtype=torch.int32).cpu().numpy()
+            each.append(xxhash.xxh3_64_hexdigest(sums.tobytes()))
+    return digest(sorted(each))
