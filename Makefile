@@ -1,14 +1,19 @@
 PYTHON ?= python3
 DEVICE ?= cuda
+LOWEST ?= .venv/lowest
 BIN := .venv/bin
 
-.PHONY: demo test manual lint census reference gpu-check
+.PHONY: demo test lowest manual lint census reference gpu-check
 
 demo: .venv/.base
 	$(BIN)/selfrec demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual
+
+# The tests, on exactly the lower bounds of pyproject.toml.
+lowest: $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual
 
 manual: .venv/.dev
 	$(BIN)/mkdocs build
@@ -38,3 +43,11 @@ gpu-check: .venv/.dev
 .venv/.dev: .venv/.base
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
+
+$(LOWEST)/bounds.txt: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(LOWEST)
+	grep -oE '"[a-z][a-z0-9-]*>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' | grep -v setuptools > $@.new
+	grep trl constraints.txt >> $@.new
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) -c $@.new -e '.[dev,benchmarks]'
+	mv $@.new $@
