@@ -47,6 +47,7 @@ nav:
   - Concepts:
       - glossary.md
       - method.md
+      - material.md
       - calibration.md
       - organisms.md
       - cautions.md

@@ -37,9 +37,9 @@ INTERNAL = {
     "require_gradients without_users_hooks has_hook checksum checksum_at_loading record modules "
     "source",
     "Intervention": "strength_at strengths apply moved hook",
-    "Probe": "restore described require_model",
+    "Probe": "restore described held_out require_model",
     "Result": "provenance",
-    "Run": "attempt conclude joined_groups source",
+    "Run": "attempt conclude records repeats source",
     "Verdict": "untested",
     "WindowView": "seed",
 }
