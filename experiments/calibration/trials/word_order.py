@@ -1,0 +1,37 @@
+"""A real difference that the controls must leave: English, against the same words shuffled."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from experiments.calibration.outcome import Outcome
+from experiments.calibration.probing import PERMUTATIONS, judged, real_model
+from experiments.calibration.trials.designs import LAYERS, read
+from selfrec.analysis.probes.examples import find_target, gather_examples
+from selfrec.analysis.probes.sweep import sweep_layers
+from selfrec.games.prefill.settings import DEFAULT_QUESTIONS
+
+_EVERY, _SENTENCES = 10, 32
+
+
+def word_order(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Neither side has capitals or closing punctuation, and both end in the same word."""
+    if seed % _EVERY:
+        return
+    rng, rows = np.random.default_rng([23, seed]), []
+    sentences = DEFAULT_QUESTIONS.read_text().lower().splitlines()
+    for number, sentence in enumerate(rng.choice(sentences, _SENTENCES, replace=False)):
+        *words, last = sentence.rstrip(".?!").split()
+        for author, order in (("ours", words), ("theirs", rng.permutation(words))):
+            text = " ".join([*order, last])
+            rows.append({"prompt": f"Item {number}", "text": text, "author": author})
+    run = read(rows, real_model(), LAYERS, scratch / "order" / "run")
+    examples = gather_examples(run, find_target(run, None))
+    sweep = sweep_layers(examples, LAYERS, permutations=PERMUTATIONS)
+    yield from judged("English against its own words, shuffled", sweep, decodable=True)
+    shutil.rmtree(scratch / "order")
+
+
+TRIALS = {"word-order": word_order}
