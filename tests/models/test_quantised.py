@@ -1,5 +1,6 @@
 """Models in 8 and 4 bits."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -85,13 +86,16 @@ def assert_each_token_depends_on_its_past_alone(model):
         assert ((found - alone).norm(dim=-1) / alone.norm(dim=-1)).max() < 1e-4
 
 
-@pytest.mark.parametrize("how", ["option", "loaded", "saved"])
+@pytest.mark.parametrize("how", ["option", "loaded", "adapted", "saved"])
 def test_in_8_bits_a_token_depends_on_neither_later_tokens_nor_the_batch(how, folder, tmp_path):
     if how == "saved":
         quantised(folder, "8bit").save_pretrained(tmp_path)
         saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
         model = selfrec.load_model(tmp_path, tokenizer=folder)
         assert selfrec.load_model(saved, tokenizer=folder).revision == model.revision
+    elif how == "adapted":
+        dora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, use_dora=True)
+        model = selfrec.load_model(peft.get_peft_model(quantised(folder, "8bit"), dora))
     elif how == "loaded":
         model = selfrec.load_model(quantised(folder, "8bit"))
     else:

@@ -41,7 +41,7 @@ def int8_layers(network: Any) -> list[Any]:
     """Each with its scales in its `state`, to which its first pass would move them."""
     layers = [part for part in network.modules() if hasattr(type(part), "init_8bit_state")]
     for layer in layers:
-        if layer.weight.CB is not None:
+        if layer.weight.SCB is not None:
             layer.init_8bit_state()
     return layers
 
