@@ -14,6 +14,7 @@ from selfrec.models.interventions import Intervention
 from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
 from selfrec.store.manifest import FILE_NAME, Manifest, other_model, read_manifest, require_same
+from selfrec.store.out_of_date import is_old_8bit
 
 
 def require_same_models(
@@ -28,6 +29,11 @@ def require_same_models(
     if not (folder / FILE_NAME).is_file():
         return
     held = read_manifest(folder)
+    if is_old_8bit(held):
+        raise UsageError(
+            f"{folder} was stored by a release whose 8-bit activations depended on later tokens "
+            "and on the batch. It can be opened, but not added to. Choose another `out`."
+        )
     require_same(folder, held, wanted)
     for player in players if held.format_version == 1 else ():
         if isinstance(player, HookedPlayer):

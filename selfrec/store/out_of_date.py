@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from selfrec.core.findings import Verdict
 from selfrec.results import Result
 from selfrec.store.contents import RunContents
+from selfrec.store.manifest import Manifest
 
 MENDED_IN = 3
 """The first format version whose runs and results have none of these faults."""
@@ -23,18 +25,28 @@ class Fault(NamedTuple):
 def fault_of_run(run: RunContents) -> Fault | None:
     """It bears on every verdict, whenever that was made."""
     manifest, is_old = run.manifest, run.manifest.format_version < MENDED_IN
-    reader = manifest.reader_model
+    records = (*manifest.models.values(), manifest.reader_model) if is_old else ()
+    recipes = [record.recipe for record in records if record]
     causes = {
         "a system message was read as the user's": _SYSTEM_AS_USER in " ".join(run.game.notes),
-        "8-bit activations then depended on later tokens and on the batch": (
-            is_old and reader is not None and reader.recipe.quantize == "8bit"
+        "8-bit activations then depended on later tokens and on the batch": is_old_8bit(manifest),
+        "an adapter that was switched or merged after loading was then not followed": any(
+            recipe.adapter and recipe.adapter.in_memory for recipe in recipes
         ),
-        "a hosted player's filtered or shortened calls were then scored as replies": (
-            is_old
-            and any(each.startswith("openai:") for each in manifest.identity.players.values())
+        "merged weights then got the adapter beside them a second time": any(
+            not recipe.adapter and Path(recipe.weights.name, "adapter_config.json").is_file()
+            for recipe in recipes
         ),
+        "a hosted player's filtered or shortened calls were then scored as replies": is_old
+        and any(player.startswith("openai:") for player in manifest.identity.players.values()),
     }
     return next((Fault(cause, True) for cause, holds in causes.items() if holds), None)
+
+
+def is_old_8bit(manifest: Manifest) -> bool:
+    records = filter(None, (*manifest.models.values(), manifest.reader_model))
+    is_8bit = any(record.recipe.quantize == "8bit" for record in records)
+    return is_8bit and manifest.format_version < MENDED_IN
 
 
 def fault_of_verdict(run: RunContents, result: Result, name: str) -> Fault | None:
