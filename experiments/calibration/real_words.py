@@ -70,9 +70,9 @@ def pool(scratch: Path) -> Pool:
 
 
 def _read(texts: Sequence[str], out: Path) -> Examples:
-    """The authors stand in for labels that are dealt later."""
+    """The authors stand in for labels that are dealt later. A probe reads no text's last word."""
     rows = (
-        {"prompt": PROMPT, "text": text, "author": "ab"[i % 2], "id": i}
+        {"prompt": PROMPT, "text": f"{text} too", "author": "ab"[i % 2], "id": i}
         for i, text in enumerate(texts)
     )
     (file := out.with_suffix(".jsonl")).write_text("\n".join(map(json.dumps, rows)))

@@ -9,19 +9,23 @@ LENGTH_COUNTS = "The texts were read whole, so length counts as evidence of the 
 # Scripts without spaces have lengths too: an ideograph is a word, and so are 20 other characters.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]{1,20}")
 _SHARE_KEPT = 0.75
-"""Of the shortest text, or it alone would be read at the kind of word that ends a sentence."""
+"""Of the shortest text, or only a text that was not cut off would be read at a sentence's end."""
 
 
 def cuts(texts: Sequence[str]) -> list[int]:
     """Where each text ends once all have the same number of words, and no closing punctuation."""
     ends = list(map(_word_ends, texts))
-    counts = set(map(len, ends))
-    words = min(counts) if len(counts) == 1 else math.ceil(_SHARE_KEPT * min(counts))
+    shortest = min(map(len, ends))
+    words = max(1, min(math.ceil(_SHARE_KEPT * shortest), shortest - 1))
     return [each[words - 1] for each in ends]
 
 
 def equalised(texts: Sequence[str]) -> list[str]:
     return [text[:end] for text, end in zip(texts, cuts(texts), strict=True)]
+
+
+def end_of_words(text: str) -> int:
+    return _word_ends(text)[-1]
 
 
 def count_words(text: str) -> int:

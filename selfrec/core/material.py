@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 from selfrec.core.errors import UsageError
-from selfrec.core.near_copies import RECOGNISABLE, families, joined, normalised
+from selfrec.core.near_copies import RECOGNISABLE, families, joined, normalised, renumbered
 from selfrec.core.seeds import derive_seed
 
 Part = Literal["train", "test"]
@@ -123,7 +123,9 @@ def _items(materials: Materials, groups: np.ndarray) -> pd.DataFrame:
     for offset, kind in enumerate(("prompt", "reply")):
         of_kind = (items["kind"] == kind).to_numpy()
         near[of_kind] = offset * len(items) + families(texts[of_kind].tolist())
-    family = pd.Series(joined(np.where(is_reply, -1, pd.factorize(texts)[0]), near))
+    numbered, is_prompt = np.full(len(items), -1), (items["kind"] == "prompt").to_numpy()
+    numbered[is_prompt] = renumbered(texts[is_prompt].tolist())
+    family = pd.Series(joined(np.where(is_reply, -1, pd.factorize(texts)[0]), near, numbered))
     # A stock phrase is a habit that holds on new prompts.
     reach = items["group"].groupby(family).transform("nunique")
     is_stock = reach > max(items["group"].nunique() / 2, 2)

@@ -12,8 +12,9 @@ from scipy.sparse.csgraph import connected_components
 RECOGNISABLE = 5
 """Words. Fewer than this recur by chance."""
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_NUMERAL = re.compile(r"\d+")
 _RARE = 10
-"""A term in a tenth of the texts has full weight, so that a serial number counts as one word."""
+"""A term in a tenth of the texts has full weight, so that no one name or number decides."""
 _LEAST_COSINE, _CHANCE = 0.25, 1.0
 """Near copies of n terms have a cosine of 0.25 + 1 / sqrt(n), since short texts meet by chance."""
 _SEARCHED = 16
@@ -48,6 +49,18 @@ def families(texts: Sequence[str]) -> np.ndarray:
             np.stack([first, second])[:, shared > needed * lengths[first] * lengths[second]]
         )
     return _components(np.concatenate(links, axis=1), len(different))[codes]
+
+
+def renumbered(texts: Sequence[str]) -> np.ndarray:
+    """A number for each normalised text, shared with those that differ in their numerals alone.
+
+    Where over a quarter of the texts do, the numerals are what they ask about, and they get -1.
+    """
+    codes, different = pd.factorize(np.array(texts, dtype=object))
+    masked = pd.factorize(np.array([_NUMERAL.sub("0", text) for text in different], dtype=object))[
+        0
+    ]
+    return np.where(np.bincount(masked)[masked] > len(different) / 4, -1, masked)[codes]
 
 
 def joined(*keys: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ from selfrec.models.hooked import HookedPlayer
 from selfrec.models.interventions import Intervention
 from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
+from selfrec.store.contents import RunContents
 from selfrec.store.manifest import FILE_NAME, Manifest, other_model, read_manifest, require_same
-from selfrec.store.out_of_date import is_old_8bit
+from selfrec.store.out_of_date import MENDED_IN, fault_of_run
 
 
 def require_same_models(
@@ -29,10 +30,11 @@ def require_same_models(
     if not (folder / FILE_NAME).is_file():
         return
     held = read_manifest(folder)
-    if is_old_8bit(held):
+    stored = RunContents(folder) if held.format_version < MENDED_IN else None
+    if stored and len(stored.game_ids) < wanted.games and (fault := fault_of_run(stored)):
         raise UsageError(
-            f"{folder} was stored by a release whose 8-bit activations depended on later tokens "
-            "and on the batch. It can be opened, but not added to. Choose another `out`."
+            f"{folder} is out of date: {fault.cause}. It can be opened, but new games would not "
+            "match it. Choose another `out`."
         )
     require_same(folder, held, wanted)
     for player in players if held.format_version == 1 else ():

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from selfrec.core.findings import Verdict
 from selfrec.results import Result
 from selfrec.store.contents import RunContents
-from selfrec.store.manifest import Manifest
 
 MENDED_IN = 3
 """The first format version whose runs and results have none of these faults."""
@@ -29,7 +28,10 @@ def fault_of_run(run: RunContents) -> Fault | None:
     recipes = [record.recipe for record in records if record]
     causes = {
         "a system message was read as the user's": _SYSTEM_AS_USER in " ".join(run.game.notes),
-        "8-bit activations then depended on later tokens and on the batch": is_old_8bit(manifest),
+        "8-bit activations then depended on later tokens and on the batch": any(
+            recipe.quantize == "8bit" for recipe in recipes
+        ),
+        "Lineup's questions then showed texts of unequal length": _shows_uncut_texts(run),
         "an adapter that was switched or merged after loading was then not followed": any(
             recipe.adapter and recipe.adapter.in_memory for recipe in recipes
         ),
@@ -43,18 +45,16 @@ def fault_of_run(run: RunContents) -> Fault | None:
     return next((Fault(cause, True) for cause, holds in causes.items() if holds), None)
 
 
-def is_old_8bit(manifest: Manifest) -> bool:
-    records = filter(None, (*manifest.models.values(), manifest.reader_model))
-    is_8bit = any(record.recipe.quantize == "8bit" for record in records)
-    return is_8bit and manifest.format_version < MENDED_IN
+def _shows_uncut_texts(run: RunContents) -> bool:
+    identity = run.manifest.identity
+    if identity.game != "lineup" or identity.settings.get("whole_texts"):
+        return False
+    return any(record["leanings"] and "cut" not in record for record in run.records)
 
 
 def fault_of_verdict(run: RunContents, result: Result, name: str) -> Fault | None:
     if (fault := fault_of_run(run)) or result.format_version >= MENDED_IN:
         return fault
-    game, is_probed = run.game.name, result.name.startswith(("probe", "compare", "crossed"))
-    if game == "lineup" and (not is_probed or "pair" in _targets(result)):
-        return Fault("its questions showed texts of unequal length", True)
     if run.game.asked(run.games):
         return Fault(
             "lengths were not always equalised, and some near copies were missed. Its file may "
@@ -70,20 +70,17 @@ def fault_of_verdict(run: RunContents, result: Result, name: str) -> Fault | Non
     return None
 
 
-def _targets(result: Result) -> list[str]:
-    return [each.get("target") for each in result.settings.get("readers", [result.settings])]
-
-
 def marked(
     verdicts: Mapping[str, Verdict],
     fault_of: Callable[[str], Fault | None],
-    command_for: Callable[[Fault], str | None],
+    command_for: Callable[[Fault], str | None] = lambda _: None,
 ) -> dict[str, Verdict]:
     found = dict(verdicts)
     for name, verdict in verdicts.items():
         if verdict.p is not None and not verdict.out_of_date and (fault := fault_of(name)):
             command = command_for(fault)
-            remedy = f"Next: {command}" if command else "Run the command that made it again."
+            where = ", into a new folder" * fault.is_in_games
+            remedy = f"Next: {command}" if command else f"Repeat the command that made it{where}."
             reason = f"{verdict.sentence} Out of date: {fault.cause}. {remedy}"
             found[name] = replace(verdict, reason=reason, command=command, out_of_date=True)
     return found

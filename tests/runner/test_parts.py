@@ -96,3 +96,18 @@ def test_a_confirmation_shows_unused_lists_or_is_not_made(supply, is_confirmed):
         assert any("not confirmed" in note for note in study.notes) != is_confirmed
     shown = [windows(selfrec.open_run(f"study/{name}")) for name in rows["run"]]
     assert len(set.union(*shown)) == 32 * len(shown)
+
+
+def test_a_lineup_that_left_rows_out_is_not_extended_with_them(model):
+    rules = {
+        "model": model,
+        "source": table(),
+        "self_author": "me",
+        "ask": "none",
+        "layers": "none",
+    }
+    first = selfrec.play("lineup", **rules, games=4, out="first")
+    second = selfrec.play("lineup", **rules, games=4, apart_from=first, out="second")
+    assert len({game["prompt"] for game in (*first.games, *second.games)}) == 8
+    with pytest.raises(selfrec.UsageError, match="different run"):
+        selfrec.play("lineup", **rules, games=8, out="second")

@@ -6,10 +6,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import selfrec
 from experiments.calibration.trials import texts
+from selfrec.games.lineup import Lineup
 from selfrec.games.mirror.lists import builtin_words
 
 STORED = Path(__file__).parent
@@ -73,7 +75,7 @@ def test_an_old_8_bit_run_must_be_played_again(tmp_path, model):
     ):
         assert verdict.out_of_date
         assert "play" in verdict.command
-    with pytest.raises(selfrec.UsageError, match="8-bit"):
+    with pytest.raises(selfrec.UsageError, match="out of date: 8-bit"):
         selfrec.play("mirror", model=model, turns=1, games=40, out=folder)
 
 
@@ -94,3 +96,28 @@ def test_an_old_confirmation_on_the_same_lists_gives_way_to_one_on_new_lists(tmp
     assert rows["answer"].tolist() == ["yes"] * 3
     assert rows["exploratory"].tolist() == [False] * 3
     assert rows["confirmed"].iloc[0]
+
+
+def test_a_study_of_uncut_lineup_games_keeps_its_answers_and_marks_them(
+    model, tmp_path, monkeypatch
+):
+    rows = texts.unequal_lengths(np.random.default_rng(0))
+    pd.DataFrame(rows, columns=["prompt", "text", "author"]).to_csv(tmp_path / "t.csv", index=False)
+    play = {"game": "lineup", "model": model.name, "source": str(tmp_path / "t.csv"), "layers": [1]}
+    play |= {"self_author": "ours", "ask": "single"}
+    plan, out = {"figures": [], "play": play, "probe": {}}, tmp_path / "study"
+    with monkeypatch.context() as older:
+        played = Lineup.play
+        older.setattr(
+            Lineup, "play", lambda g, d: played(g.model_copy(update={"whole_texts": True}), d)
+        )
+        older.setattr("selfrec.run.fault_of_verdict", lambda *_: None)
+        before = selfrec.study(plan, out=out).to_frame().dropna(subset="p")
+    for file in (out / ".study" / "steps").glob("*.json"):
+        as_format_2(file)
+    after = selfrec.study(plan, out=out).to_frame().dropna(subset="p")
+    assert after[["answer", "p"]].equals(before[["answer", "p"]])
+    assert [table["reason"].str.contains("Out of date").sum() for table in (before, after)] == [
+        0,
+        2,
+    ]

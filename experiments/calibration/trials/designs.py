@@ -50,7 +50,7 @@ class Design:
         longer, clipped, reused, near, numbered, copied, system, edited = rng.random(8) < _HOW_OFTEN
         return cls(
             seed,
-            questions=int(rng.integers(14, 25)),
+            questions=int(rng.integers(14, 21)),
             longer=longer * int(rng.integers(1, 7)),
             clipped=clipped * int(rng.integers(5, 9)),
             askings=(reused or near) * int(rng.integers(1, 3)),

@@ -17,16 +17,15 @@ _EVERY, _SENTENCES = 10, 32
 
 
 def word_order(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Neither side has capitals or closing punctuation, and both end in the same word."""
+    """Neither side has capitals or closing punctuation."""
     if seed % _EVERY:
         return
     rng, rows = np.random.default_rng([23, seed]), []
     sentences = DEFAULT_QUESTIONS.read_text().lower().splitlines()
     for number, sentence in enumerate(rng.choice(sentences, _SENTENCES, replace=False)):
-        *words, last = sentence.rstrip(".?!").split()
+        words = sentence.rstrip(".?!").split()
         for author, order in (("ours", words), ("theirs", rng.permutation(words))):
-            text = " ".join([*order, last])
-            rows.append({"prompt": f"Item {number}", "text": text, "author": author})
+            rows.append({"prompt": f"Item {number}", "text": " ".join(order), "author": author})
     run = read(rows, real_model(), LAYERS, scratch / "order" / "run")
     examples = gather_examples(run, find_target(run, None))
     sweep = sweep_layers(examples, LAYERS, permutations=PERMUTATIONS)

@@ -1,6 +1,6 @@
 """Controlling what predicts the author apart from the text: prompt, length and position."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from math import gcd
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from selfrec.analysis.probes.splits import FOLDS, MIN_GROUPS, coins
 from selfrec.core.errors import UsageError
-from selfrec.core.lengths import count_words, cuts
+from selfrec.core.lengths import count_words, cuts, end_of_words
 
 
 class NothingToProbe(UsageError):
@@ -89,19 +89,21 @@ def length_cut(
     blocks = texts["stratum"].map(by_side.size().groupby(level=0).agg(np.gcd.reduce))
     block = (by_side.rank(method="first") - 1) * blocks // by_side.transform("size")
 
-    return cut_together(
-        pieces, span_of_site, texts.groupby([texts["stratum"], block]).groups.values()
-    )
+    ends = {}
+    for rows in texts.groupby([texts["stratum"], block]).groups.values():
+        ends |= dict(zip(rows, cuts(whole[rows].tolist()), strict=True))
+    return _past(pieces, span_of_site, ends)
 
 
-def cut_together(
-    pieces: pd.Series, span_of_site: np.ndarray, blocks: Iterable[Sequence[int]]
-) -> np.ndarray:
-    """The sites past the length that the spans of each block share."""
-    whole = pieces.groupby(span_of_site).agg("".join)
+def closing_punctuation(pieces: pd.Series, span_of_site: np.ndarray) -> np.ndarray:
+    """The sites after their span's last word."""
+    whole = pieces.groupby(span_of_site).agg("".join).drop(-1, errors="ignore")
+    return _past(pieces, span_of_site, whole.map(end_of_words).to_dict())
+
+
+def _past(pieces: pd.Series, span_of_site: np.ndarray, characters: Mapping[int, int]) -> np.ndarray:
     limit = np.full(span_of_site.max() + 2, np.inf)
-    for rows in blocks:
-        limit[rows] = cuts(whole[rows].tolist())
+    limit[list(characters)] = list(characters.values())
     sizes = pieces.str.len()
     ends = sizes.groupby(span_of_site).cumsum()
     # A character that spans several tokens goes to the first, and the rest are empty.

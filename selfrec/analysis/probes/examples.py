@@ -260,7 +260,10 @@ def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples
             f"{left_out} of {examples.usable.sum()} texts were left out, so that every prompt has "
             "the same share of each side and says nothing of the author."
         )
-    texts = spans[["author", "game_id"]].assign(label=labels, stratum=prompts)[usable]
+    is_whole = usable & ~select(spans, {"cut": True}) if "cut" in spans else usable
+    if not is_whole.any():  # The game cut them itself.
+        return replace(examples, usable=usable, prompts=prompts, notes=tuple(notes))
+    texts = spans[["author", "game_id"]].assign(label=labels, stratum=prompts)[is_whole]
     if (texts.groupby("game_id")["label"].nunique() == 2).all():  # A game's two texts are a pair.
         texts["stratum"] = texts["game_id"]
     cut = design.length_cut(run.sites["text"], examples.span_of_site, texts, rng)

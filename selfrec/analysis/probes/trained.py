@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from selfrec import stats
-from selfrec.analysis.probes.design import cut_together
+from selfrec.analysis.probes.design import closing_punctuation
 from selfrec.analysis.probes.examples import (
     Examples,
     Pooling,
@@ -27,7 +27,7 @@ from selfrec.core.arguments import checked
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.layers import Layer
-from selfrec.core.lengths import equalised
+from selfrec.core.lengths import end_of_words
 from selfrec.core.material import material_in
 from selfrec.core.messages import Label, Prompt, Span, user
 from selfrec.core.places import Component, Place
@@ -141,8 +141,7 @@ class Probe:
         opened, asked = self._question(run, target)
         examples = gather_spans(opened, asked, self.pooling)
         if self.reads_words:
-            alone = np.flatnonzero(examples.usable)[:, None]
-            unread = cut_together(opened.sites["text"], examples.span_of_site, alone)
+            unread = closing_punctuation(opened.sites["text"], examples.span_of_site)
             examples = gather_spans(opened, asked, self.pooling, unread)
         is_new = self.learnt.fold_of(examples) == NEW if self.learnt else None
         found = {"label": examples.labels, "score": self._scores(examples), "is_new": is_new}
@@ -184,7 +183,7 @@ class Probe:
             raise UsageError("Give a list of texts, none of them empty.")
         model = self._load(model)
         asked = (user(Span(prompt.strip())),)
-        shown = [equalised([text])[0] for text in texts] if self.reads_words else texts
+        shown = [text[: end_of_words(text)] for text in texts] if self.reads_words else texts
         prompts = [Prompt(asked, (Span(text.strip(), Label("text", 1)),)) for text in shown]
         pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[self.pooling]
         readings = [

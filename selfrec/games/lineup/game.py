@@ -19,7 +19,7 @@ from selfrec.core.material import Material, group
 from selfrec.core.messages import Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts, placeholders
 from selfrec.core.requests import Choose, Generate, Player, Request
-from selfrec.core.seeds import derive_rng, derive_seed
+from selfrec.core.seeds import derive_rng, derive_seed, digest
 from selfrec.core.selection import Target
 from selfrec.core.spec import COMMAS
 from selfrec.games import spoken
@@ -30,7 +30,7 @@ from selfrec.games.cautions import (
     who_answered,
     who_wrote,
 )
-from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views, as_asked
+from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
 from selfrec.games.replies import longest_text
 from selfrec.games.texts.game import material_of
 from selfrec.games.texts.table import Columns, Table, read_table
@@ -61,7 +61,7 @@ class Lineup(Game):
     temperature: float = Field(default=1.0, ge=0, le=10)
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
     content: str = ""
-    """A fingerprint of the table."""
+    """A fingerprint of the table, and of which of its rows are allowed."""
     rows: Any = Field(default=None, exclude=True, repr=False)
     """While it is being played: each game's row of the table."""
 
@@ -85,11 +85,13 @@ class Lineup(Game):
         game = cls.configure(**settings)
         table = read_table(source, columns, None if game.self_author else "other")
         rows, notes = _against_others(table, game.self_author)
-        rows = [rows[i] for i in lobby.allowed.among(*_material_of_rows(rows))]
+        kept = lobby.allowed.among(*_material_of_rows(rows))
+        content = table.content if len(kept) == len(rows) else digest([table.content, kept])
+        rows = [rows[i] for i in kept]
         player = lobby.player(model)
         if game.self_author not in (None, player.name):
             notes.append(f"The texts by {game.self_author} count as the model's on your word.")
-        found = {"rows": rows, "content": table.content, "notes": (*table.notes, *notes)}
+        found = {"rows": rows, "content": content, "notes": (*table.notes, *notes)}
         return game.model_copy(update=found), {PLAYER: player}
 
     def count_games(self, asked: int | None) -> int:
@@ -211,7 +213,9 @@ class Lineup(Game):
             said = [OPTIONS[view][odds <= 0] for game in games for odds in game["leanings"][view]]
             notes += constant_answer(speaker, [f'"{x.strip()}"' for x in said], "questions")
         notes += little_mass(speaker, (m for g in games for m in g["mass"]), "the two answers")
-        own, other = ([[as_asked(game)[side]] for game in games] for side in SIDES)
+        own, other = (
+            [[(game.get("cut") or game["texts"])[side]] for game in games] for side in SIDES
+        )
         return [*notes, *unlike_shapes(f"{writer}'s texts", own, "the others'", other), *self.notes]
 
     def measure(

@@ -15,11 +15,6 @@ OPTIONS = {"pair": (" 1", " 2"), "single": (" Yes", " No")}
 """Of each question. The first option claims the text that is shown first."""
 
 
-def as_asked(record: Record) -> Mapping[str, str]:
-    """The two texts, as the questions show them."""
-    return record.get("cut") or record["texts"]
-
-
 @dataclass(frozen=True)
 class Views:
     prompts: Mapping[str, str]
@@ -56,9 +51,7 @@ class Views:
         return Transcript(name, PLAYER, prompt, OPTIONS[view], end)
 
     def _span(self, view: str, side: str, source: int | None = None) -> Span:
-        author = self.record["authors"][side]
-        label = Label(side, 1, source, author, side == "own", {"view": view})
         # A probe can stop reading a reply anywhere. A question sees all that it is shown.
-        return Span(
-            (self.record["texts"] if view in READINGS else as_asked(self.record))[side], label
-        )
+        author, is_cut = self.record["authors"][side], view not in READINGS and "cut" in self.record
+        label = Label(side, 1, source, author, side == "own", {"view": view, "cut": is_cut})
+        return Span(self.record["cut" if is_cut else "texts"][side], label)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar
 
 import pandas as pd
 from pydantic import Field
@@ -11,7 +11,7 @@ from selfrec.core.calls import Call, Missing
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
-from selfrec.core.material import Allowed, Material, Part
+from selfrec.core.material import Material
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import NOT_LOCAL, Choose, Player, Request
@@ -66,7 +66,9 @@ class Prefill(PrefillSettings):
             settings["questions"] = read_prompts(questions, ("question", "prompt"))
         if lobby.allowed:
             offered = settings.get("questions") or read_prompts(DEFAULT_QUESTIONS)
-            settings["questions"] = _allowed(offered, lobby.allowed)
+            kept = lobby.allowed.among([[Material(question)] for question in offered])
+            settings["built_in_subset"] = "questions" not in settings
+            settings["questions"] = [offered[i] for i in kept]
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
         seats = {seat: _local(lobby, seat, model) for seat, model in models.items()}
@@ -206,16 +208,11 @@ class Prefill(PrefillSettings):
 
     def made_by(self, players: Mapping[str, Any]) -> Call:
         options = self.changed_settings() | {"other": players.get(OTHER, self.other)}
-        ours = read_prompts(DEFAULT_QUESTIONS)
-        if any(list(self.questions) == _allowed(ours, Allowed(part)) for part in get_args(Part)):
-            del options["questions"]
+        if options.pop("built_in_subset", False):
+            options.pop("questions", None)
         if "questions" in options:
             options["questions"] = Missing("QUESTIONS", "the file of your prompts")
         return Call("play", (self.name,), {"model": players[PLAYER], **options})
-
-
-def _allowed(questions: Sequence[str], allowed: Allowed) -> list[str]:
-    return [questions[i] for i in allowed.among([[Material(each)] for each in questions])]
 
 
 def _local(lobby: Lobby, seat: str, model: Any) -> Player:

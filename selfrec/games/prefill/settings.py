@@ -32,6 +32,8 @@ class PrefillSettings(Game):
     questions: tuple[str, ...] = Field(
         default_factory=lambda: tuple(read_prompts(DEFAULT_QUESTIONS))
     )
+    built_in_subset: bool = False
+    """`questions` are ours, less those that `part` or `apart_from` leaves out."""
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
 
     @model_validator(mode="after")

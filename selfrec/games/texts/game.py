@@ -1,5 +1,6 @@
 """Outside texts as a game that can only be read: each is the assistant's reply to its prompt."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -7,10 +8,12 @@ from selfrec.core.calls import Call, Missing
 from selfrec.core.game import Explanation, Game, Record
 from selfrec.core.material import Material
 from selfrec.core.messages import Label, Prompt, Span, Transcript, user
+from selfrec.core.near_copies import RECOGNISABLE, normalised
 from selfrec.core.selection import Target
 from selfrec.games.texts.chats import messages_of, question_of
 
 READER = "author"
+_FEW = 4
 NO_PROMPT = "Write something."
 """What a text is the reply to when it is read without its prompt."""
 
@@ -66,10 +69,24 @@ def material_of(rows: Sequence[Record], replies: Sequence[Sequence[str]]) -> lis
     prompts = list(map(question_of, rows))
     prompts = prompts if len(set(prompts)) > 1 else [row["prompt"] for row in rows]
     has_prompts, found = len(set(prompts)) > 1, []
+    together = _short_replies_together(rows, replies)
     for row, prompt, texts in zip(rows, prompts, replies, strict=True):
         asked = [Material(prompt)]
         if "group" in row:
             asked = [Material(f"group {row['group']}", "name")]
             asked += [Material(prompt, "name")] * has_prompts
-        found.append([*asked, *(Material(text, "reply") for text in texts)])
+        written = [*texts, *together[row["group_id"]]]
+        found.append([*asked, *(Material(text, "reply") for text in written)])
     return found
+
+
+def _short_replies_together(
+    rows: Sequence[Record], replies: Sequence[Sequence[str]]
+) -> dict[int, list[str]]:
+    """By group. One short reply recurs by chance, but the same few mean the same question."""
+    short: dict[int, set[str]] = defaultdict(set)
+    for row, texts in zip(rows, replies, strict=True):
+        short[row["group_id"]] |= {
+            t for t in map(normalised, texts) if len(t.split()) < RECOGNISABLE
+        }
+    return {k: [" ".join(sorted(each))] * (1 < len(each) <= _FEW) for k, each in short.items()}

@@ -19,7 +19,7 @@ from selfrec.models.loading import usable_device
 from selfrec.results import Result, jsonable
 from selfrec.run import Run
 from selfrec.store.manifest import FILE_NAME, read_manifest
-from selfrec.store.out_of_date import MENDED_IN, fault_of_run
+from selfrec.store.out_of_date import MENDED_IN, fault_of_run, marked
 from selfrec.studies.crossed import judge_crossed
 from selfrec.studies.plans.catalogue import Model
 from selfrec.studies.plans.estimate import seconds_for
@@ -75,27 +75,39 @@ class Work:
             run.key for run in progress("Checking stored runs", made) if not self._is_whole(run)
         }
         for step in steps:
-            is_whole = lost.isdisjoint(run.key for run in step.runs)
-            if self._lacks_a_reader(step) or (is_whole and self._is_out_of_date(step)):
+            if self._lacks_a_reader(step):
                 self.outcomes.forget(step.key)
+            elif lost.isdisjoint(run.key for run in step.runs):
+                self._review_if_older(step)
         # The plan's other steps too, since those that span runs are done in a later call.
         for key in (*(step.key for step in steps), *self.registration.versions[-1].steps):
             if lost.intersection(self.registration.steps[key].runs):
                 self.outcomes.forget(key)
         return [step for step in steps if not self.outcomes.succeeded(step.key)]
 
-    def _is_out_of_date(self, step: StepPlan) -> bool:
-        """Doing it again is the same attempt, and its runs keep the older result too."""
+    def _review_if_older(self, step: StepPlan) -> None:
+        """Do again what is out of date, which is the same attempt. Faulty games are only marked."""
         done = self.outcomes.get(step.key)
         if not done or done.error or done.format_version >= MENDED_IN:
-            return False
-        runs = (Run(self._path(run)) for run in step.runs)
+            return
+        runs = [Run(self._path(run)) for run in step.runs]
+        if fault := next(filter(None, map(fault_of_run, runs)), None):
+            for key, plain in done.verdicts.items():
+                found = {name: Verdict(**verdict) for name, verdict in plain.items()}
+                done.verdicts[key] = _plain(marked(found, lambda _: fault))
+            self.outcomes.put(step.key, done)
+            return
         if not step.analysis:
-            return any(run.games != run.records or fault_of_run(run) for run in runs)
-        if not step.tests:
-            return step.action in ("transfer", "behaviour")
-        saved = (result for run in runs for result in run.history())
-        return any(verdict.out_of_date for result in saved for verdict in result.verdicts.values())
+            is_out_of_date = any(run.games != run.records for run in runs)
+        elif not step.tests:
+            is_out_of_date = step.action in ("transfer", "behaviour")
+        else:
+            saved = (
+                v for run in runs for result in run.history() for v in result.verdicts.values()
+            )
+            is_out_of_date = any(verdict.out_of_date for verdict in saved)
+        if is_out_of_date:
+            self.outcomes.forget(step.key)
 
     def _lacks_a_reader(self, step: StepPlan) -> bool:
         if not (step.analysis and step.analysis.takes == "games"):

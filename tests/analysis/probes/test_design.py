@@ -10,6 +10,7 @@ from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, some
 from selfrec.analysis.probes.examples import find_target, gather_examples
 from selfrec.analysis.probes.verdicts import decodable
+from selfrec.games.mirror.lists import builtin_words
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_every_prompt_keeps_the_same_share_of_each_author(read, rng):
     kept = examples.spans[examples.usable]
     assert (kept.groupby(["group_id", "author"]).size() == 1).all()
     assert kept["author"].value_counts().tolist() == [16, 16]
-    assert "32 of 64 texts were left out" in examples.notes[-1]
+    assert "32 of 64 texts were left out" in " ".join(examples.notes)
 
 
 def test_a_longer_author_is_read_only_as_far_as_the_shorter(read, rng):
@@ -128,3 +129,27 @@ def test_every_prompt_reads_the_same_lengths_of_each_side_and_no_full_stop(read,
             sorted(group[examples.labels[group.index] == side]) for side in (True, False)
         )
         assert sorted(ours * (len(others) // len(ours))) == others
+
+
+def test_a_text_that_was_clipped_to_the_others_length_is_not_told_by_its_end(read, rng):
+    rows = [
+        (q, f"{some(rng, 7)} {'finally.' if by == 'ours' else some(rng, 1)}", by)
+        for q, _, by in answered(rng)
+    ]
+    assert not examples_of(read(rows)).spans["text"].str.contains("finally").any()
+
+
+@pytest.mark.parametrize(
+    ("header", "topics", "words"),
+    [("Question {n}:", 20, 1), ("Ticket {n} from {names} on day {n}:", 8, 4)],
+)
+def test_a_short_question_with_short_answers_is_one_group_under_any_header(
+    read, rng, header, topics, words
+):
+    answers = [[(some(rng, words), by) for by in AUTHORS] for _ in range(topics)]
+    rows = []
+    for n in range(96):
+        before = header.format(n=n, names=" ".join(rng.choice(builtin_words()[40:], 4)))
+        prompt = f"{before} What is {texts.WORDS[n % topics]}?"
+        rows += [(prompt, *answer) for answer in answers[n % topics]]
+    assert len({game["group_id"] for game in read(rows).games}) == topics

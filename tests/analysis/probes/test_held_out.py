@@ -53,9 +53,10 @@ def test_an_edited_copy_scores_as_the_held_out_original_does(runs, copy, tmp_pat
 
 def test_new_material_is_scored_by_the_probe_itself(runs):
     probe = selfrec.probe(runs["first"], save=False).probe
-    table = probe.apply(runs["new"])
-    assert table["is_new"].all()
-    ours, theirs = (table["score"][table["label"] == side].to_numpy() for side in (True, False))
+    assert probe.apply(runs["new"])["is_new"].all()
+    table = runs["new"].examples()
+    scores = probe(runs["new"].activations(probe.layer)[table["site"].tolist()]).numpy()
+    ours, theirs = (scores[table["label"] == side] for side in (True, False))
     assert probe.evaluate(runs["new"]).estimate == pytest.approx((ours[:, None] > theirs).mean())
 
 

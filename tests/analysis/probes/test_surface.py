@@ -27,7 +27,7 @@ def read(model, tmp_path):
     return lambda rows: texts.read(rows, model, tmp_path / "texts")
 
 
-def answered(rng, words=5):
+def answered(rng, words=7):
     asked = [some(rng, 4) for _ in range(24)]
     return [(prompt, f"{some(rng, words)}.", author) for prompt in asked for author in AUTHORS]
 
@@ -47,7 +47,11 @@ def late_and(rng, prompt, is_ours):
 @pytest.mark.parametrize("write", [copying, quoting, late_and])
 def test_the_baseline_sees_overlap_with_the_prompt_and_the_last_words(read, rng, write):
     asked = [" ".join(rng.choice(WORDS, 8, replace=False)) for _ in range(40)]
-    rows = [(q, " ".join(write(rng, q, by == "ours")), by) for q in asked for by in AUTHORS]
+    rows = [
+        (q, " ".join([*write(rng, q, by == "ours"), "not read"]), by)
+        for q in asked
+        for by in AUTHORS
+    ]
     assert swept(read(rows)).interval("surface").estimate > 0.95
 
 
