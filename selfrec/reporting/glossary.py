@@ -63,8 +63,9 @@ _CONTROLS = {
     "models. Its sibling plays alike without the ability.",
     "Exact null": "A run in which, by design, nothing tells the authors apart. Any yes there is a "
     "false alarm.",
-    "Surface baseline": "The words alone: a classifier that knows the words, their places and "
-    "each word's activation out of context. What it can tell needs no knowledge of self.",
+    "Surface baseline": "The words alone: a classifier that knows the words, their places, the "
+    "prompt, and each word's activation out of context. Before a yes, it also gets the model's "
+    "reading of the same words in a random order. What it can tell needs no knowledge of self.",
     "Placebo": "An intervention of the same size that should do nothing, such as a random "
     "direction.",
 }

@@ -156,7 +156,7 @@ def test_a_direction_fitted_to_noise_rarely_earns_used():
             for rows in rng.standard_normal((2, 64, 8))
         )
         real = directions.fit("erase", 0, [Dose()], fitted.activations, labels)
-        apart = directions.separation(real, fitted, held_out)
+        apart = directions.separation(directions.along(real, fitted, held_out), held_out)
         answers.append(used(games(scores), scores, {"some": [0 * scores]}, apart, AIMED)[0].answer)
     assert answers[:-1].count("yes") <= 6
     assert answers[-1] == "yes"

@@ -1,6 +1,5 @@
 """Tables of texts in which the prompt, a length or a copy would give the author away."""
 
-import numpy as np
 import pytest
 
 import selfrec
@@ -11,16 +10,6 @@ from experiments.calibration.trials.texts import AUTHORS, some
 from selfrec.analysis.probes.examples import find_target, gather_examples
 from selfrec.analysis.probes.verdicts import decodable
 from selfrec.games.mirror.lists import builtin_words
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
-def read(model, tmp_path):
-    return lambda rows: texts.read(rows, model, tmp_path / "texts")
 
 
 def examples_of(run, target=None):

@@ -64,3 +64,13 @@ def test_new_material_is_scored_by_the_probe_itself(runs):
 def test_a_real_effect_still_transfers_to_a_copy(runs, options):
     pair = [marked(runs[name], np.random.default_rng(1)) for name in ("first", "reordered")]
     assert selfrec.transfer(pair, **options).to_frame()["auc"].min() > 0.85
+
+
+def test_steering_tests_a_given_probe_by_the_fits_that_never_saw_those_games(twins, model):
+    probe = selfrec.probe(twins, layers=[0], permutations=19, save=False).probe
+    options = {"model": model, "operation": "add", "strengths": [1], "games": 12, "save": False}
+    held_out, seen = (
+        selfrec.steer(twins, probe=each, **options).to_frame("parts").iloc[2]["p"]
+        for each in (probe, replace(probe, learnt=None))
+    )
+    assert seen < 0.05 < held_out

@@ -1,13 +1,14 @@
 """The surface baseline sees what the reader sees: the prompt, and the words in context."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import selfrec
-from experiments.calibration.probing import swept
+from experiments.calibration.probing import swept, twin_games
 from experiments.calibration.simulate import DEEP, Altered, along
 from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, WORDS, marked, some
@@ -15,16 +16,6 @@ from selfrec.analysis.probes.examples import find_target, gather_examples
 from selfrec.analysis.probes.shuffled import SHUFFLES, ModelReader, shuffled_transcripts
 from selfrec.core.places import Place
 from tests import tiny
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
-def read(model, tmp_path):
-    return lambda rows: texts.read(rows, model, tmp_path / "texts")
 
 
 def answered(rng, words=7):
@@ -130,3 +121,20 @@ def test_one_auc_has_one_interval(read, rng):
     rows.append(selfrec.transfer([run, Altered(run, {})]).to_frame().iloc[0])
     for row in rows:
         assert row[ends].tolist() == [verdict.estimate, verdict.low, verdict.high]
+
+
+@pytest.mark.parametrize("steered", [False, True])
+def test_the_reading_passes_through_the_users_features_and_the_runs_steering(
+    model, tmp_path, monkeypatch, steered
+):
+    """Left in order, it must equal what the probe sees."""
+    monkeypatch.setattr("selfrec.analysis.probes.shuffled._shuffled", lambda spans, *_: spans)
+    monkeypatch.setattr("selfrec.analysis.probes.shuffled._text", id)
+    push = selfrec.Intervention.adding(torch.ones(32), 0, role="mirror")
+    run = twin_games(
+        model, tmp_path / "run", 0, 12, 2, interventions={"player": push} if steered else None
+    )
+    examples = replace(gather_examples(run, find_target(run, None)), features=lambda x, _: x.relu())
+    (found,) = ModelReader(model)(examples, [Place.of(DEEP)]).values()
+    rows = torch.tensor(examples.usable)
+    torch.testing.assert_close(found[rows], examples.activations(DEEP)[rows], atol=1e-3, rtol=1e-3)
