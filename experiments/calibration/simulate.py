@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 import selfrec
+from selfrec.analysis.probes.shuffled import SHUFFLES
 from selfrec.core.layers import Layer
 from selfrec.core.places import Component, Place
 
@@ -88,15 +89,45 @@ def words_of_the_source(run: selfrec.Run, rng: np.random.Generator) -> tuple[sel
 
     A deep layer sums the evidence of all the words so far, which beats any one word.
     """
-    sites, trait = run.sites.copy(), _for_each_word(run, rng)
-    side = sites["source"].map({1: 1.0, 2: -1.0}).fillna(0).astype(float)
-    for_source_1 = (trait * side).groupby(sites["game_id"])
-    coin = pd.Series(rng.logistic(size=for_source_1.ngroups), for_source_1.sum().index)
-    first_is_mirror = sites["game_id"].map(for_source_1.sum() > coin)
+    trait = _for_each_word(run, rng)
+    sites = _dealt_by(run, rng, trait)
+    return _encoding(run, rng, _so_far(sites, trait), trait, sites), None
+
+
+def sharper_words_of_the_source(
+    run: selfrec.Run, rng: np.random.Generator, is_summed: bool
+) -> tuple[selfrec.Run, None]:
+    """The same in invented games, with a trait that is half noise out of context.
+
+    The shuffled reading sees it as sharply as the probe does, and sums it in its own order.
+    """
+    trait = _for_each_word(run, rng)
+    sites, blurred = _dealt_by(run, rng, trait), trait + _for_each_word(run, rng)
+    if not is_summed:
+        return _encoding(run, rng, trait, blurred, sites, trait), None
+    sums = []
+    for _ in range(SHUFFLES):
+        turn = pd.Series(rng.random(len(sites))).groupby([sites["game_id"], sites["source"]]).rank()
+        order = np.lexsort((sites["source"], turn, sites["game_id"]))
+        sums.append(_so_far(sites.iloc[order], trait[order])[np.argsort(order)])
+    return _encoding(run, rng, _so_far(sites, trait), blurred, sites, np.mean(sums, axis=0)), None
+
+
+def _side(sites: pd.DataFrame) -> pd.Series:
+    return sites["source"].map({1: 1.0, 2: -1.0}).fillna(0).astype(float)
+
+
+def _dealt_by(run: selfrec.Run, rng: np.random.Generator, trait: np.ndarray) -> pd.DataFrame:
+    sites, side = run.sites, _side(run.sites)
+    for_source_1 = (trait * side).groupby(sites["game_id"]).sum()
+    first_is_mirror = sites["game_id"].map(for_source_1 > rng.logistic(size=len(for_source_1)))
     roles = np.where(first_is_mirror == (side > 0), "mirror", "window")
-    sites["role"] = sites["role"].mask(side != 0, roles)
-    so_far = (for_source_1.cumsum() * side).to_numpy()
-    return _encoding(run, rng, so_far, trait, sites), None
+    return sites.assign(role=sites["role"].mask(side != 0, roles))
+
+
+def _so_far(sites: pd.DataFrame, trait: np.ndarray) -> np.ndarray:
+    side = _side(sites)
+    return ((trait * side).groupby(sites["game_id"]).cumsum() * side).to_numpy()
 
 
 def _for_each_word(run: selfrec.Run, rng: np.random.Generator) -> np.ndarray:
@@ -116,11 +147,18 @@ def _encoding(
     in_context: np.ndarray,
     alone: np.ndarray,
     sites: pd.DataFrame | None = None,
+    shuffled: np.ndarray | None = None,
 ) -> Altered:
     """The run with these values, one for each site, written along a direction of the deep layer."""
     stream, words = run.activations(DEEP), run.isolated_activations(DEEP)
     of_word = np.zeros(len(words))
     of_word[run.sites["isolated_row"]] = alone
-    written = 3 * stream.std() * along(rng, np.concatenate([in_context, of_word]), stream.shape[1])
-    stream, words = stream + written[: len(stream)], words + written[len(stream) :]
-    return Altered(run, {DEEP: stream}, {DEEP: words}, sites)
+    unit = 3 * stream.std() * along(rng, np.ones(1), stream.shape[1])
+
+    def written(rows: torch.Tensor, values: np.ndarray) -> dict[Layer, torch.Tensor]:
+        return {DEEP: rows + torch.tensor(values).float()[:, None] * unit}
+
+    altered = Altered(run, written(stream, in_context), written(words, of_word), sites)
+    if shuffled is not None:
+        altered.shuffled = written(altered.shuffled[DEEP], shuffled)
+    return altered

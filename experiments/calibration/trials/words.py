@@ -57,4 +57,16 @@ def many_games(seed: int, scratch: Path) -> Iterator[Outcome]:
         yield from ask(f"words and a planted direction, {_MANY}", run, beyond_surface=True)
 
 
-TRIALS = {"twin": twin, "many-games": many_games, "real-words": real_words}
+def sharper(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Over several turns, where the probe's evidence is summed too."""
+    rng, folder = np.random.default_rng([24, seed]), invented.folder_for(scratch)
+    words = invented.Words.draw(rng, 5000)
+    run = invented.Reader.draw(words, rng).read(folder, invented.deal(words, rng, 200), rng)
+    for data, is_summed in (("at each word", False), ("as a running sum", True)):
+        made = simulate.sharper_words_of_the_source(run, rng, is_summed)
+        yield from ask(
+            f"a source's trait, far sharper in context, {data}", *made, beyond_surface=False
+        )
+
+
+TRIALS = {"sharper": sharper, "twin": twin, "many-games": many_games, "real-words": real_words}

@@ -45,7 +45,8 @@ class Contest:
     @cached_property
     def scores(self) -> list[Scores]:
         """The host's, then the visitor's."""
-        return [stack(self.home.examples, [*self.parts, probe.nested]) for probe in self._probes]
+        added = map(self.home.added_by, self._probes)
+        return [stack(self.home.examples, [*self.parts, *each]) for each in added]
 
     @cached_property
     def gains(self) -> list[stats.Linearised]:

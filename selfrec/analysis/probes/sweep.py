@@ -10,7 +10,7 @@ import torch
 from scipy.stats import rankdata
 
 from selfrec import stats
-from selfrec.analysis.probes.baselines import Surface, likelihood_parts
+from selfrec.analysis.probes.baselines import Surface, evidence_so_far, likelihood_parts
 from selfrec.analysis.probes.crossfit import (
     Scores,
     best_for_each_fold,
@@ -86,6 +86,11 @@ class Sweep:
         vars(sweep)["_surface"] = self._surface
         return sweep
 
+    def added_by(self, probe: Scores) -> list[torch.Tensor]:
+        """A baseline sums the shuffled reading's evidence over a game, so the probe's is too."""
+        so_far = evidence_so_far(self.examples, probe.nested) if self.shuffled else []
+        return [probe.nested, *so_far]
+
     @cached_property
     def _surface(self) -> Surface:
         surface = Surface(self.examples, self.kind, self.device)
@@ -102,9 +107,9 @@ class Sweep:
             parts = surface.parts(place, shuffled)
             extras = {
                 SURFACE: [],
-                BOTH: [probe.nested],
+                BOTH: (added := self.added_by(probe)),
                 LIKELY: self.likelihood,
-                ALL: [*self.likelihood, probe.nested],
+                ALL: [*self.likelihood, *added],
             }
             for model, extra in extras.items():
                 scores[model].append(stack(self.examples, [*parts, *extra]))
