@@ -60,7 +60,7 @@ def differs(names: Sequence[str], sweeps: Sequence[Sweep], effect: Effect) -> Ve
     two_sided = min(1.0, 2 * replace(gap, value=abs(gap.value)).p_above())
     p, metric = max(two_sided, second_p if is_second else first_p), f"difference in {measure}"
     both = f"{names[0]} has {first.value:.3f} and {names[1]} has {second.value:.3f}."
-    if p <= ALPHA and effect == "beyond_surface" and not all(each.shuffled for each in sweeps):
+    if p <= ALPHA and effect == "beyond_surface" and not all(each.retest for each in sweeps):
         return lacking_shuffled(*sweeps)
     if p <= ALPHA:
         reason = f"The {measure} is higher with {names[is_second]}: {both}"

@@ -104,12 +104,18 @@ def gain(
 ) -> tuple[stats.Linearised, float]:
     """Over the better of the baseline at the same layer and the baseline at its own best.
 
+    With a retest, the smaller gain and the larger p count.
     A gain needs a probe that works at all, so p is never below the probe's own. `examples` can
     narrow the spans that are judged.
     """
-    with_activations, probe = sweep.selected(full), sweep.selected(PROBE, full)
     gains = [
-        lead(examples or sweep.examples, with_activations, sweep.selected(base, by), probe)
+        lead(
+            examples or each.examples,
+            each.selected(full),
+            each.selected(base, by),
+            each.selected(PROBE, full),
+        )
+        for each in filter(None, (sweep, sweep.retest))
         for by in (full, base)
     ]
     p = max(sweep.decodable_p(), *(found.p_above(MARGIN) for found in gains))

@@ -45,8 +45,7 @@ class Contest:
     @cached_property
     def scores(self) -> list[Scores]:
         """The host's, then the visitor's."""
-        added = map(self.home.added_by, self._probes)
-        return [stack(self.home.examples, [*self.parts, *each]) for each in added]
+        return [stack(self.home.examples, [*self.parts, probe.nested]) for probe in self._probes]
 
     @cached_property
     def gains(self) -> list[stats.Linearised]:
@@ -61,10 +60,25 @@ class Contest:
     def interval(self) -> stats.Interval:
         return self.advantage.interval((-1, 1)).agreeing(0, self.advantage.p_above())
 
-    @property
+    @cached_property
     def p(self) -> float:
         """The host must beat the visitor, the baseline and chance."""
-        return max(self.advantage.p_above(), self.gains[0].p_above(MARGIN), self.home.decodable_p())
+        ps = self.advantage.p_above(), self.gains[0].p_above(MARGIN), self.home.decodable_p()
+        return max(*ps, self._retested(self.home.retest) if self.home.retest else 0)
+
+    def _retested(self, retest: Sweep) -> float:
+        """The same p, with the host's shuffled reading in the baseline.
+
+        Summing the probes over a game can take both to an AUC of 1, so a lead either way counts.
+        """
+        examples, probe = retest.examples, self._probes[0]
+        parts = [*self.parts, *(retest.selected(SURFACE, by).nested for by in (BOTH, SURFACE))]
+        baseline, ps = stack(examples, parts), []
+        for added in (retest.added_by, self.home.added_by):
+            host, visitor = (stack(examples, [*parts, *added(each)]) for each in self._probes)
+            over_visitor, over_words = (lead(examples, host, x, probe) for x in (visitor, baseline))
+            ps.append(max(over_visitor.p_above(), over_words.p_above(MARGIN)))
+        return min(ps)
 
     def power(self, level: float) -> Callable[[float], float]:
         """By the strength of an effect that is added to what the host already has."""
@@ -135,7 +149,7 @@ class Crossing:
                 )
         both, p = " and ".join(self.names), max(contest.p for contest in self.over_words)
         weaker = asdict(_smaller(self.over_words))
-        if p <= level and not all(contest.home.shuffled for contest in self.over_words):
+        if p <= level and not all(contest.home.retest for contest in self.over_words):
             return lacking_shuffled(*(contest.home for contest in self.over_words))
         if p <= level:
             remains = max(contest.p for contest in self.over_likelihood) <= level
@@ -236,7 +250,7 @@ def _split_alike(name: str, home: Sweep, away: Sweep) -> tuple[Sweep, Sweep]:
     home, away = (
         sweep_layers(
             s.examples.relabelled(usable=alike), s.places, s.kind, s.permutations, s.seed, s.device
-        ).beside(s.shuffled, s.not_shuffled)
+        ).beside(s.retest.shuffled if s.retest else {}, s.not_shuffled)
         for s in (home, away)
     )
     return home, away

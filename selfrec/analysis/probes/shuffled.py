@@ -58,7 +58,7 @@ def controlled_alike(
 
 def with_reading(sweep: Sweep, read: Reader) -> Sweep:
     """At every place that any fold chose, unless that has been tried."""
-    if sweep.shuffled or sweep.not_shuffled:
+    if sweep.retest or sweep.not_shuffled:
         return sweep
     chosen = {int(i) for model in (PROBE, SURFACE, BOTH) for i in sweep.choice(model)[:, 0]}
     try:

@@ -64,7 +64,9 @@ class Sweep:
     wins: np.ndarray
     """`[place, fold, label column]`: each fold's share of the probe's AUC."""
     shuffled: Mapping[Place, torch.Tensor] = field(default_factory=dict)
-    """The shuffled reading at some places, once it is made. Every place's baseline has them all."""
+    """Of a retest: the shuffled reading at some places. Every place's baseline has them all."""
+    retest: "Sweep | None" = None
+    """The same probes against a baseline that has the shuffled reading. A gain must pass both."""
     not_shuffled: str = ""
     """Why that reading could not be made."""
 
@@ -81,9 +83,12 @@ class Sweep:
         return likelihood_parts(self.examples)
 
     def beside(self, shuffled: Mapping[Place, torch.Tensor], cause: str = "") -> "Sweep":
-        """With the shuffled reading in its baselines, or with the cause that there is none."""
-        sweep = replace(self, shuffled=shuffled, not_shuffled=cause)
-        vars(sweep)["_surface"] = self._surface
+        """With a `retest` on this shuffled reading, or with the cause that there is none."""
+        retest = replace(self, shuffled=shuffled) if shuffled else None
+        sweep = replace(self, retest=retest, not_shuffled=cause)
+        vars(sweep).update(_surface=self._surface, _baselines=self._baselines)
+        if retest:
+            vars(retest).update(_surface=self._surface)
         return sweep
 
     def added_by(self, probe: Scores) -> list[torch.Tensor]:

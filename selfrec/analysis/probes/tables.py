@@ -33,6 +33,8 @@ def by_layer(sweep: Sweep) -> pd.DataFrame:
 def comparisons(sweep: Sweep) -> pd.DataFrame:
     """Each model at the layer that its training folds chose."""
     areas = {model: sweep.interval(model) for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
+    if sweep.retest:
+        areas[f"{SURFACE} + shuffled reading"] = sweep.retest.interval(SURFACE)
     areas["likelihood"] = sweep.baseline_interval(stack(sweep.examples, sweep.likelihood))
     return pd.DataFrame({"model": model, **area.columns("auc")} for model, area in areas.items())
 

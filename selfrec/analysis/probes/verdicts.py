@@ -83,24 +83,26 @@ def decodable(sweep: Sweep, level: float = ALPHA) -> Verdict:
 
 def beyond_surface(sweep: Sweep, level: float = ALPHA) -> Verdict:
     added, p = tested_gain(sweep, BOTH, SURFACE)
-    interval, baseline = asdict(added), sweep.interval(SURFACE).estimate
+    interval, baseline = asdict(added), (sweep.retest or sweep).interval(SURFACE).estimate
+    how = " with the shuffled reading" * bool(sweep.retest)
     if baseline >= SATURATED:
         return Verdict.untested(
-            f"The words alone score {baseline:.3f}, which leaves no room for a gain of more than "
-            f"{MARGIN}. Compare with an author who is harder to tell apart, or use shorter games."
+            f"The words alone score {baseline:.3f}{how}, which leaves no room for a gain of more "
+            f"than {MARGIN}. Compare with an author who is harder to tell apart, or use shorter "
+            "games."
         )
     if p > level:
         reason = (
             f"Activations were not shown to add more than {MARGIN} to the words alone, which "
-            f"score {baseline:.2f}."
+            f"score {baseline:.2f}{how}."
         )
         return Verdict("not_detected", reason, _GAIN, **interval, p=p)
-    if not sweep.shuffled:
+    if not sweep.retest:
         return lacking_shuffled(sweep)
     further, further_p = gain(sweep, ALL, LIKELY)
     reason = (
-        f"Activations in context add to the words alone, which score {baseline:.2f}. With "
-        f"likelihood in the baseline too, the gain is {further.value:+.3f}, and "
+        f"Activations in context add to the words alone, which score {baseline:.2f}{how}. "
+        f"With likelihood in the baseline too, the gain is {further.value:+.3f}, and "
         f"{'remains' if further_p <= level else 'is not significant'}."
     )
     found = Verdict("yes", reason, _GAIN, **interval, p=p)
@@ -124,7 +126,7 @@ def judge(sweep: Sweep, level: float = ALPHA) -> tuple[dict[str, Verdict], pd.Da
         found["decodable"] = _adding(found["decodable"], words)
     if sweep.examples.length_counts:
         found = {name: _adding(verdict, LENGTH_COUNTS) for name, verdict in found.items()}
-    sensitivity = Sensitivity(sweep, sweep.selected(SURFACE), level)
+    sensitivity = Sensitivity(sweep, (sweep.retest or sweep).selected(SURFACE), level)
     needed: list[dict[str, Any]] = []
     for name, verdict in found.items():
         if verdict.answer == "not_detected" and verdict.metric in (_AUC, _GAIN):

@@ -14,6 +14,7 @@ from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, WORDS, marked, some
 from selfrec.analysis.probes.examples import find_target, gather_examples
 from selfrec.analysis.probes.shuffled import SHUFFLES, ModelReader, shuffled_transcripts
+from selfrec.analysis.probes.verdicts import beyond_surface
 from selfrec.core.places import Place
 from tests import tiny
 
@@ -96,7 +97,8 @@ def test_what_the_shuffled_reading_holds_too_is_not_beyond_surface(read, rng):
     noise = 0.3 * stream.std() * along(rng, rng.standard_normal(len(stream)), stream.shape[1])
     told = Altered(run, {})
     told.shuffled = {DEEP: stream + noise}
-    assert swept(told).interval("surface").estimate > 0.95
+    assert swept(told).retest.interval("surface").estimate > 0.95
+    assert beyond_surface(swept(told)).answer != "yes"
 
 
 def test_a_gain_is_not_tested_without_the_model_and_giving_it_is_no_new_attempt(
