@@ -10,13 +10,15 @@ LENGTH_COUNTS = "The texts were read whole, so length counts as evidence of the 
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]{1,20}")
 _SHARE_KEPT = 0.75
 """Of the shortest text, or only a text that was not cut off would be read at a sentence's end."""
+_KEPT_WHOLE = 2
+"""So few words are seldom a sentence, and cutting them would leave next to nothing."""
 
 
 def cuts(texts: Sequence[str]) -> list[int]:
     """Where each text ends once all have the same number of words, and no closing punctuation."""
     ends = list(map(_word_ends, texts))
     shortest = min(map(len, ends))
-    words = max(1, min(math.ceil(_SHARE_KEPT * shortest), shortest - 1))
+    words = min(math.ceil(_SHARE_KEPT * shortest), shortest - (shortest > _KEPT_WHOLE))
     return [each[words - 1] for each in ends]
 
 

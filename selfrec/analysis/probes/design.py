@@ -89,7 +89,7 @@ def length_cut(
     blocks = texts["stratum"].map(by_side.size().groupby(level=0).agg(np.gcd.reduce))
     block = (by_side.rank(method="first") - 1) * blocks // by_side.transform("size")
 
-    ends = {}
+    ends: dict[int, int] = {}
     for rows in texts.groupby([texts["stratum"], block]).groups.values():
         ends |= dict(zip(rows, cuts(whole[rows].tolist()), strict=True))
     return _past(pieces, span_of_site, ends)
