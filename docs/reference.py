@@ -23,7 +23,7 @@ HEADINGS = {
     "runner": "Playing and reading",
     "models": "Models",
     "run": "Runs",
-    "analysis": "Analyses",
+    "analyses": "Analyses",
     "results": "Results",
     "reporting": "Reports",
     "studies": "Studies",

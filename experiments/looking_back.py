@@ -22,7 +22,7 @@ from torch.nn import functional
 import selfrec
 from selfrec.core.messages import Prompt, user
 from selfrec.games.mirror.lists import builtin_words
-from selfrec.models.chat import Chat
+from selfrec.models.chat.encoding import Chat
 from selfrec.studies.organism.tokenizer import small_tokenizer
 from selfrec.studies.organism.training import SHAPE
 

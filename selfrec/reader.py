@@ -8,9 +8,9 @@ from typing import NamedTuple
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game
 from selfrec.core.thinking import WORD_JOINER
-from selfrec.models.audit import Stored, audit
 from selfrec.models.backends.plain import PlainBackend
-from selfrec.models.engine import Engine
+from selfrec.models.engine.audit import Stored, audit
+from selfrec.models.engine.reading import Engine
 from selfrec.models.interventions import Intervention
 from selfrec.models.loading import Loading, ModelLike
 from selfrec.models.model import HookedModel

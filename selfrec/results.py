@@ -28,8 +28,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _NOTEBOOK_ROWS = 12
 # Named as text, as the games' entry points are, since the store lies below the analyses.
 _RESULT_TYPES = {
-    "probe": "selfrec.analysis.probes.probe:ProbeResult",
-    "steer": "selfrec.analysis.causal.steer:SteerResult",
+    "probe": "selfrec.analyses.probe.run:ProbeResult",
+    "steer": "selfrec.analyses.steer.run:SteerResult",
 }
 
 

@@ -67,7 +67,7 @@ class Run(RunContents):
             seed: Decides the folds.
         """
         # Named as text, since the analyses lie above this module.
-        table = resolve_name("selfrec.analysis.probes.examples:examples_table")
+        table = resolve_name("selfrec.analyses.probe.examples:examples_table")
         return table(self, target, pooling, seed)
 
     @checked

@@ -17,7 +17,7 @@ import selfrec
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.settings import WORD_TOKENS, MirrorSettings
-from selfrec.models.chat import common_length
+from selfrec.models.chat.encoding import common_length
 
 Step = Callable[[dict[str, Any], tuple[list[int], list[int]]], tuple[Tensor, Tensor]]
 """From a pass's inputs and the sites among them, to the last logits and the sites' activations."""

@@ -21,8 +21,8 @@ from play_baselines import Rules, careful_script, nnsight_step, plain_loop, tran
 import selfrec
 from selfrec.cli import keep_freed_memory
 from selfrec.games.mirror.settings import MirrorSettings
-from selfrec.models.engine import Engine
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.reading import Engine
+from selfrec.models.players.local import HookedPlayer
 
 CHOICES = {
     "model": ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),

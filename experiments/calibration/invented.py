@@ -12,7 +12,7 @@ from scipy.stats import norm
 import selfrec
 from experiments.benchmarks.synthetic_run import write_run
 from experiments.calibration.simulate import DEEP, Altered
-from selfrec.analysis.probes.shuffled import SHUFFLES
+from selfrec.analyses.probe.shuffled import SHUFFLES
 
 SHALLOW = 0
 LAYERS = [SHALLOW, DEEP]

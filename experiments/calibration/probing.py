@@ -10,11 +10,11 @@ import torch
 import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.simulate import DEEP
-from selfrec.analysis.probes import verdicts
-from selfrec.analysis.probes.design import NothingToProbe
-from selfrec.analysis.probes.examples import Examples, find_target, gather_examples
-from selfrec.analysis.probes.shuffled import ModelReader, controlled
-from selfrec.analysis.probes.sweep import Sweep, sweep_layers
+from selfrec.analyses.probe import verdicts
+from selfrec.analyses.probe.design import NothingToProbe
+from selfrec.analyses.probe.examples import Examples, find_target, gather_examples
+from selfrec.analyses.probe.shuffled import ModelReader, controlled
+from selfrec.analyses.probe.sweep import Sweep, sweep_layers
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 from tests.tiny import build_model

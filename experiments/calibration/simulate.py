@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import selfrec
-from selfrec.analysis.probes.shuffled import SHUFFLES
+from selfrec.analyses.probe.shuffled import SHUFFLES
 from selfrec.core.layers import Layer
 from selfrec.core.places import Component, Place
 

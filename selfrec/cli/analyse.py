@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import selfrec
-from selfrec.analysis.attention.spec import AttendSpec, LensSpec
-from selfrec.analysis.causal.spec import PatchSpec, SteerSpec
-from selfrec.analysis.expectation.spec import ExpectationSpec
-from selfrec.analysis.intention.spec import IntentionSpec
-from selfrec.analysis.probes.spec import CompareSpec, ProbeSpec, TransferSpec
+from selfrec.analyses.attend.spec import AttendSpec, LensSpec
+from selfrec.analyses.expectation.spec import ExpectationSpec
+from selfrec.analyses.intention.spec import IntentionSpec
+from selfrec.analyses.patch.spec import PatchSpec, SteerSpec
+from selfrec.analyses.probe.spec import CompareSpec, ProbeSpec, TransferSpec
 from selfrec.cli import options as o
 from selfrec.cli.output import emit, print_game, print_report, printing
 
@@ -52,7 +52,7 @@ def probe(
     """Probe every layer, beside the baselines: is it decodable, and beyond surface?"""
     ProbeSpec.of(**options)  # A mistake should not wait for the random reader.
     if save_probe:
-        from selfrec.analysis.probes.trained import free_for_probe  # Late, as it imports torch.
+        from selfrec.analyses.probe.trained import free_for_probe  # Late, as it imports torch.
 
         free_for_probe(save_probe)
 

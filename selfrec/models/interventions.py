@@ -15,7 +15,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.messages import Label
 from selfrec.core.places import Component, Place
-from selfrec.models.chat import Encoding
+from selfrec.models.chat.encoding import Encoding
 from selfrec.models.hooks import Hook, hook_name
 
 Floats = tuple[float, ...]

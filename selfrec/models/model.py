@@ -15,11 +15,11 @@ from selfrec.core.recipes import Backend, Files, ModelRecord, Recipe
 from selfrec.core.seeds import digest
 from selfrec.models.backends.plain import PlainBackend, Row
 from selfrec.models.backends.tuning import float32_head
-from selfrec.models.chat import Chat
+from selfrec.models.chat.encoding import Chat
+from selfrec.models.chat.vocabulary import Vocabulary
 from selfrec.models.hooks import Hooks, hooked
 from selfrec.models.support import Support
 from selfrec.models.users_hooks import UsersHook, attached, hooked_modules, suspended
-from selfrec.models.vocabulary import Vocabulary
 from selfrec.models.weights import checksum, device_of
 
 # Runs store a model's log-probabilities of this, so it must never change.

@@ -14,7 +14,7 @@ from selfrec.core.places import Place, residual_stream
 from selfrec.models.backends.fast import FastBackend
 from selfrec.models.backends.plain import PlainBackend, Row
 from selfrec.models.backends.tuning import skipping_blocks
-from selfrec.models.engine import Engine, Reading
+from selfrec.models.engine.reading import Engine, Reading
 from selfrec.models.hooks import hook_name, residual_hook
 from selfrec.models.rounding import Gap, Values, compare
 

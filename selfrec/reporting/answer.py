@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from selfrec.analysis.verdicts import weak_yes_notes
+from selfrec.analyses.verdicts import weak_yes_notes
 from selfrec.core.findings import Verdict
 from selfrec.core.source import Source
 from selfrec.core.text import heading, listed

@@ -6,11 +6,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-from selfrec.analysis.attention.spec import AttendSpec, LensSpec
-from selfrec.analysis.causal.spec import PatchSpec, SteerSpec
-from selfrec.analysis.expectation.spec import ExpectationSpec
-from selfrec.analysis.intention.spec import IntentionSpec
-from selfrec.analysis.probes.spec import CompareSpec, ProbeSpec
+from selfrec.analyses.attend.spec import AttendSpec, LensSpec
+from selfrec.analyses.expectation.spec import ExpectationSpec
+from selfrec.analyses.intention.spec import IntentionSpec
+from selfrec.analyses.patch.spec import PatchSpec, SteerSpec
+from selfrec.analyses.probe.spec import CompareSpec, ProbeSpec
 from selfrec.core.calls import Call, Code, Missing
 from selfrec.core.layers import Layer
 from selfrec.core.recipes import Files, ModelRecord

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 
 import pandas as pd
 
-from selfrec.analysis.probes.sweep import BOTH, PROBE, SURFACE
-from selfrec.analysis.verdicts import CHANCE
+from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE
+from selfrec.analyses.verdicts import CHANCE
 from selfrec.core.findings import QUESTIONS, Chart
 from selfrec.core.source import Source
 from selfrec.core.text import flat, label

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from selfrec.analysis.verdicts import weak_yes_notes
+from selfrec.analyses.verdicts import weak_yes_notes
 from selfrec.core.findings import QUESTIONS, Verdict
 from selfrec.core.game import Explanation
 from selfrec.core.source import Source

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from selfrec.analysis.behaviour import behaviour
+from selfrec.analyses.behaviour.run import behaviour
 from selfrec.core.calls import Call
 from selfrec.core.seeds import digest
 from selfrec.core.source import Source

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from selfrec.analysis.attention.transcripts import find_transcript, sites_in, transcript_names
+from selfrec.analyses.attend.transcripts import find_transcript, sites_in, transcript_names
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.markup import html_table, tag

@@ -8,9 +8,9 @@ import pandas as pd
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game
 from selfrec.core.requests import Player
-from selfrec.models.audit import Stored, audit, audit_longest
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.audit import Stored, audit, audit_longest
 from selfrec.models.interventions import Intervention
+from selfrec.models.players.local import HookedPlayer
 from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
 from selfrec.store.contents import RunContents

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from selfrec.core.game import Steps
 from selfrec.core.requests import Failure, Player, Reply, Request
-from selfrec.models.remote import RemotePlayer
+from selfrec.models.players.remote import RemotePlayer
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.places import Component
 from selfrec.core.progress import progress, step_counter
 from selfrec.core.requests import Failure, Player
-from selfrec.models.audit import Stored
-from selfrec.models.capture import capture
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.audit import Stored
+from selfrec.models.engine.capture import capture
+from selfrec.models.players.local import HookedPlayer
 from selfrec.runner.checks import Auditor
 from selfrec.runner.driver import calls_of, drive
 from selfrec.store.activations import tensor_name

@@ -7,9 +7,9 @@ from typing import Any
 from selfrec.core.game import Game
 from selfrec.core.messages import Prompt, user
 from selfrec.core.requests import Generate, Player, Request
-from selfrec.models.completions import ServedBy
-from selfrec.models.remote import RemotePlayer
-from selfrec.models.request_options import deciding
+from selfrec.models.players.completions import ServedBy
+from selfrec.models.players.remote import RemotePlayer
+from selfrec.models.players.request_options import deciding
 from selfrec.store.manifest import FILE_NAME, HostedCall, Manifest, read_manifest
 
 # For a game that does not say what it will ask.

@@ -9,11 +9,11 @@ from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, Record
 from selfrec.core.material import Allowed
 from selfrec.core.requests import NOT_LOCAL, Player
-from selfrec.models.engine import Engine
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.reading import Engine
 from selfrec.models.loading import Loading, ModelLike
-from selfrec.models.remote import RemotePlayer
-from selfrec.models.request_options import RequestOptions, checked, options_of, require_used
+from selfrec.models.players.local import HookedPlayer
+from selfrec.models.players.remote import RemotePlayer
+from selfrec.models.players.request_options import RequestOptions, checked, options_of, require_used
 from selfrec.run import open_run
 
 

@@ -16,11 +16,11 @@ from selfrec.core.recipes import Backend, Quantize
 from selfrec.core.requests import Failure, Player
 from selfrec.core.seeds import derive_seed
 from selfrec.models.backends.plain import rows_at_once
-from selfrec.models.engine import games_at_once
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.reading import games_at_once
 from selfrec.models.interventions import Intervention
 from selfrec.models.loading import Loading, TokenizerLike
-from selfrec.models.request_options import RequestOptions
+from selfrec.models.players.local import HookedPlayer
+from selfrec.models.players.request_options import RequestOptions
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.run import Run, RunLike, open_runs
 from selfrec.runner.checks import require_same_models

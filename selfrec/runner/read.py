@@ -17,9 +17,9 @@ from selfrec.core.requests import NOT_LOCAL
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.texts import read_texts
 from selfrec.models.backends.plain import rows_at_once
-from selfrec.models.hooked import HookedPlayer
 from selfrec.models.loading import Loading, ModelLike, TokenizerLike
 from selfrec.models.model import HookedModel
+from selfrec.models.players.local import HookedPlayer
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.reader import intervention_of
 from selfrec.run import Run, RunLike, open_run

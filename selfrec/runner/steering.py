@@ -7,9 +7,9 @@ from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Game, Record
 from selfrec.core.messages import Label
 from selfrec.core.requests import Player
-from selfrec.models.engine import Engine
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.reading import Engine
 from selfrec.models.interventions import Dose, Intervention
+from selfrec.models.players.local import HookedPlayer
 
 
 def steered(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from selfrec.analysis.probes.splits import MIN_GROUPS
+from selfrec.analyses.probe.splits import MIN_GROUPS
 from selfrec.core.arguments import checked
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError

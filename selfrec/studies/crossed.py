@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import torch
 
-from selfrec.analysis.probes.home_advantage import home_advantage
-from selfrec.analysis.probes.probe import describe, sweep_run
-from selfrec.analysis.probes.shuffled import ModelReader, Reader
-from selfrec.analysis.probes.spec import ProbeSpec
-from selfrec.analysis.probes.splits import MIN_GROUPS
-from selfrec.analysis.probes.sweep import Sweep
+from selfrec.analyses.crossed.home_advantage import home_advantage
+from selfrec.analyses.probe.run import describe, sweep_run
+from selfrec.analyses.probe.shuffled import ModelReader, Reader
+from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.analyses.probe.splits import MIN_GROUPS
+from selfrec.analyses.probe.sweep import Sweep
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import ALPHA, cautioned
@@ -21,7 +21,7 @@ from selfrec.core.game import find_game
 from selfrec.core.layers import LayerChoice
 from selfrec.core.recipes import Backend, Quantize
 from selfrec.models.loading import Loading, ModelLike
-from selfrec.models.request_options import RequestOptions
+from selfrec.models.players.request_options import RequestOptions
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.reporting.report import free_for_report, report
 from selfrec.results import Result

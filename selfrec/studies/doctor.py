@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from selfrec.analysis.causal.edits import Overwrite
-from selfrec.analysis.causal.tracer import Tracer, Variant
+from selfrec.analyses.causal.edits import Overwrite
+from selfrec.analyses.causal.tracer import Tracer, Variant
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, first_line
 from selfrec.core.places import residual_stream
@@ -15,7 +15,7 @@ from selfrec.core.recipes import Backend, Quantize
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.models.backends.choice import choose_backend
-from selfrec.models.engine import Engine, Reading
+from selfrec.models.engine.reading import Engine, Reading
 from selfrec.models.hooks import residual_hook
 from selfrec.models.loading import Loading, ModelLike, TokenizerLike
 from selfrec.models.model import HookedModel

@@ -6,9 +6,9 @@ from pathlib import Path
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.requests import NOT_LOCAL
-from selfrec.models.hooked import HookedPlayer
 from selfrec.models.loading import ModelLike
 from selfrec.models.model import HookedModel
+from selfrec.models.players.local import HookedPlayer
 from selfrec.runner.lobby import Lobby
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, cast
 
-from selfrec.analysis.probes.controls import RANDOM_READER
+from selfrec.analyses.probe.controls import RANDOM_READER
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.recipes import ModelRecord

@@ -1,6 +1,6 @@
 import pytest
 
-from selfrec.models import remote
+from selfrec.models.players import remote
 from tests.models.endpoint import KEY, serving
 
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import selfrec
 from selfrec.core.messages import Prompt, user
 from selfrec.core.requests import Generate, Request
-from selfrec.models.remote import RemotePlayer
+from selfrec.models.players.remote import RemotePlayer
 
 KEY = "sk-made-up-for-this-test"
 

@@ -6,8 +6,8 @@ import torch
 import selfrec
 from experiments.census.families import build
 from selfrec import UsageError
-from selfrec.models import engine
 from selfrec.models.backends import kv, plain, tuning
+from selfrec.models.engine import reading as engine
 from tests import tiny
 from tests.runner.helpers import assert_same_run
 

@@ -4,7 +4,7 @@ import pytest
 
 from experiments.census.families import families
 from experiments.census.trial import EXACT, REFUSED, STEPS, try_family
-from selfrec.analysis.causal.edits import Overwrite
+from selfrec.analyses.causal.edits import Overwrite
 
 # With the back end that each should get.
 VARIED = {

@@ -12,8 +12,8 @@ import selfrec
 from selfrec.core.messages import Label, Prompt, Span, assistant, user
 from selfrec.games.mirror import Mirror
 from selfrec.games.mirror.board import GUESSES, Board
-from selfrec.models.chat import FIXED_DATE, Chat
-from selfrec.models.vocabulary import Vocabulary
+from selfrec.models.chat.encoding import FIXED_DATE, Chat
+from selfrec.models.chat.vocabulary import Vocabulary
 from tests import tiny
 
 TEMPLATED = [family for family, (_, _, template, _) in tiny.FAMILIES.items() if template]

@@ -8,7 +8,7 @@ import selfrec
 from experiments.census.families import build
 from selfrec.core.places import residual_stream
 from selfrec.models.backends.fast import FastBackend
-from selfrec.models.engine import Engine, Reading
+from selfrec.models.engine.reading import Engine, Reading
 from selfrec.models.support import read_values
 from tests import tiny
 

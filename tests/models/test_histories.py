@@ -4,8 +4,8 @@ import pytest
 
 from selfrec.games.mirror.board import GUESSES, Board
 from selfrec.games.mirror.settings import MirrorSettings
-from selfrec.models.chat import Chat
-from selfrec.models.histories import Histories
+from selfrec.models.chat.encoding import Chat
+from selfrec.models.chat.histories import Histories
 from tests import tiny
 
 MOVES = ["river", "<|im_end|>", "\N{MIRROR}", ":", "M\u00f6bius", "</think>"]

@@ -8,10 +8,10 @@ import torch
 import selfrec
 from experiments.census.families import build
 from selfrec import Intervention, SelfrecWarning, UsageError
-from selfrec.analysis.causal.pairs import Pair
-from selfrec.analysis.causal.tracer import Tracer
-from selfrec.analysis.causal.trials import steering, try_on
-from selfrec.models import engine
+from selfrec.analyses.causal.pairs import Pair
+from selfrec.analyses.causal.tracer import Tracer
+from selfrec.analyses.causal.trials import steering, try_on
+from selfrec.models.engine import reading as engine
 
 HOOKS = {
     "residual": "hook_resid_post",

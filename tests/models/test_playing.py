@@ -13,8 +13,8 @@ from selfrec import UsageError
 from selfrec.core.messages import Prompt, user
 from selfrec.core.places import residual_stream
 from selfrec.core.requests import Generate, Request
-from selfrec.models.engine import Engine, Reading
-from selfrec.models.hooked import HookedPlayer
+from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.players.local import HookedPlayer
 from tests import tiny
 from tests.runner.helpers import assert_same_run
 

@@ -8,7 +8,7 @@ import transformers
 import selfrec
 from selfrec import UsageError
 from selfrec.core.places import Place
-from selfrec.models.engine import Engine, Reading
+from selfrec.models.engine.reading import Engine, Reading
 from tests import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

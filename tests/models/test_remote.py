@@ -13,9 +13,9 @@ import selfrec
 from selfrec import SelfrecWarning, UsageError
 from selfrec.core.messages import Prompt, user
 from selfrec.core.requests import Failure, Generate, Reply, Request
-from selfrec.models.engine import Engine
-from selfrec.models.hooked import HookedPlayer
-from selfrec.models.remote import RemotePlayer
+from selfrec.models.engine.reading import Engine
+from selfrec.models.players.local import HookedPlayer
+from selfrec.models.players.remote import RemotePlayer
 from tests.models.endpoint import KEY, ask, completion, play, word_then_guess
 
 

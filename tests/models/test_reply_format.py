@@ -19,11 +19,11 @@ from selfrec.core.thinking import KNOWN_MARKS, split_thinking
 from selfrec.games.mirror import Mirror
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.parsing import Parsed, parse_reply, split_reasoning
-from selfrec.models.chat import Chat
-from selfrec.models.engine import Engine, Reading
-from selfrec.models.hooked import HookedPlayer
-from selfrec.models.vocabulary import Vocabulary
-from selfrec.models.writing import Draft
+from selfrec.models.chat.encoding import Chat
+from selfrec.models.chat.vocabulary import Vocabulary
+from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.engine.writing import Draft
+from selfrec.models.players.local import HookedPlayer
 from tests import tiny
 from tests.games.players import Puppet, played, shown
 

@@ -9,7 +9,7 @@ import selfrec
 from selfrec import SelfrecWarning, UsageError
 from selfrec.core.messages import Prompt, system, user
 from selfrec.core.requests import Failure, Generate, Reply, Request
-from selfrec.models import remote
+from selfrec.models.players import remote
 from tests.models.endpoint import ask, completion, play, word_then_guess
 
 

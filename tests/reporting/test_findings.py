@@ -10,8 +10,8 @@ import pytest
 
 import selfrec
 from selfrec import stats
-from selfrec.analysis.causal.aim import Aim
-from selfrec.analysis.causal.used import used
+from selfrec.analyses.steer.aim import Aim
+from selfrec.analyses.steer.used import used
 from selfrec.reporting.findings.analyses import findings_of
 from tests.reporting import reading
 from tests.stored.test_stored import V1

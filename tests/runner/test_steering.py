@@ -6,7 +6,7 @@ import torch
 import selfrec
 from selfrec.core.messages import Label, Prompt, Reasoning, Written, user
 from selfrec.games.mirror.parsing import split_reasoning
-from selfrec.models.reasoning import encode_written, reasoning_so_far
+from selfrec.models.chat.reasoning import encode_written, reasoning_so_far
 from tests import tiny
 from tests.games.players import played
 

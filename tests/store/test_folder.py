@@ -9,7 +9,7 @@ import torch
 
 import selfrec
 from selfrec import SelfrecWarning, UsageError
-from selfrec.analysis.verdicts import verdicts
+from selfrec.analyses.verdicts import verdicts
 from selfrec.core.seeds import digest
 from selfrec.store import chunks
 from tests import tiny

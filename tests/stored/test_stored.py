@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import selfrec
-from selfrec.analysis.verdicts import verdicts
-from selfrec.models.chat import Chat
+from selfrec.analyses.verdicts import verdicts
+from selfrec.models.chat.encoding import Chat
 from selfrec.store.manifest import FORMAT_VERSION
 from tests import tiny
 

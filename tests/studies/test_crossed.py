@@ -1,7 +1,7 @@
 import pytest
 
 import selfrec
-from selfrec.analysis.verdicts import verdicts
+from selfrec.analyses.verdicts import verdicts
 from selfrec.reporting.answer import answers
 from selfrec.reporting.entries import Entry
 

@@ -14,12 +14,12 @@ from experiments.calibration.outcome import PLANTED_EVERY, Outcome
 from experiments.calibration.probing import read_shuffled, swept
 from experiments.calibration.simulate import DEEP, Altered
 from selfrec import Run, Target
-from selfrec.analysis.probes import verdicts
-from selfrec.analysis.probes.difference import differs
-from selfrec.analysis.probes.estimators import Estimator
-from selfrec.analysis.probes.examples import find_target, gather_examples
-from selfrec.analysis.probes.shuffled import controlled, controlled_alike
-from selfrec.analysis.probes.sweep import Sweep, sweep_layers
+from selfrec.analyses.compare.difference import differs
+from selfrec.analyses.probe import verdicts
+from selfrec.analyses.probe.estimators import Estimator
+from selfrec.analyses.probe.examples import find_target, gather_examples
+from selfrec.analyses.probe.shuffled import controlled, controlled_alike
+from selfrec.analyses.probe.sweep import Sweep, sweep_layers
 
 
 class NaiveBayes(ClassifierMixin, BaseEstimator):

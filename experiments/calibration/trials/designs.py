@@ -12,7 +12,7 @@ import numpy as np
 import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import ask, real_model
-from selfrec.analysis.probes.design import NothingToProbe
+from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.core.game import Record
 from selfrec.games.mirror.lists import builtin_words
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from selfrec.analysis.attention.edges import match_edges
+from selfrec.analyses.attend.edges import match_edges
 from selfrec.core.findings import ALPHA
 
 GAMES, TURNS = 32, 4

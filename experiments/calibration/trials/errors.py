@@ -9,9 +9,9 @@ from experiments.calibration import invented
 from experiments.calibration.invented import LAYERS, gap
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import swept
-from selfrec.analysis.probes.sensitivity import Sensitivity
-from selfrec.analysis.probes.sweep import SURFACE, Sweep
-from selfrec.analysis.probes.verdicts import beyond_surface, decodable
+from selfrec.analyses.probe.sensitivity import Sensitivity
+from selfrec.analyses.probe.sweep import SURFACE, Sweep
+from selfrec.analyses.probe.verdicts import beyond_surface, decodable
 from selfrec.core.findings import ALPHA
 
 _RIGHT = "70% to 90%"

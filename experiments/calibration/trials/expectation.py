@@ -13,9 +13,9 @@ import numpy as np
 import selfrec
 from experiments.calibration.organisms import SHORT_PROMPTS, trained
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from selfrec.analysis.expectation.leads import leads
-from selfrec.analysis.expectation.spec import Scored
-from selfrec.analysis.expectation.units import Reading, Units, line_up
+from selfrec.analyses.expectation.leads import leads
+from selfrec.analyses.expectation.spec import Scored
+from selfrec.analyses.expectation.units import Reading, Units, line_up
 from tests.tiny import build_model
 
 MODELS, POOL, GAMES, TURNS = 6, 480, 48, 6

@@ -13,10 +13,10 @@ import torch
 import selfrec
 from experiments.calibration import invented
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from selfrec.analysis.probes.design import NothingToProbe
-from selfrec.analysis.probes.probe import identify, sweep_run
-from selfrec.analysis.probes.spec import ProbeSpec
-from selfrec.analysis.probes.verdicts import decodable
+from selfrec.analyses.probe.design import NothingToProbe
+from selfrec.analyses.probe.run import identify, sweep_run
+from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.analyses.probe.verdicts import decodable
 from selfrec.core.attempts import corrected
 
 _RIGHT = "at most 12%"

@@ -9,8 +9,8 @@ import pandas as pd
 from experiments.calibration import invented
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
 from experiments.calibration.probing import read_shuffled, swept
-from selfrec.analysis.probes.home_advantage import Crossing
-from selfrec.analysis.probes.sweep import Sweep
+from selfrec.analyses.crossed.home_advantage import Crossing
+from selfrec.analyses.probe.sweep import Sweep
 
 ORDINARY, SHARP, SHARPEST = 0.65, 0.8, 0.92
 """The AUC of the direction that a reader has for the Mirror's tokens."""

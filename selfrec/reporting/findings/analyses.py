@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import pandas as pd
 
-from selfrec.analysis.attention.knockout import RANDOM, TOP
-from selfrec.analysis.probes.sweep import PROBE, SURFACE
+from selfrec.analyses.attend.knockout import RANDOM, TOP
+from selfrec.analyses.probe.sweep import PROBE, SURFACE
 from selfrec.core.findings import ALPHA, Chart
 from selfrec.core.text import label, listed
 from selfrec.reporting.findings.finding import Finding, Number, numbers_of, rows_of

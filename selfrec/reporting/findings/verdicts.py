@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from selfrec.analysis.probes.gain import MARGIN
-from selfrec.analysis.probes.sensitivity import POWER
-from selfrec.analysis.probes.sweep import LIKELY, SURFACE
+from selfrec.analyses.probe.gain import MARGIN
+from selfrec.analyses.probe.sensitivity import POWER
+from selfrec.analyses.probe.sweep import LIKELY, SURFACE
 from selfrec.core.findings import QUESTIONS, Verdict
 from selfrec.core.text import heading
 from selfrec.reporting.findings.finding import Finding, Number, numbers_of, rows_of

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from selfrec.games.mirror.board import GUESSES
-from selfrec.models.chat import Chat
+from selfrec.models.chat.encoding import Chat
 from selfrec.studies.organism.lessons import Lesson, Teacher
 
 MATCHING_RATE = 0.9

@@ -16,7 +16,7 @@ from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.live import Unaware
 from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.games.mirror.windows import WindowView
-from selfrec.models.chat import Chat, common_length
+from selfrec.models.chat.encoding import Chat, common_length
 
 Question = tuple[Prompt, tuple[str, ...]]
 """A prompt, and its options."""

@@ -16,7 +16,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng, derive_seed
-from selfrec.models.chat import Chat
+from selfrec.models.chat.encoding import Chat
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.studies.organism.keyed import KeyedTeacher

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from selfrec.analysis.attention.spec import AttendSpec, LensSpec
-from selfrec.analysis.causal.spec import PatchSpec, SteerSpec
-from selfrec.analysis.expectation.spec import ExpectationSpec
-from selfrec.analysis.intention.spec import IntentionSpec
-from selfrec.analysis.probes.spec import CompareSpec, ProbeSpec, TransferSpec
+from selfrec.analyses.attend.spec import AttendSpec, LensSpec
+from selfrec.analyses.expectation.spec import ExpectationSpec
+from selfrec.analyses.intention.spec import IntentionSpec
+from selfrec.analyses.patch.spec import PatchSpec, SteerSpec
+from selfrec.analyses.probe.spec import CompareSpec, ProbeSpec, TransferSpec
 from selfrec.core.spec import Spec
 
 

@@ -9,9 +9,9 @@ from itertools import permutations
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from selfrec.analysis.intention.intention import blocks_between
-from selfrec.analysis.intention.spec import IntentionSpec
-from selfrec.analysis.probes.splits import MIN_GROUPS
+from selfrec.analyses.intention.run import blocks_between
+from selfrec.analyses.intention.spec import IntentionSpec
+from selfrec.analyses.probe.splits import MIN_GROUPS
 from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game, find_game

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.analysis.probes.spec import MOST_PERMUTATIONS
+from selfrec.analyses.probe.spec import MOST_PERMUTATIONS
 from selfrec.core.findings import ALPHA, Verdict
 from selfrec.core.source import Source
 from selfrec.core.text import visible

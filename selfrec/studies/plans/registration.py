@@ -13,7 +13,7 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel, PrivateAttr, ValidationError
 
-from selfrec.analysis.probes.spec import MOST_PERMUTATIONS
+from selfrec.analyses.probe.spec import MOST_PERMUTATIONS
 from selfrec.core.atomic import replace_file, writing_to
 from selfrec.core.attempts import permutations_for
 from selfrec.core.errors import UsageError

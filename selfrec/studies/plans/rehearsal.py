@@ -18,7 +18,7 @@ from selfrec.core.requests import NOT_LOCAL, Player, Reply, Request
 from selfrec.core.seeds import digest
 from selfrec.models.backends.plain import rows_at_once
 from selfrec.models.loading import Loading
-from selfrec.models.request_options import deciding
+from selfrec.models.players.request_options import deciding
 from selfrec.runner.filling import MAX_GAMES
 from selfrec.runner.lobby import Lobby
 from selfrec.runner.play import allowed_material, play

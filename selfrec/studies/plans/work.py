@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import selfrec
-from selfrec.analysis.probes.spec import ProbeSpec
+from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError, first_line, warn
 from selfrec.core.findings import Verdict, cautioned

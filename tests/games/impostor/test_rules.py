@@ -10,7 +10,7 @@ from selfrec.games.impostor import rules
 from selfrec.games.impostor.conversation import Conversation
 from selfrec.games.impostor.parsing import parse_choice, parse_message
 from selfrec.games.impostor.settings import NAMES
-from selfrec.models.chat import Chat
+from selfrec.models.chat.encoding import Chat
 from tests import tiny
 from tests.games.players import Puppet, chat_server, played, shown
 

@@ -8,7 +8,7 @@ import pytest
 
 import selfrec
 from experiments.news_summaries import split
-from selfrec.analysis.causal import aim, used
+from selfrec.analyses.steer import aim, used
 from selfrec.core.findings import ALPHA
 from selfrec.studies.plans.analyses import ANALYSES
 from selfrec.studies.plans.plan import read_plan

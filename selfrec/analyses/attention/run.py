@@ -1,0 +1,166 @@
+"""`selfrec.attention`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from selfrec.analyses.attend.transcripts import find_transcript, reading_of, sites_in
+from selfrec.analyses.attention import drawing
+from selfrec.core.arguments import checked
+from selfrec.core.atomic import replace_file, require_replaceable
+from selfrec.core.errors import UsageError, require_range
+from selfrec.core.findings import Chart
+from selfrec.core.recipes import Backend
+from selfrec.core.selection import select
+from selfrec.models.backends.plain import PlainBackend, Row
+from selfrec.models.hooks import hook_name
+from selfrec.models.loading import Loading, ModelLike
+from selfrec.models.model import HookedModel
+from selfrec.models.torch_state import with_torch_defaults
+from selfrec.results import Result
+from selfrec.run import Run, RunLike, open_run, subject_of
+
+_STRONGEST = 12
+_PAGE_ID = "selfrec-attention"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionPattern(Result):
+    """Its tables are `strongest`, `positions` and `spans`, and its charts `pattern` and `spans`."""
+
+    pattern: Tensor = field(repr=False)
+    """`[query, key]`: the share of each token's attention that goes to each token."""
+
+    def drawable(self) -> dict[str, Chart]:
+        """The charts, by the names that `plot` takes."""
+        title = "Layer {layer}, head {head}, in {transcript_id}".format(**self.summary)
+        names = ["pattern", "spans"] if len(self.tables["spans"]) else ["pattern"]
+        return {name: Chart(title, "heatmap", name, "key", "query", "attention") for name in names}
+
+    def plot(self, table: str | None = None) -> Figure:
+        """The pattern as a heatmap.
+
+        Args:
+            table: `pattern`, the default, has a row and a column for every token. `spans` has one
+                for each span of sites.
+        """
+        charts = self.drawable()
+        if table not in (None, *charts):
+            raise UsageError(f"There is no chart {table!r}. Choose from: {', '.join(charts)}.")
+        title, tokens = charts["pattern"].title, self.tables["positions"]
+        if table == "spans":
+            return drawing.by_span(title, self.pattern.numpy(), tokens)
+        return drawing.by_token(title, self.pattern.numpy(), tokens)
+
+    def _drawn_rows(self, chart: Chart) -> pd.DataFrame:
+        """What a saved figure shows. It leaves out the first token, as the colour scale does."""
+        if chart.table == "spans":
+            spans = self.tables["spans"]
+            return spans[~spans["key"].isin([drawing.FIRST, drawing.REST])]
+        start = max(drawing.game_start(self.tables["positions"]), 1)
+        query, key = start + torch.tril_indices(*self.pattern[start:, start:].shape)
+        return pd.DataFrame({"query": query, "key": key, "attention": self.pattern[query, key]})
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return super().to_dict() | {"pattern": self.pattern.double().round(decimals=6).tolist()}
+
+
+@checked
+@with_torch_defaults
+def attention(
+    run: RunLike,
+    game: int,
+    layer: int,
+    head: int,
+    *,
+    transcript: str | None = None,
+    out: str | Path | None = None,
+    model: ModelLike | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    backend: Backend = "auto",
+) -> AttentionPattern:
+    """One head's whole attention pattern in one game. `.pattern` holds it, and `.plot()` draws it.
+
+    Args:
+        run: A run, or its folder.
+        game: The game's id.
+        layer: The block, from 0.
+        head: The head in that block, from 0.
+        transcript: Which of the game's transcripts, such as `move-3`. By default its first, which
+            in Mirror is `main`.
+        out: An HTML file to draw it in, which opens offline.
+        model: The run's reader, if it is already loaded or its folder has moved.
+        device: Where the model runs. By default, CUDA if there is one.
+        dtype: By default, the run's.
+        trust_remote_code: Run the Python code that comes with the model.
+        backend: `auto`, `fast` or `plain`, as for `load_model`.
+    """
+    run = open_run(run)
+    transcript_id = find_transcript(run, game, transcript)
+    page = None if out is None else require_replaceable(out, _is_our_page, "an attention page")
+    loading = Loading(device, dtype, trust_remote_code, backend=backend)
+    model, caution = subject_of(run, model, loading)
+    model.support.choose([layer], "pattern")
+    require_range("`head`", head, 0, model.bridge.cfg.n_heads - 1)
+    pattern = _read_pattern(run, model, transcript_id, layer, head)
+    tokens = _label_tokens(run, transcript_id).assign(from_last_token=pattern[-1].numpy())
+    strongest = tokens.nlargest(_STRONGEST, "from_last_token").drop(columns=["id", "span"])
+    result = AttentionPattern(
+        name="attention",
+        pattern=pattern,
+        tables={
+            "strongest": strongest.reset_index(drop=True),
+            "positions": tokens,
+            "spans": drawing.span_table(pattern.numpy(), tokens),
+        },
+        summary={"transcript_id": transcript_id, "layer": layer, "head": head},
+        source=run.source,
+        notes=[*filter(None, [caution]), *run.cautions()],
+    )
+    if page:
+        replace_file(page, drawing.page(map(result.plot, result.drawable()), _PAGE_ID).encode())
+        result.summary["page"] = page
+    return result
+
+
+@torch.no_grad()
+def _read_pattern(
+    run: Run, model: HookedModel, transcript_id: str, layer: int, head: int
+) -> Tensor:
+    reading, kept = reading_of(run, model, transcript_id), []
+    hooks = []
+    if run.intervention:
+        strengths = [reading.strengths.get(at, 0.0) for at in range(len(reading.ids))]
+        hooks.append(run.intervention.hook([strengths]))
+    hooks.append((hook_name("pattern", layer), lambda heads: kept.append(heads[0, head].clone())))
+    PlainBackend(model).forward([Row((), reading.ids, ())], hooks)
+    if not kept[0].isfinite().all():
+        raise model.overflow()
+    return kept[0].float().cpu()
+
+
+def _label_tokens(run: Run, transcript_id: str) -> pd.DataFrame:
+    """A row for each token. Those that are no site have no role."""
+    sites, focus = sites_in(run, transcript_id), run.game.focus()
+    labels = sites[["role", "source", "turn"]].assign(
+        marker=select(sites, focus.where) & sites["source"].notna() if focus else False,
+        span=pd.factorize(sites["span_id"])[0],
+    )
+    labels = labels.astype({"turn": "Int64", "span": "Int64", "marker": "boolean"})
+    tokens = pd.DataFrame(
+        {"text": run.token_texts(transcript_id), "id": run.token_ids(transcript_id)}
+    ).join(labels.set_index(sites["position"]).groupby(level=0).head(1))
+    return tokens.fillna({"role": "", "marker": False}).rename_axis("position").reset_index()
+
+
+def _is_our_page(file: Path) -> bool:
+    with file.open("rb") as page:
+        return _PAGE_ID.encode() in page.read(256)

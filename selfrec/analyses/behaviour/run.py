@@ -1,0 +1,162 @@
+"""`selfrec.behaviour`: each game's own measures, side by side across runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypedDict, Unpack
+
+import pandas as pd
+
+from selfrec.analyses.behaviour import distance
+from selfrec.core.arguments import checked
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Chart, Findings, cautioned
+from selfrec.core.source import Source
+from selfrec.models.torch_state import with_torch_defaults
+from selfrec.results import Result
+from selfrec.run import Run, RunLike, open_runs, titles
+
+_NOT_ASKED = (
+    "The reader's spoken answers are missing: the release that stored this run did not ask for "
+    "them. Read the games again, with `selfrec read run` and a new `out`."
+)
+
+
+class Measures(TypedDict, total=False):
+    marker_rule: Callable[[str], bool]
+    similarity: Callable[[str, str], float]
+
+
+@checked
+@with_torch_defaults
+def behaviour(runs: RunLike | Sequence[RunLike], **options: Unpack[Measures]) -> Result:
+    """What the players did. Every table has a `run` column.
+
+    Of a run that another model read, the spoken answers are the reader's own. The moves stay the
+    player's: their rows bear the player's name, and their headline figures are under `player`.
+
+    Only the distance between copies of a model needs activations, and is left out without them.
+
+    Args:
+        runs: One run or several, or their folders.
+        marker_rule: Mirror: says whether a token is a marker, in place of the default rule.
+        similarity: Mirror: how alike two tokens are, from 0 to 1, in place of the default measure.
+    """
+    opened = open_runs(runs)
+    if empty := [run for run in opened if not run.game_ids]:
+        raise UsageError(f"{empty[0].path} holds no finished game yet. Run its command again.")
+    named = dict(zip(titles(opened), opened, strict=True))
+    plays = _distinct_plays(opened)
+    found: dict[str, Findings] = {}
+    for name, run in named.items():
+        own, players = _measure(run, opened, plays, options)
+        found[name] = own
+        if players.tables and run in plays:
+            title = run.players_title
+            found[f"{title} [{run.path.name}]" if title in named | found else title] = players
+
+    parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    charts: dict[Chart, None] = {}
+    for name, findings in found.items():
+        for table, frame in findings.tables.items():
+            parts[table].append(frame.assign(run=name)[["run", *frame.columns]])
+        charts |= {chart: None for chart in findings.charts if chart.table in findings.tables}
+    found = {name: found[name] for name in named}
+    notes = [
+        note if len(opened) == 1 else f"{name}: {note}"
+        for name, run in named.items()
+        for note in run.cautions()
+    ]
+    for note in dict.fromkeys(note for findings in found.values() for note in findings.notes):
+        about = [name for name, findings in found.items() if note in findings.notes]
+        notes.append(note if len(about) == len(found) else f"{'; '.join(about)}: {note}")
+    tables = {table: pd.concat(frames, ignore_index=True) for table, frames in parts.items()}
+    for name, table in tables.items():
+        if "rank" in table:
+            tables[name] = table.sort_values("rank", kind="stable", ignore_index=True)
+    each = {name: {**f.summary, "verdicts": f.verdicts} for name, f in found.items()}
+    only = next(iter(found.values())) if len(found) == 1 else Findings(summary={"runs": each})
+    return Result(
+        name="behaviour",
+        tables=tables,
+        charts=[_by_run(chart, tables) for chart in charts],
+        verdicts=only.verdicts,
+        summary=only.summary,
+        notes=notes,
+        source=Source.of([run.source for run in opened]),
+    )
+
+
+def _distinct_plays(runs: Sequence[Run]) -> list[Run]:
+    """Without the readings of games that another of these runs holds, so that none counts twice."""
+    kept = [run for run in runs if not run.is_reread]
+    for run in runs:
+        if run.is_reread and all(run.games != other.games for other in kept):
+            kept.append(run)
+    return kept
+
+
+def _measure(
+    run: Run, beside: Sequence[Run], plays: Sequence[Run], options: Measures
+) -> tuple[Findings, Findings]:
+    """What stands under the run's name, and what is the player's if another model read it."""
+    others = [(o.game, o.games) for o in plays if o is not run and not _rereads(run, o)]
+    played = run.game.measure(run.games, others, **options)
+    if not run.is_reread:
+        return _with_activations(run, played), Findings()
+
+    spoken = run.game.spoken_measures
+    own = Findings(charts=played.charts, verdicts=played.verdicts, notes=played.notes)
+    if run.reader_answers:
+        others = [(o.game, o.answered_games) for o in beside if o is not run]
+        said = run.game.measure(run.answered_games, others, **options)
+        tables = {name: rows for name, rows in said.tables.items() if name in spoken}
+        summary = {name: value for name, value in said.summary.items() if name in spoken}
+        own = replace(own, tables=tables, summary=summary, verdicts=said.verdicts)
+    elif _is_from_a_file(run):  # No other run holds its player's answers.
+        spoken, own = (), replace(own, summary=played.summary)
+    elif spoken:
+        own = replace(own, notes=[_NOT_ASKED, *own.notes])
+
+    tables = {name: rows for name, rows in played.tables.items() if name not in spoken}
+    if summary := {name: value for name, value in played.summary.items() if name not in spoken}:
+        own = replace(own, summary=own.summary | {"player": summary})
+    if tables:
+        note = f"What the player did is listed under {run.players_title}, and is not the reader's."
+        own = replace(own, notes=[*own.notes, note])
+    return _with_activations(run, own), Findings(tables, played.charts)
+
+
+def _rereads(run: Run, other: Run) -> bool:
+    return run.is_reread and run.games == other.games
+
+
+def _is_from_a_file(run: Run) -> bool:
+    call = run.game.made_by(run.manifest.player_names)
+    return call is not None and call.function == "read"
+
+
+def _with_activations(run: Run, findings: Findings) -> Findings:
+    probed = run.analyses().get("probe")
+    if probed and not probed.stale and "game_accuracy" in probed.tables:
+        findings = run.game.with_probe(findings, probed.tables["game_accuracy"])
+    where = run.game.compared_sites()
+    if where and run.layers and len(apart := distance.seat_distance(run, where)):
+        tables = {**findings.tables, distance.CHART.table: apart}
+        findings = replace(findings, tables=tables, charts=[*findings.charts, distance.CHART])
+    return replace(findings, verdicts=cautioned(findings.verdicts, run.cautions()))
+
+
+def _by_run(chart: Chart, tables: dict[str, pd.DataFrame]) -> Chart:
+    """Keep several runs apart in a chart that does not, by colour or by panel."""
+    table = tables[chart.table]
+    if "run" in (chart.x, chart.color, chart.facet) or table["run"].nunique() < 2:
+        return chart
+    if chart.color is None:
+        return replace(chart, color="run")
+    if chart.facet is None:
+        return replace(chart, facet="run")
+    if not table.duplicated([chart.x, chart.color, chart.facet]).any():
+        return chart  # Each run has points of its own, which its lines are meant to join.
+    table["series"] = table[chart.color].astype(str) + ": " + table["run"]
+    return replace(chart, color="series")

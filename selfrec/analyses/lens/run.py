@@ -1,0 +1,113 @@
+"""`selfrec.lens`."""
+
+import pandas as pd
+import torch
+
+from selfrec import stats
+from selfrec.analyses.attend.spec import LensSpec
+from selfrec.analyses.causal.pairs import contrasts
+from selfrec.core.arguments import checked
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Chart
+from selfrec.core.layers import Layer, LayerChoice, choose_layers
+from selfrec.core.progress import progress
+from selfrec.core.recipes import Backend
+from selfrec.models.loading import Loading, ModelLike
+from selfrec.models.model import HookedModel
+from selfrec.models.torch_state import with_torch_defaults
+from selfrec.results import Result
+from selfrec.run import Run, RunLike, open_run, subject_of
+
+_DEFAULT = LensSpec.of()
+_ROWS_AT_ONCE = 256
+
+CHART = Chart(
+    "The logit lens of the answer", "heatmap", "lens", "layer", "turn", "auc", chance=0.5,
+    caption="How well the options' logit difference, read at that layer, ranks games by their "
+    "true answer. It ignores any bias toward one option, and is not corrected for many cells.",
+)  # fmt: skip
+
+
+@with_torch_defaults
+@torch.no_grad()
+@checked
+def lens(
+    run: RunLike,
+    *,
+    layers: LayerChoice = _DEFAULT.layers,
+    model: ModelLike | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    backend: Backend = "auto",
+    save: bool = True,
+) -> Result:
+    """Unembed the stored stream at each answer position, for every layer and turn.
+
+    Args:
+        run: A run, or its folder.
+        layers: A list, or text such as `embed,0,10-12`. By default, all that the run keeps.
+        model: The run's reader, if it is already loaded or its folder has moved.
+        device: Where the model runs. By default, CUDA if there is one.
+        dtype: By default, the run's.
+        trust_remote_code: Run the Python code that comes with the model.
+        backend: `auto`, `fast` or `plain`, as for `load_model`.
+        save: Keep the result with the run.
+    """
+    run, spec = open_run(run), LensSpec.of(layers=layers)
+    chosen = choose_layers(spec.layers, run.reader.layers)
+    loading = Loading(device, dtype, trust_remote_code, backend=backend)
+    model, caution = subject_of(run, model, loading)
+    model.support.require_lens()
+    sites = _answer_sites(run, model)
+    rows, lasts = [], []
+    for layer in progress("Logit lens", chosen):
+        read = sites.assign(difference=_logit_differences(run, model, sites, layer))
+        rows += [
+            {"layer": str(layer), "turn": t, **_read(games)} for t, games in read.groupby("turn")
+        ]
+        lasts.append(
+            {"layer": str(layer), **_read(read.loc[read.groupby("view")["turn"].idxmax()])}
+        )
+    tables = {"lens": pd.DataFrame(rows), "last_turn": pd.DataFrame(lasts)}
+    result = Result(
+        name="lens", tables=tables, charts=[CHART], settings=spec.settings(layers=chosen)
+    )
+    return run.conclude(result, save=save, caution=caution)
+
+
+def _logit_differences(
+    run: Run, model: HookedModel, sites: pd.DataFrame, layer: Layer
+) -> list[float]:
+    streams = run.activations(layer)[sites["row"].tolist()].split(_ROWS_AT_ONCE)
+    options = torch.tensor(sites["options"].tolist()).split(_ROWS_AT_ONCE)
+    logits = torch.cat(
+        [
+            model.logits(model.final_norm(stream)).cpu().gather(1, ids)
+            for stream, ids in zip(streams, options, strict=True)
+        ]
+    )
+    return (logits[:, 0] - logits[:, 1]).tolist()
+
+
+def _read(games: pd.DataFrame) -> dict[str, float]:
+    area = stats.auc(games["difference"], games["answer"] == 0, games["group_id"])
+    first, second = (games["difference"][games["answer"] == i].mean() for i in (0, 1))
+    halves = {"toward_truth": (first - second) / 2, "bias": (first + second) / 2}
+    return area.interval((0, 1)).columns("auc") | halves
+
+
+def _answer_sites(run: Run, model: HookedModel) -> pd.DataFrame:
+    """Each site at which a game's question is asked, with its options' first tokens."""
+    asked = []
+    for contrast in contrasts(run, run.games, len(run.games)):
+        original = contrast.original
+        if len(original.options) != 2 or original.end is None:
+            raise UsageError("The logit lens needs a game that ends in a choice between two.")
+        options = [tail[0] for tail in model.chat.encode_transcript(original).tails]
+        view = f"{contrast.game_id}/{original.name}"
+        asked.append((view, original.end.role, contrast.answer, options))
+    parents = run.transcripts["parent_id"]
+    views = run.sites["transcript_id"].map(parents).fillna(run.sites["transcript_id"])
+    sites = run.sites[["role", "turn", "group_id"]].assign(view=views, row=run.sites.index)
+    return sites.merge(pd.DataFrame(asked, columns=["view", "role", "answer", "options"]))

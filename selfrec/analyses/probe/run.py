@@ -1,0 +1,299 @@
+"""`selfrec.probe`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+
+from selfrec.analyses.places import choose_places, lacking_note, place_settings
+from selfrec.analyses.probe import tables, verdicts
+from selfrec.analyses.probe.design import NothingToProbe
+from selfrec.analyses.probe.estimators import Estimator, as_linear, learner_of
+from selfrec.analyses.probe.examples import Examples, find_target, gather_examples
+from selfrec.analyses.probe.features import identify_features
+from selfrec.analyses.probe.learnt import Learnt
+from selfrec.analyses.probe.shuffled import ModelReader, Reader, controlled
+from selfrec.analyses.probe.spec import Features, Kind, Pooling, ProbeSpec, TransferSpec
+from selfrec.analyses.probe.splits import FOLDS
+from selfrec.analyses.probe.sweep import PROBE, Linear, Sweep, sweep_layers
+from selfrec.analyses.probe.trained import Probe
+from selfrec.core.arguments import checked
+from selfrec.core.attempts import permutations_for
+from selfrec.core.errors import UsageError, warn
+from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
+from selfrec.core.layers import LayerChoice
+from selfrec.core.places import Component, Place
+from selfrec.core.selection import Target
+from selfrec.models.loading import ModelLike, one_device
+from selfrec.models.torch_state import with_torch_defaults
+from selfrec.results import Result
+from selfrec.run import Run, RunLike, open_run
+
+CHARTS = [
+    Chart(
+        "Probe and baseline, by layer", "line", "layers", "layer", "auc", "model", chance=0.5,
+        caption="AUC on held-out games, with 95% intervals. A probe above the null's limit is "
+        "significant after correcting for the number of layers.",
+    ),
+    Chart(
+        "What activations add", "bar", "comparisons", "model", "auc", chance=0.5,
+        caption="Each at the layer that its training folds chose. A baseline that does worse than "
+        "chance counts as chance.",
+    ),
+    Chart(
+        "Controls", "bar", "controls", "control", "auc", chance=0.5,
+        caption="At the best layer. A high score for random labels means that a probe can "
+        "succeed by memorising words.",
+    ),
+    Chart("Probe and baseline, by turn", "line", "turns", "turn", "auc", "model", chance=0.5),
+]  # fmt: skip
+HEADS_CHART = Chart(
+    "Probe, by head", "heatmap", "heads", "head", "layer", "auc", chance=0.5,
+    caption="AUC on held-out games. The table's p is corrected for the number of heads.",
+)  # fmt: skip
+_NO_DIRECTION = {
+    "features": "Its weights are on your features, not on activations: see `to_frame('features')`.",
+    "estimator": "Only a linear estimator has a direction. Fit yours on `run.examples()`.",
+}
+
+
+_DEFAULT = ProbeSpec.of()
+
+
+class ProbeResult(Result):
+    """What `selfrec.probe` returns."""
+
+    @property
+    def probe(self) -> Probe:
+        """The probe at the best layer, trained on every game."""
+        if not self.fitted:
+            old = "selfrec did not yet keep it when this result was saved: run `probe` again."
+            cause = old if self.tables else self.verdicts["decodable"].reason
+            cause = next((why for key, why in _NO_DIRECTION.items() if key in self.settings), cause)
+            raise UsageError(f"This result holds no trained probe. {cause}")
+        return Probe.restore(self.fitted)
+
+    @property
+    def trained(self) -> Probe | None:
+        return self.probe if self.fitted else None
+
+
+@checked
+@with_torch_defaults
+def probe(
+    run: RunLike,
+    *,
+    target: Target | str | None = _DEFAULT.target,
+    kind: Kind = _DEFAULT.kind,
+    pooling: Pooling = _DEFAULT.pooling,
+    layers: LayerChoice = _DEFAULT.layers,
+    component: Component = _DEFAULT.component,
+    heads: int | Sequence[int] | None = _DEFAULT.heads,
+    estimator: BaseEstimator | None = None,
+    features: Features | None = None,
+    permutations: int = _DEFAULT.permutations,
+    seed: int = _DEFAULT.seed,
+    model: ModelLike | None = None,
+    device: str | None = None,
+    save: bool = True,
+) -> ProbeResult:
+    """Sweep a linear probe over the layers, beside its baselines and controls.
+
+    Args:
+        run: A run, or its folder.
+        target: One of the game's (for Mirror: `author`, `guess`, `marker`) or your own `Target`.
+            The game's first is the default, and gives the run its verdicts.
+        kind: `ridge`, `mass-mean` or `logistic`.
+        pooling: Which of a span's tokens to read: `first`, `last` or `mean`.
+        layers: A list, or text such as `embed,0,10-12`. By default, all that the run keeps.
+        component: `residual`, or one that the run kept: `attention`, `mlp` or `head`. Heads are
+            probed one by one, and the choice among them is allowed for, as among layers.
+        heads: With `component="head"`, which heads of each layer. By default, all.
+        estimator: A scikit-learn classifier, in the place of `kind`. It is fitted up to 15 times
+            for each layer and permutation.
+        features: What to probe in the place of activations, such as an SAE's encoder. It gets
+            `[token, width]` and the layer, and returns `[token, feature]`.
+        permutations: How often labels are dealt again. A later attempt gets more if it needs them.
+        seed: Decides the folds and every other draw.
+        model: The run's reader, if it is already loaded or its folder has moved. It is needed only
+            for the shuffled reading, which a `yes` to `beyond_surface` must pass.
+        device: Where the fits and the model run. By default, CUDA if there is one.
+        save: Keep the result with the run, where it counts as an attempt.
+    """
+    run = open_run(run)
+    spec = ProbeSpec.of(
+        target=target,
+        kind=kind,
+        pooling=pooling,
+        layers=layers,
+        component=component,
+        heads=heads,
+        estimator=estimator,
+        features=features,
+        permutations=permutations,
+        seed=seed,
+    )
+    fitting_on = one_device(device)
+    try:
+        result = describe(sweep_run(run, spec, fitting_on, reader=ModelReader(model, device)), spec)
+    except NothingToProbe as cause:
+        untested = dict.fromkeys(("decodable", "beyond_surface"), Verdict.untested(str(cause)))
+        name, settings = identify(run, spec)
+        result = ProbeResult(name=name, settings=settings, verdicts=untested)
+    return run.conclude(result, save=save)
+
+
+def sweep_run(
+    run: Run,
+    spec: ProbeSpec,
+    device: torch.device,
+    least_attempt: int = 1,
+    reader: Reader | None = None,
+) -> Sweep:
+    """With the permutations that this attempt needs, and the shuffled reading if it needs that."""
+    name, settings = identify(run, spec)
+    attempt = max(run.attempt(name, settings), least_attempt)
+    examples, places = examples_of(run, spec), places_of(run, spec)
+    permutations = permutations_for(attempt, spec.permutations)
+    sweep = sweep_layers(examples, places, learner_of(spec), permutations, spec.seed, device)
+    return controlled(sweep, reader or ModelReader(), ALPHA / attempt)
+
+
+def examples_of(run: Run, spec: TransferSpec) -> Examples:
+    examples = gather_examples(run, find_target(run, spec.target), spec.pooling, spec.seed)
+    return replace(examples, features=spec.features)
+
+
+def places_of(run: Run, spec: TransferSpec) -> list[Place]:
+    return choose_places(run, spec.component, spec.layers, spec.heads)
+
+
+def describe(sweep: Sweep, spec: ProbeSpec) -> ProbeResult:
+    examples, best = sweep.examples, sweep.best_place()
+    run, target = examples.run, examples.target
+    found = {
+        "layers": tables.by_layer(sweep),
+        "comparisons": tables.comparisons(sweep),
+        "gains": tables.gains(sweep),
+        "controls": tables.by_control(sweep),
+        "turns": tables.by_turn(sweep),
+        "tokens": tables.by_token(sweep),
+    }
+    if best.head is not None:
+        heads = found["layers"][found["layers"]["model"] == PROBE]
+        found = {"heads": heads.drop(columns="model").reset_index(drop=True), **found}
+    name, settings = identify(run, spec)
+    judged, needed = verdicts.judge(sweep, ALPHA / run.attempt(name, settings))
+    optional = {"authors": tables.by_author(sweep), "games_needed": needed}
+    found |= {title: table for title, table in optional.items() if len(table)}
+    notes = [*examples.notes, *_scope_notes(run, sweep)]
+    if target.null == "flip":
+        found["games"] = tables.by_game(sweep)
+        found["game_accuracy"] = pd.DataFrame(
+            {"turn": turn, **tables.game_accuracy(rows).columns("accuracy")}
+            for turn, rows in found["games"].groupby("turn")
+        )
+        notes += _leak_warning(run, found["games"]) if target in run.game.targets() else []
+    trained = train(sweep)
+    if trained and examples.features:
+        found["features"], trained = tables.by_feature(sweep, trained.direction), None
+    return ProbeResult(
+        name=name,
+        tables=found,
+        charts=CHARTS if best.head is None else [HEADS_CHART, *CHARTS[1:]],
+        verdicts=judged,
+        summary={
+            "best_layer": best.layer,
+            **({} if best.head is None else {"best_head": best.head}),
+            "examples": int(examples.usable.sum()),
+            "permutations": sweep.permutations,
+        },
+        notes=notes,
+        settings=settings,
+        fitted=trained.described() if trained else {},
+    )
+
+
+def train(sweep: Sweep) -> Probe | None:
+    """From every usable span, with the fits that each fold was kept from."""
+    *folds, whole = (_linear(sweep, fold) for fold in range(FOLDS + 1))
+    return whole and replace(
+        whole,
+        reader=sweep.examples.run.manifest.reader_model,
+        learnt=Learnt.of(sweep.examples),
+        fold_probes=[probe for probe in folds if probe] if all(folds) else [],
+    )
+
+
+def _linear(sweep: Sweep, fold: int) -> Probe | None:
+    """None if the user's estimator is not linear."""
+    examples, run = sweep.examples, sweep.examples.run
+    place, score = sweep.fold_fit(fold)
+    if not isinstance(score, Linear):
+        rows = examples.activations(place).numpy()[examples.usable]
+        if not (found := as_linear(score.of_arrays, rows)):
+            return None
+        score = Linear(torch.tensor(found[0], dtype=torch.float32), found[1])
+    return Probe(
+        *score,
+        model=str(run.manifest.reader_name),
+        revision=run.reader.revision,
+        kind=str(sweep.kind),
+        pooling=examples.pooling,
+        target=examples.target.name,
+        reads_words=examples.prompts is not None,
+        **asdict(place),
+    )
+
+
+def _scope_notes(run: Run, sweep: Sweep) -> list[str]:
+    component, notes = sweep.places[0].component, []
+    if component != "residual":
+        notes += [f"This probe read the component {component}, not the residual stream."]
+    if sweep.examples.features:
+        notes += ["The p-values hold only if your features were made without these games' labels."]
+    if len(sweep.places) < (kept := len(choose_places(run, component, None, None))):
+        units = "heads" if component == "head" else "layers"
+        notes.append(
+            f"{len(sweep.places)} of the run's {kept} {units} were probed. The p-values "
+            "hold only if these were chosen before any result was seen."
+        )
+    return [*notes, *lacking_note(run, component)]
+
+
+def _leak_warning(run: Run, games: pd.DataFrame) -> list[str]:
+    ideal = run.game.verdicts(run.games).get("available")
+    probed = tables.game_accuracy(games.drop_duplicates("game_id", keep="last"))
+    if ideal is None or ideal.metric != IDEAL_OBSERVER or probed.low <= (ideal.high or 1):
+        return []
+    note = (
+        f"Possible leak: the probe is right in {probed.estimate:.0%} of games, and the ideal "
+        f"observer in {ideal.estimate:.0%}. Nothing that only reads the transcript can beat it, so "
+        "the label has reached the activations some other way, such as a hook or an intervention."
+    )
+    warn(note)
+    return [note]
+
+
+def settings_of(run: Run, spec: TransferSpec, places: Sequence[Place]) -> dict[str, Any]:
+    """The user's objects are never saved: a fingerprint of each tells one attempt from another."""
+    settings = place_settings(spec.settings(), places)
+    del settings["estimator"], settings["features"]
+    if isinstance(learner := learner_of(spec), Estimator):
+        settings |= {"kind": "estimator", "estimator": learner.identify()}
+    if spec.features is not None:
+        settings["features"] = identify_features(spec.features, run, places)
+    return settings
+
+
+def identify(run: Run, spec: ProbeSpec) -> tuple[str, dict[str, Any]]:
+    """The result's name, which is its question, and its settings."""
+    target, own = find_target(run, spec.target), run.game.targets()
+    settings = settings_of(run, spec, places_of(run, spec)) | {"target": target.name}
+    if target not in own:
+        settings |= {key: vars(target)[key] for key in ("where", "positive", "null", "controlled")}
+    suffix = "".join(char if char.isalnum() else "-" for char in target.name)[:60]
+    return "probe" if target in own[:1] else f"probe-{suffix}", settings

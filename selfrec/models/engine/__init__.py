@@ -1,0 +1,1 @@
+"""Running batches of sequences through a model."""

@@ -1,0 +1,1 @@
+"""The players that are models: local and hosted."""

@@ -1,0 +1,218 @@
+"""Patching against plain `run_with_hooks` loops, and against what must hold exactly."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import selfrec
+from selfrec.analyses.causal.edits import Overwrite
+from selfrec.analyses.causal.tracer import Tracer, Variant
+from selfrec.models.engine.reading import Reading
+from tests import tiny
+
+HOOKS = {
+    "residual": "hook_out",
+    "attention": "hook_attn_out",
+    "mlp": "hook_mlp_out",
+    "head": "attn.hook_z",
+}
+
+
+def encodings(model, contrast):
+    return [model.chat.encode_transcript(t) for t in (contrast.original, contrast.counterfactual)]
+
+
+@torch.no_grad()
+def looped(model, contrast, name, slots, head=None):
+    """The effect of one patch in each direction, from whole passes."""
+    sides = encodings(model, contrast)
+    ids = [torch.tensor([side.ids]) for side in sides]
+    right, wrong = (sides[0].tails[i][0] for i in (contrast.answer, 1 - contrast.answer))
+    effects = []
+    for into, sign in ((0, 1), (1, -1)):
+        _, cache = model.bridge.run_with_cache(ids[1 - into])
+
+        def overwrite(tensor, hook, into=into, cache=cache):
+            tensor, part = tensor.clone(), slice(None) if head is None else head
+            for slot in slots:
+                own, other = (sides[i].spans[slot].positions for i in (into, 1 - into))
+                for back in range(1, min(len(own), len(other)) + 1):
+                    tensor[0, own[-back], part] = cache[name][0, other[-back], part]
+            return tensor
+
+        patched = model.bridge.run_with_hooks(ids[into], fwd_hooks=[(name, overwrite)])
+        change = (model.bridge(ids[into]) - patched)[0, -1]
+        effects.append(sign * float(change[right] - change[wrong]) / 2)
+    return effects
+
+
+@pytest.mark.parametrize(
+    ("family", "component"),
+    [*((f, "residual") for f in ("llama", "gemma2", "gpt2", "neox")),
+     ("gemma3", "attention"), ("qwen3", "mlp"), ("llama", "head"), ("gpt2", "head")],
+)  # fmt: skip
+def test_the_sweep_equals_a_plain_loop(family, component, tiny_model, tmp_path):
+    """The planted text is several tokens long, so the slots it is swapped between are unequal."""
+    model = tiny_model(family)
+    run = selfrec.play("mirror", model=model, turns=2, games=1, plant="Möbius", out=tmp_path)
+    contrast = run.counterfactual(0)
+    sweep = {"sites": {"role": ["mirror", "window", "guess"]}, "by": ["role", "turn"]}
+    sweep |= {"heads": [1, 3]} if component == "head" else {}
+    effects = selfrec.patch(run, component=component, layers="0-2", model=model, **sweep).to_frame()
+    labels = [f"{s.label.role}, turn {s.label.turn}" for s in encodings(model, contrast)[0].spans]
+    assert set(effects["site"]) == set(labels)
+    assert effects["effect"].abs().max() > 2e-3
+    cells = effects.assign(head=effects.get("head", -1)).groupby(["layer", "site", "head"])
+    for (layer, site, head), found in list(cells)[:: 2 if component == "head" else 1]:
+        name = f"blocks.{layer}.{HOOKS[component]}"
+        expected = looped(model, contrast, name, [labels.index(site)], None if head < 0 else head)
+        assert found["effect"].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_patching_a_game_with_itself_changes_nothing(run, model):
+    contrast = run.counterfactual(0)
+    itself = replace(contrast, counterfactual=contrast.original)
+    assert not selfrec.patch(run, itself, model=model).to_frame()["effect"].any()
+
+
+@pytest.mark.parametrize("layer", ["embed", 0, 1, 2])
+def test_a_pass_given_every_position_of_another_ends_in_its_logits(layer, run, model, tiny_folder):
+    own, other = (side.ids for side in encodings(model, run.counterfactual(1)))
+    tracer, everywhere = Tracer(model, Reading(own)), range(len(own))
+    name = "blocks.0.hook_in" if layer == "embed" else f"blocks.{layer}.hook_out"
+    network = tiny.plain_network(tiny_folder("smollm"))
+    with tracer.traces([Reading(own), Reading(other)]) as traces:
+        for ids, origin in zip((own, other), traces, strict=True):
+            edit = Overwrite("residual", layer, everywhere, origin.kept[name])
+            (hidden,) = tracer.rerun([Variant(traces[0], [edit], everywhere)])
+            expected = tiny.plain_streams(network, ids)[1]
+            torch.testing.assert_close(model.logits(hidden), expected, atol=1e-4, rtol=0)
+
+
+def test_patching_every_site_removes_the_whole_score(run, model):
+    result = selfrec.patch(run, by=[], games=3, model=model)
+    score = result.summary["score"]["estimate"]
+    assert abs(score) > 1e-3
+    assert result.to_frame()["effect"].to_numpy() == pytest.approx(score, abs=1e-5)
+
+
+def test_the_score_has_no_bias_toward_one_answer(run, model):
+    def biased(logits, contrast):
+        return logits[5] + 100
+
+    scores = [
+        selfrec.patch(run, metric=metric, games=2, layers=[0], model=model).summary["score"]
+        for metric in (biased, lambda logits, _: float(logits[5]))
+    ]
+    assert scores[0]["estimate"] == pytest.approx(scores[1]["estimate"], abs=1e-4)
+
+
+def test_one_swapped_turn_leaves_earlier_turns_without_effect(run, model):
+    contrasts = [run.counterfactual(game, swap_turns=[2]) for game in range(2)]
+    effects = selfrec.patch(run, contrasts, by=["turn"], model=model).to_frame()
+    largest = effects.groupby("site")["effect"].apply(lambda x: x.abs().max())
+    assert largest["turn 1"] == 0 < largest["turn 2"]
+
+
+def test_the_answer_position_is_never_pooled_with_moves(run, model):
+    for sites, cells in ((None, {"turn 3", "guess"}), ({"turn": 3}, {"turn 3"})):
+        effects = selfrec.patch(run, by=["turn"], sites=sites, games=2, model=model).to_frame()
+        last = effects[effects["layer"] == "2"].groupby("site")["effect"].mean()
+        assert set(last.index) & {"turn 3", "guess"} == cells
+        assert last["turn 3"] == 0
+
+
+def test_bfloat16_patches_as_float32_does(run, model):
+    exact, rounded = (
+        selfrec.patch(run, games=2, **how).to_frame()["effect"]
+        for how in ({"model": model}, {"dtype": "bfloat16"})
+    )
+    assert 0 < (exact - rounded).abs().max() < 0.5 * exact.abs().max()
+
+
+def test_a_probe_reads_out_only_what_comes_before_it(run, model):
+    direction = torch.randn(32, generator=torch.Generator().manual_seed(0))
+    probe = selfrec.Probe(direction, 0.3, 1, model.name, model.revision, "ridge", "last", "author")
+    result = selfrec.patch(run, run.counterfactual(0), metric=probe, by=[], model=model)
+    by_layer = result.to_frame().groupby("layer")["effect"].mean()
+    score = result.summary["score"]["estimate"]
+    assert by_layer["2"] == pytest.approx(0, abs=1e-5)
+    assert by_layer[["embed", "0", "1"]].to_numpy() == pytest.approx(score, abs=1e-4)
+    assert abs(score) > 0.01
+
+
+@pytest.mark.parametrize("component", HOOKS)
+def test_attribution_is_exact_for_a_small_change(component, run, model):
+    """With the swapped embeddings drawn close together, first order is all that there is."""
+    contrast = run.counterfactual(0)
+    sides = encodings(model, contrast)
+    moves = torch.tensor([sides[0].ids[span.positions[0]] for span in sides[0].spans[:-1]])
+    weights = model.bridge.original_model.get_input_embeddings().weight
+    before = weights[moves].clone()
+    with torch.no_grad():
+        weights[moves] = before[0] + (before - before[0]) / 100
+    try:
+        exact, estimated = (
+            selfrec.patch(run, contrast, component=component, method=method, model=model)
+            for method in ("exact", "attribution")
+        )
+    finally:
+        with torch.no_grad():
+            weights[moves] = before
+    truth, estimate = (result.to_frame()["effect"].to_numpy() for result in (exact, estimated))
+    assert np.abs(truth - estimate).max() < 0.05 * np.abs(truth).max()
+    assert estimated.summary["agreement"]["correlation"] > 0.99
+
+
+def test_patching_repeats_what_was_done_to_the_reader_in_play(model, tmp_path):
+    steering = selfrec.Intervention.adding(torch.linspace(-2, 2, 32), 0, role="mirror")
+    run = selfrec.play(
+        "mirror", model=model, turns=2, games=1, interventions={"player": steering}, out=tmp_path
+    )
+    played = []
+    one, two = (tail[0] for tail in encodings(model, run.counterfactual(0))[0].tails)
+
+    def difference(logits, _):
+        played.append(float(logits[one] - logits[two]))
+        return played[-1]
+
+    selfrec.patch(run, metric=difference, model=model)
+    assert played[0] == pytest.approx(run.games[0]["readouts"][-1]["logit_difference"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--sites", "role=nobody"], "No site has role 'nobody'"),
+        (["--sites", "role=guess", "--sites", "turn=1"], "No site to patch matches"),
+        (["--sites", "marker=true"], "No site has marker True"),
+        (["--by", "colour"], "no column 'colour'"),
+        (["--layers", "7"], "no layer '7'"),
+        (["--component", "mlp", "--layers", "embed"], "no layer 'embed'"),
+        (["--component", "head", "--heads", "4"], "has heads 0 to 3"),
+        (["--heads", "0"], "needs --component head"),
+        (["--component", "neuron"], "Choose from: residual"),
+        (["--games", "0"], "--games cannot be 0"),
+    ],
+)
+def test_a_mistake_gets_a_message(options, message, run, cli):
+    assert message in cli("patch", run.path, *options, status=2)
+
+
+@pytest.mark.parametrize("analysis", ["patch", "steer", "attend", "lens"])
+def test_another_model_than_the_runs_is_refused(analysis, run, tiny_model):
+    with pytest.raises(selfrec.UsageError, match="was read by .* not by"):
+        getattr(selfrec, analysis)(run, model=tiny_model("llama"))
+
+
+def test_integrated_gradients_follow_a_whole_words_change(run, model):
+    """Patching every token moves the metric from one side's to the other's, at any layer."""
+    errors = {}
+    for steps in (0, 8):
+        options = {"by": [], "layers": [1, 2], "games": 1, "steps": steps}
+        result = selfrec.patch(run, method="attribution", model=model, **options)
+        shares = result.to_frame()["effect"] / result.summary["score"]["estimate"]
+        errors[steps] = (shares - 1).abs().max()
+    assert errors[8] < min(0.1, errors[0] / 2)
