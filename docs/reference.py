@@ -1,10 +1,9 @@
-"""Writes docs/reference.md from the public API's signatures and docstrings: `make reference`."""
+"""Writes docs/reference.md from the public API's declarations and docstrings: `make reference`."""
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import griffe
@@ -27,7 +26,7 @@ HEADINGS = {
     "results": "Results",
     "reporting": "Reports",
     "studies": "Studies",
-    "games": "Your own window",
+    "games": "Games",
     "core": "Data and errors",
 }
 # Members that only the package's own modules use. Any other must be documented.
@@ -39,10 +38,13 @@ INTERNAL = {
     "Intervention": "strength_at strengths apply moved hook",
     "Probe": "restore described held_out require_model",
     "Result": "provenance",
-    "Run": "attempt conclude records repeats source",
+    "Run": "attempt checked_reader conclude records repeats source",
     "Verdict": "untested",
     "WindowView": "seed",
 }
+
+Annotation = griffe.Expr | str | None
+PACKAGE = griffe.load("selfrec", search_paths=[PAGE.parents[1]])
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Entry:
     """A parameter, or an attribute of a class."""
 
     name: str
-    annotation: griffe.Expr | str | None
+    annotation: Annotation
     description: str
     default: Any = None
 
@@ -62,159 +64,202 @@ class Entry:
         return f"- `{self.name}`{kind}: {' '.join(self.description.split())}"
 
 
-class Reference:
-    def __init__(self) -> None:
-        self.package = griffe.load("selfrec", search_paths=[PAGE.parents[1]])
-        self.public = {
-            f"selfrec.{name}": self._find(f"{item.__module__}.{item.__qualname__}")
-            for name in selfrec.__all__
-            for item in [getattr(selfrec, name)]
-        }
-        for item in list(self.public.values()):
-            for returned in self._named_in(item.returns if item.is_function else None):
-                if returned.is_class and returned not in self.public.values():
-                    self.public[returned.name] = returned
+@dataclass(frozen=True)
+class Item:
+    """A function or a class. Types are as written, and defaults as run."""
 
-    def faults(self) -> Iterator[str]:
-        """Each public parameter that lacks a type or a description, or is only described."""
-        for name, item in self._every():
-            if not item.docstring:
-                yield f"{name} has no docstring"
-            entries = parameters(item)
-            for entry in entries:
-                if entry.annotation is None or str(entry.annotation) == "Any":
-                    yield f"{name}: {entry.name} has no type"
-                if not entry.description:
-                    yield f"{name}: {entry.name} has no description"
-            for stray in _described(item).keys() - {entry.name for entry in entries}:
-                yield f"{name}: {stray} is described, but is no parameter"
+    package: str
+    prose: str
+    entries: list[Entry]
+    call: str = ""
+    returns: Annotation = None
+    methods: dict[str, "Item"] = field(default_factory=dict)
+    strays: list[str] = field(default_factory=list)
+    """What its docstring describes, though it is no parameter."""
 
-    def markdown(self) -> str:
-        parts = [OPENING.strip()]
-        by_package: dict[str, list[str]] = {package: [] for package in HEADINGS}
-        for name, item in self.public.items():
-            by_package[item.path.split(".")[1]].append(name)
-        for package, names in by_package.items():
-            parts.append(f"## {HEADINGS[package]}")
-            for name in sorted(names, key=lambda name: (self.public[name].is_class, name)):
-                item = self.public[name]
-                parts += _block(f"### `{name}`", item)
-                for method in methods(item):
-                    parts += _block(f"#### `{item.name}.{method.name}`", method)
-        parts += ["## Types", "\n".join(map(_alias, self._aliases()))]
-        return "\n\n".join(filter(None, parts)) + "\n"
-
-    def _every(self) -> Iterator[tuple[str, Any]]:
-        for name, item in self.public.items():
-            yield name, item
-            yield from ((f"{name}.{method.name}", method) for method in methods(item))
-
-    def _aliases(self) -> list[griffe.Attribute]:
-        left = [entry.annotation for _, item in self._every() for entry in parameters(item)]
-        found = {}
-        while left:
-            for named in self._named_in(left.pop()):
-                if named.is_attribute and named.path not in found:
-                    found[named.path] = named
-                    left.append(named.value)
-        return sorted(found.values(), key=lambda alias: (alias.name, alias.path))
-
-    def _named_in(self, annotation: griffe.Expr | str | None) -> Iterator[Any]:
-        for part in annotation.iterate() if isinstance(annotation, griffe.Expr) else ():
-            if isinstance(part, griffe.ExprName) and part.canonical_path.startswith("selfrec."):
-                yield self._find(part.canonical_path)
-
-    def _find(self, path: str) -> Any:
-        found = self.package.modules_collection[path]
-        return found.final_target if found.is_alias else found
+    def markdown(self, heading: str) -> list[str]:
+        return [heading, self.call, self.prose, "\n".join(e.markdown() for e in self.entries)]
 
 
-def members(item: Any) -> dict[str, Any]:
-    if not item.is_class:
-        return {}
-    internal = INTERNAL.get(item.name, "").split()
-    # What a result inherits from `Result` is listed there.
-    listed = any(base.name in selfrec.__all__ for base in item.mro())
-    return {
-        name: member
-        for name, member in (item.members if listed else item.all_members).items()
-        if name not in internal and (name in ("__init__", "__call__") or not name.startswith("_"))
-    }
+def public() -> dict[str, Item]:
+    """With the classes that the functions return."""
+    items = {f"selfrec.{name}": describe(name, getattr(selfrec, name)) for name in selfrec.__all__}
+    for item in list(items.values()):
+        for returned in _named_in(item.returns):
+            if returned.is_class and returned.name not in selfrec.__all__:
+                module = __import__(returned.module.path, fromlist=[returned.name])
+                items[returned.name] = describe(returned.name, getattr(module, returned.name))
+    return items
 
 
-def methods(item: Any) -> list[Any]:
-    return [m for name, m in members(item).items() if m.is_function and name != "__init__"]
+def describe(name: str, value: Any, is_method: bool = False) -> Item:
+    if spec := getattr(value, "spec", None):
+        written = _written(spec)
+        if "restore" in written.all_members:
+            returns = written.all_members["restore"].returns
+        else:
+            returns = _written(value).returns
+        entries = options_of(spec)[is_method:]
+        return Item(
+            _package(written),
+            _prose(written),
+            entries,
+            _call(name, value, returns, is_method),
+            returns,
+        )
+    written = _written(value)
+    if written.is_class:
+        return _class(written, value)
+    entries = _parameters(written, value, _described(written))
+    call = _call(name, value, written.returns, is_method)
+    strays = list(_described(written).keys() - {entry.name for entry in entries})
+    return Item(_package(written), _prose(written), entries, call, written.returns, strays=strays)
 
 
-def parameters(item: Any) -> list[Entry]:
-    """Of a function, or of a class's constructor. Types are as written, and defaults as run."""
-    held = members(item)
-    function = item if item.is_function else held.get("__init__")
-    if function is None:
-        return []
-    texts = {name: _prose(member) for name, member in held.items()} | _described(item)
-    running = inspect.signature(resolve_name(item.canonical_path)).parameters
-    has_fields = item.is_class and "dataclass" in item.labels
+def options_of(spec: Any) -> list[Entry]:
+    members = _written(spec).all_members
     return [
-        Entry(name, annotation, texts.get(name, ""), running[name.lstrip("*")].default)
-        for name, annotation in _annotations(function)
-        if name not in ("self", "cls") and (name in held or not has_fields)
+        Entry(name, _bare(members[name].annotation), option.description or "", option.default)
+        for name, option in spec.options().items()
     ]
 
 
-def _annotations(function: Any) -> Iterator[tuple[str, Any]]:
+def faults(items: dict[str, Item]) -> Iterator[str]:
+    """Each public parameter that lacks a type or a description, or is only described."""
+    for name, item in items.items():
+        if not item.prose:
+            yield f"{name} has no docstring"
+        for entry in item.entries:
+            if item.call and (entry.annotation is None or str(entry.annotation) == "Any"):
+                yield f"{name}: {entry.name} has no type"
+            if not entry.description:
+                yield f"{name}: {entry.name} has no description"
+        yield from (f"{name}: {stray} is described, but is no parameter" for stray in item.strays)
+        yield from faults({f"{name}.{called}": method for called, method in item.methods.items()})
+
+
+def markdown(items: dict[str, Item]) -> str:
+    parts = [OPENING.strip()]
+    for package, heading in HEADINGS.items():
+        parts.append(f"## {heading}")
+        own = [name for name, item in items.items() if item.package == package]
+        for name in sorted(own, key=lambda name: (not items[name].call, name)):
+            parts += items[name].markdown(f"### `{name}`")
+            for called, method in items[name].methods.items():
+                parts += method.markdown(f"#### `{name.removeprefix('selfrec.')}.{called}`")
+    parts += ["## Types", "\n".join(_aliases(items))]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _class(written: Any, value: type) -> Item:
+    internal = INTERNAL.get(written.name, "").split()
+    # What a result inherits from `Result` is listed there.
+    is_listed = any(base.name in selfrec.__all__ for base in written.mro())
+    members = {
+        name: member
+        for name, member in (written.members if is_listed else written.all_members).items()
+        if name not in internal and (name in ("__init__", "__call__") or not name.startswith("_"))
+    }
+    texts = {name: _prose(member) for name, member in members.items()} | _described(written)
+    entries = _parameters(members.pop("__init__"), value, texts) if "__init__" in members else []
+    if "dataclass" in written.labels:
+        entries = [entry for entry in entries if entry.name in members]
+    methods = {}
+    for name, member in members.items():
+        if member.is_function or hasattr(getattr(value, name, None), "spec"):
+            methods[name] = describe(name, getattr(value, name), is_method=True)
+        elif member.docstring and name not in [entry.name for entry in entries]:
+            entries.append(Entry(name, member.annotation, _prose(member)))
+    return Item(_package(written), _prose(written), entries, methods=methods)
+
+
+def _parameters(function: Any, value: Any, texts: dict[str, str]) -> list[Entry]:
     """With `**options: Unpack[Keywords]` as one parameter for each key."""
+    running, annotations = inspect.signature(value).parameters, {}
     for given in function.parameters:
-        annotation = given.annotation
         if given.kind is not griffe.ParameterKind.var_keyword:
-            yield given.name, annotation
-        elif str(annotation).startswith("Unpack["):
-            keys = function.modules_collection[annotation.slice.canonical_path].attributes
-            yield from ((name, key.annotation) for name, key in keys.items())
+            annotations[given.name] = given.annotation
+        elif str(given.annotation).startswith("Unpack["):
+            keys = PACKAGE.modules_collection[given.annotation.slice.canonical_path].attributes
+            annotations |= {name: key.annotation for name, key in keys.items()}
         else:
-            yield f"**{given.name}", annotation
+            annotations[f"**{given.name}"] = given.annotation
+    return [
+        Entry(name, annotation, texts.get(name, ""), running[name.lstrip("*")].default)
+        for name, annotation in annotations.items()
+        if name not in ("self", "cls")
+    ]
 
 
-def _sections(item: Any, kind: str) -> list[Any]:
-    parsed = item.docstring.parse("google", warnings=False) if item.docstring else []
+def _call(name: str, function: Any, returns: Annotation, is_method: bool) -> str:
+    """Such as `play(game, *, out, ...) -> Run`: what goes by position, and what must be given."""
+    skipped = is_method and not inspect.ismethod(function)
+    given = list(inspect.signature(function).parameters.values())[skipped:]
+    placed = [each.name for each in given if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    needed = [e.name for e in given if e.kind == e.KEYWORD_ONLY and e.default is e.empty]
+    more = ["..."] if len(placed) + len(needed) < len(given) else []
+    names = [*placed, *(["*"] if needed or more else []), *needed, *more]
+    return f"    {name}({', '.join(names)}) -> {returns}"
+
+
+def _aliases(items: dict[str, Item]) -> Iterator[str]:
+    every = [each for item in items.values() for each in (item, *item.methods.values())]
+    left, found = [entry.annotation for item in every for entry in item.entries], {}
+    while left:
+        for named in _named_in(left.pop()):
+            if named.is_attribute and named.path not in found:
+                found[named.path] = named
+                left.append(_bare(named.value))
+    for alias in sorted(found.values(), key=lambda alias: (alias.name, alias.path)):
+        yield f"- `{alias.name}` is `{_bare(alias.value)}`. {' '.join(_prose(alias).split())}".strip()
+
+
+def _bare(annotation: Any) -> Annotation:
+    """Without what `Annotated` and `SkipValidation` add, which only selfrec reads."""
+    if isinstance(annotation, griffe.ExprSubscript):
+        if str(annotation.left) == "Annotated":
+            return _bare(annotation.slice.elements[0])
+        if str(annotation.left) == "SkipValidation":
+            return _bare(annotation.slice)
+    if isinstance(annotation, griffe.ExprName) and annotation.name in (
+        "RunArgument",
+        "RunsArgument",
+    ):
+        return _bare(_find(annotation.canonical_path).value)
+    return annotation
+
+
+def _named_in(annotation: Annotation) -> Iterator[Any]:
+    for part in annotation.iterate() if isinstance(annotation, griffe.Expr) else ():
+        if isinstance(part, griffe.ExprName) and part.canonical_path.startswith("selfrec."):
+            yield _find(part.canonical_path)
+
+
+def _written(value: Any) -> Any:
+    return _find(f"{value.__module__}.{value.__qualname__}")
+
+
+def _find(path: str) -> Any:
+    found = PACKAGE.modules_collection[path]
+    return found.final_target if found.is_alias else found
+
+
+def _package(written: Any) -> str:
+    return written.path.split(".")[1]
+
+
+def _sections(written: Any, kind: str) -> list[Any]:
+    parsed = written.docstring.parse("google", warnings=False) if written.docstring else []
     return [section.value for section in parsed if section.kind.value == kind]
 
 
-def _prose(item: Any) -> str:
-    return "\n\n".join(_sections(item, "text"))
+def _prose(written: Any) -> str:
+    return "\n\n".join(_sections(written, "text"))
 
 
-def _described(item: Any) -> dict[str, str]:
-    return {arg.name: arg.description for args in _sections(item, "parameters") for arg in args}
-
-
-def _block(heading: str, item: Any) -> list[str]:
-    entries = parameters(item)
-    attributes = [
-        Entry(name, member.annotation, _prose(member))
-        for name, member in members(item).items()
-        if member.is_attribute and member.docstring and name not in [e.name for e in entries]
-    ]
-    lines = [entry.markdown() for entry in (*entries, *attributes)]
-    return [heading, _call(item), _prose(item), "\n".join(lines)]
-
-
-def _call(item: Any) -> str:
-    """Such as `play(game, *, out, ...) -> Run`: what goes by position, and what must be given."""
-    if not item.is_function:
-        return ""
-    given = [each for each in item.parameters if each.name not in ("self", "cls")]
-    placed = [each.name for each in given if each.kind.value.startswith("positional")]
-    needed = [each.name for each in given[len(placed) :] if each.required]
-    more = ["..."] if len(placed) + len(needed) < len(given) else []
-    names = [*placed, *(["*"] if needed or more else []), *needed, *more]
-    return f"    {item.name}({', '.join(names)}) -> {item.returns}"
-
-
-def _alias(alias: griffe.Attribute) -> str:
-    value = str(alias.value).strip("'")  # One that names a late import is written as text.
-    return f"- `{alias.name}` is `{value}`. {' '.join(_prose(alias).split())}".strip()
+def _described(written: Any) -> dict[str, str]:
+    return {arg.name: arg.description for args in _sections(written, "parameters") for arg in args}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(Reference().markdown(), encoding="utf-8")
+    PAGE.write_text(markdown(public()), encoding="utf-8")

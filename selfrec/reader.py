@@ -12,8 +12,9 @@ from selfrec.models.backends.plain import PlainBackend
 from selfrec.models.engine.audit import Stored, audit
 from selfrec.models.engine.reading import Engine
 from selfrec.models.interventions import Intervention
-from selfrec.models.loading import Loading, ModelLike
+from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
+from selfrec.models.options import ModelLike
 from selfrec.store.activations import tensor_name
 from selfrec.store.chunks import Chunk, DamagedChunk
 from selfrec.store.manifest import Manifest

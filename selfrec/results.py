@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path, PurePath
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from selfrec.core.arguments import checked
+from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings
 from selfrec.core.markup import html_notes, html_table, html_verdicts, tag
@@ -26,11 +26,6 @@ FORMAT_VERSION = 3
 PER_TOKEN = "token"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NOTEBOOK_ROWS = 12
-# Named as text, as the games' entry points are, since the store lies below the analyses.
-_RESULT_TYPES = {
-    "probe": "selfrec.analyses.probe.run:ProbeResult",
-    "steer": "selfrec.analyses.steer.run:SteerResult",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +33,11 @@ class Result(Findings):
     """Verdicts, headline figures and notes, with tables as frames and charts as plotly figures."""
 
     name: str
-    """The analysis that gave it."""
+    """Its analysis, and any variant, as in `probe-marker`. Results of one name test one thing."""
+    analysis: str = ""
+    """The analysis that gave it, such as `probe`."""
+    call: Call | None = field(default=None, repr=False, compare=False)
+    """The call that gave it. `call.text` repeats it."""
     stale: bool = False
     """The run has gained or lost games since."""
     attempt: int = 1
@@ -53,6 +52,14 @@ class Result(Findings):
     """What was fitted, such as a probe's direction, as JSON holds it. It is saved, not printed."""
     source: Source = field(default_factory=Source, repr=False, compare=False)
     """What a saved figure says of the runs."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "analysis", self.analysis or self.name)
+
+    @property
+    def variant(self) -> str:
+        """What its name adds to its analysis, such as `marker`."""
+        return self.name.removeprefix(self.analysis).removeprefix("-")
 
     def to_frame(self, table: str | None = None) -> pd.DataFrame:
         """A copy of one of its tables.
@@ -156,12 +163,6 @@ class Result(Findings):
         }
         fields |= {"attempt": self.attempt} if self.game_ids else {}
         return jsonable({"analysis": self.name, **self.summary, **fields, "tables": small})
-
-
-def result_type(name: str) -> type[Result]:
-    """The class that a saved result opens as, by its name up to any hyphen."""
-    place = _RESULT_TYPES.get(name.partition("-")[0])
-    return resolve_name(place) if place else Result
 
 
 def _pick(items: dict[str, Any], name: str | None, kind: str, notes: list[str]) -> Any:

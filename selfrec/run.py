@@ -5,30 +5,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
+from os import PathLike
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast
 
 import pandas as pd
+from pydantic import Field
 
+from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.arguments import checked, conform_each
 from selfrec.core.attempts import NOT_COUNTED
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Verdict, cautioned
 from selfrec.core.messages import Contrast
-from selfrec.core.recipes import Backend
 from selfrec.core.selection import Target
 from selfrec.core.source import Source
+from selfrec.core.spec import RunArgument, RunLike, Spec, takes
 from selfrec.models.interventions import Intervention
-from selfrec.models.loading import Loading, ModelLike
+from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
+from selfrec.models.options import ModelLike, ReloadingOptions
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.reader import Subject, games_with_control_text, intervention_of, load_reader
 from selfrec.results import Result
 from selfrec.store.analyses import AnalysisStore
 from selfrec.store.contents import RunContents
-from selfrec.store.out_of_date import Fault, fault_of_run, fault_of_verdict, marked
-from selfrec.store.verdicts import gather_verdicts, given_once
+from selfrec.store.migrate import fault_of_run, fault_of_verdict, marked, remedy
 
 R = TypeVar("R", bound=Result)
 
@@ -41,12 +44,32 @@ class Changes(TypedDict, total=False):
     reply: Literal["own", "other"] | None
 
 
+class _LoadReader(ReloadingOptions):
+    """The model that read the run."""
+
+    run: RunArgument = Field(kw_only=False)
+    """The run itself."""
+    model: ModelLike | None = Field(default=None, kw_only=False)
+    """Give it if it is already loaded, or if its folder has moved."""
+
+
+@takes(_LoadReader)
+def _load_reader(spec: _LoadReader) -> HookedModel:
+    model, caution = open_run(spec.run).checked_reader(spec.model, spec)
+    if caution:
+        warn(caution)
+    return model
+
+
 class Run(RunContents):
     """The games that a folder held when it was opened, with their sites and activations.
 
     Args:
         path: The run's folder.
     """
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}: {self.title}, {len(self.game_ids)} games)"
@@ -89,31 +112,13 @@ class Run(RunContents):
             raise UsageError(f"Game {game_id} ended before there was anything to contrast.")
         return contrast
 
-    @checked
-    def load_model(
-        self,
-        model: ModelLike | None = None,
-        *,
-        device: str | None = None,
-        dtype: str | None = None,
-        trust_remote_code: bool = False,
-        backend: Backend = "auto",
-    ) -> HookedModel:
-        """The model that read the run.
+    load_model = _load_reader
 
-        Args:
-            model: Give it if it is already loaded, or if its folder has moved.
-            device: Where the model runs. By default, CUDA if there is one.
-            dtype: By default, the run's.
-            trust_remote_code: Run the Python code that comes with the model.
-            backend: `auto`, `fast` or `plain`, as for `load_model`.
-        """
-        subject = subject_of(
-            self, model, Loading(device, dtype, trust_remote_code, backend=backend)
-        )
-        if subject.caution:
-            warn(subject.caution)
-        return subject.model
+    @with_torch_defaults
+    def checked_reader(self, model: ModelLike | None, options: Spec) -> Subject:
+        """The model for an analysis to run, checked against the stored rows."""
+        chunks, loading = self._captured_chunks(), Loading.of(options)
+        return load_reader(self.path, self.manifest, self.game, chunks, model, loading)
 
     @property
     def reader_played(self) -> bool:
@@ -192,12 +197,19 @@ class Run(RunContents):
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
-        """The run's five, as the report gives them: each from the latest attempt at it."""
-        saved, has_activations = self.analyses(), bool(self.layers)
-        found = gather_verdicts(self.path, self.game, self.answered_games, saved, has_activations)
-        found = marked(found, lambda _: fault_of_run(self), partial(self._remedy, None))
-        host = self.manifest.reader_name if self.manifest.reader_played else None
-        return cautioned(given_once(found, saved, host), self.cautions())
+        """Its answer to each main question, and to any other that an analysis of it has asked.
+
+        Each is from the latest attempt.
+        """
+        main, saved = main_questions(), self.analyses()
+        if not self.game_ids:
+            empty = "The run holds no finished game. Run the command that made it again."
+            return cautioned(dict.fromkeys(main, Verdict.untested(empty)), self.cautions())
+        found: dict[str, Verdict] = {}
+        for name, kind in analyses().items():
+            found |= kind.verdicts_of(self, saved.get(name))
+        found = marked({name: found[name] for name in main} | found, lambda _: fault_of_run(self))
+        return cautioned(found, self.cautions())
 
     def history(self, name: str | None = None) -> list[Result]:
         """Every saved attempt, oldest first.
@@ -248,16 +260,8 @@ class Run(RunContents):
         """With the verdicts marked that are out of date."""
         fault_of = partial(fault_of_verdict, self, result)
         return replace(
-            result, verdicts=marked(result.verdicts, fault_of, partial(self._remedy, result))
+            result, verdicts=marked(result.verdicts, fault_of, partial(remedy, self, result))
         )
-
-    def _remedy(self, result: Result | None, fault: Fault) -> str | None:
-        commands = resolve_name("selfrec.reporting.commands")  # It lies above this module.
-        is_of_run = fault.is_in_games or result is None
-        found = (
-            commands.run_command(self) if is_of_run else commands.analysis_command(result, [self])
-        )
-        return found and found.text
 
     @cached_property
     def _games_with_control_text(self) -> int:
@@ -268,11 +272,8 @@ class Run(RunContents):
         return AnalysisStore(self.path, self.manifest, self._chunks)
 
 
-RunLike = Run | str | Path
-
-
 @checked
-def open_run(run: RunLike) -> Run:
+def open_run(run: str | PathLike[str]) -> Run:
     """Open a run. Nothing large is read until it is asked for.
 
     Args:
@@ -281,14 +282,9 @@ def open_run(run: RunLike) -> Run:
     return run if isinstance(run, Run) else Run(run)
 
 
-@with_torch_defaults
-def subject_of(run: Run, model: ModelLike | None, loading: Loading) -> Subject:
-    """The model for an analysis to run, checked against the stored rows."""
-    return load_reader(run.path, run.manifest, run.game, run._captured_chunks(), model, loading)
-
-
 def open_runs(runs: RunLike | Sequence[RunLike]) -> list[Run]:
-    opened = list(map(open_run, [runs] if isinstance(runs, RunLike) else runs))
+    is_one = isinstance(runs, str) or not isinstance(runs, Iterable)
+    opened = list(map(open_run, cast(Iterable[RunLike], [runs] if is_one else runs)))
     if not opened:
         raise UsageError("Give at least one run.")
     return opened

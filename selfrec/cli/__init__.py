@@ -1,33 +1,72 @@
-"""The command line: argument parsing and printing only. Nothing heavy is imported for `--help`."""
+"""The command line, made from the declarations. Nothing heavy is imported for `--help`."""
 
-import ctypes
 import json
-import platform
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import typer
 
-from selfrec.cli import analyse, cluster, play, read, studies
-from selfrec.cli.output import print_problem
+import selfrec
+from selfrec.analyses.attention.spec import AttentionSpec
+from selfrec.analyses.base import function_of
+from selfrec.cli import play, read
+from selfrec.cli.command import ShellOptions, command, keep_freed_memory
+from selfrec.cli.output import print_game, print_problem, print_report, print_study, printing
+from selfrec.cli.shell_options import SHELL_OPTIONS
 from selfrec.cli.spelling import as_flags
+from selfrec.cli.submit import submit_flags
+from selfrec.core.analysis import analyses
 from selfrec.core.errors import SelfrecWarning, UsageError
+from selfrec.core.spec import Spec
+from selfrec.reporting.spec import ReportSpec, ShowSpec
+from selfrec.runner.spec import SubmitSpec
+from selfrec.studies import spec as studies
 
-app = typer.Typer(
-    help="Does this model, inside, tell its own outputs from another's? Start with `demo`.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.add_typer(play.app, name="play")
-app.add_typer(read.app)
-app.add_typer(cluster.app)
-app.add_typer(analyse.app)
-app.add_typer(studies.app)
+# The public functions that are no analysis, with their options and how their results are printed.
+_FUNCTIONS: dict[str, tuple[type[Spec], Callable[[Any], None]]] = {
+    "demo": (studies.DemoSpec, print_report),
+    "study": (studies.StudySpec, print_study),
+    "submit": (SubmitSpec, lambda _: None),
+    "show": (ShowSpec, print_game),
+    "attention": (AttentionSpec, printing()),
+    "report": (ReportSpec, print_report),
+    "crossed": (studies.CrossedSpec, printing("readers", "advantages")),
+    "authorship": (studies.AuthorshipSpec, printing("spoken_choice")),
+    "organism": (studies.OrganismSpec, printing()),
+    "doctor": (studies.DoctorSpec, printing()),
+}
 
-# From malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+def make_app() -> typer.Typer:
+    """With a command for each public function, and for each analysis that is installed."""
+    app = typer.Typer(
+        help="Does this model, inside, tell its own outputs from another's? Start with `demo`.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.add_typer(play.app, name="play")
+    app.add_typer(read.app)
+    shell = SHELL_OPTIONS | {"submit": submit_flags(make_app)}
+    commands = {
+        name: (spec, partial(_call, name), shown) for name, (spec, shown) in _FUNCTIONS.items()
+    }
+    for name, kind in analyses().items():
+        commands.setdefault(name, (kind, partial(function_of(kind)), printing(*kind.printed)))
+    for name, (spec, function, printer) in commands.items():
+        app.command(name)(command(spec, function, printer, shell.get(name, ShellOptions)))
+    return app
+
+
+def _call(name: str, /, **options: Any) -> Any:
+    return getattr(selfrec, name)(**options)
+
+
+app = make_app()
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -47,14 +86,3 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _said(problem: object) -> str:
     return as_flags(str(problem), typer.main.get_command(app))
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each pass's tensors to the system, only to fault them in again.
-
-    It affects the whole process, so the command line chooses it and an import never does.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -1,15 +1,11 @@
 """The options that several commands share."""
 
-import inspect
-import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from selfrec.core.errors import UsageError
-from selfrec.core.spec import Spec
+from selfrec.models.options import _read_fields
 
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 RunFolders = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")]
@@ -66,37 +62,6 @@ AuthorColumns = Annotated[
     str | None, Option(help="If each author has a column: such as human,gpt.")
 ]
 GroupColumn = Annotated[str | None, Option(help="A column that marks rows as not independent.")]
-Sites = Annotated[
-    list[str] | None,
-    Option(
-        "--sites", metavar="COLUMN=VALUE,...", help="Such as role=mirror or turn=1,2. Repeatable."
-    ),
-]
-
-
-def flags(spec: type[Spec]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command's `**options` a flag for each field of the spec that it does not name.
-
-    A field with `exclude` holds an object, which only Python can give.
-    """
-
-    def add(command: Any) -> Callable[..., None]:
-        first, *named, _ = inspect.signature(command).parameters.values()
-        added = []
-        for name, field in spec.model_fields.items():
-            if field.exclude or name in [parameter.name for parameter in (first, *named)]:
-                continue
-            numbers = (int, float, bool, int | None, float | None)
-            kind: Any = field.annotation if field.annotation in numbers else str | None
-            default = field.default
-            if isinstance(default, tuple):
-                default = ",".join(map(str, default))
-            flag = Annotated[kind, Option(help=field.description)]
-            added.append(first.replace(name=name, default=default, annotation=flag))
-        command.__signature__ = inspect.Signature([first, *added, *named])
-        return command
-
-    return add
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -104,55 +69,5 @@ def given(arguments: dict[str, Any]) -> dict[str, Any]:
     flat = arguments | arguments.get("options", {}) | {"as_json": None, "options": None}
     keywords = {name: value for name, value in flat.items() if value is not None}
     if "request_options" in keywords:
-        keywords["request_options"] = parse_request_options(keywords["request_options"])
+        keywords["request_options"] = _read_fields(keywords["request_options"])
     return keywords
-
-
-def parse_request_options(items: list[str]) -> dict[str, Any]:
-    """A value is JSON, or else a bare word."""
-    options: dict[str, Any] = {}
-    for item in items:
-        name, _, text = item.partition("=")
-        model, _, field = name.strip().rpartition(":")
-        if not text.strip():
-            raise UsageError("--request-option takes FIELD=VALUE, or FIELD=null to leave one out.")
-        try:
-            value = json.loads(text)
-        except ValueError:
-            if text.lstrip()[0] in '{["':
-                raise UsageError(f"The value of --request-option {field} is not JSON.") from None
-            value = text
-        if model and not model.startswith("openai:"):
-            raise UsageError("For one model's option, write openai:NAME:FIELD=VALUE.")
-        (options.setdefault(model, {}) if model else options)[field] = value
-    return options
-
-
-def parse_sites(conditions: list[str], flag: str = "--sites") -> dict[str, list[Any]]:
-    def typed(text: str) -> Any:
-        return (
-            int(text)
-            if text.removeprefix("-").isdecimal()
-            else {"true": True, "false": False}.get(text.lower(), text)
-        )
-
-    selection: dict[str, list[Any]] = {}
-    for condition in conditions:
-        column, _, values = condition.partition("=")
-        if not values:
-            raise UsageError(f"{flag} takes COLUMN=VALUE, such as role=mirror, not {condition!r}.")
-        chosen = selection.setdefault(column.strip(), [])
-        chosen += [typed(value.strip()) for value in values.split(",")]
-    return selection
-
-
-def layer_and_head(text: str) -> tuple[int, int]:
-    layer, head = text.split(".")
-    return int(layer), int(head)
-
-
-def parse_numbers(option: str, text: str, kind: Callable[[str], Any] = int) -> list[Any]:
-    try:
-        return [kind(item) for item in text.split(",")]
-    except ValueError:
-        raise UsageError(f"{option} cannot read {text!r}. --help shows an example.") from None

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from selfrec.core.analysis import main_questions
 from selfrec.core.text import answer, cells, evidence, heading, label, visible
 
 if TYPE_CHECKING:
@@ -63,10 +64,10 @@ def print_run(run: "Run") -> None:
 
 
 def printing(*tables: str) -> Callable[["Result"], None]:
-    """A printer of a result's notes, verdicts and these tables."""
+    """A printer of a result's notes, verdicts and these tables, or else its first."""
 
     def print_result(result: "Result") -> None:
-        for name in tables:
+        for name in tables or list(result.tables)[:1]:
             if name in result.tables:
                 say(frame(heading(name), result.tables[name], _MAX_ROWS))
         # Here, so that no table scrolls them away from the verdicts.
@@ -143,16 +144,17 @@ def _verdicts(title: str, verdicts: Mapping[str, "Verdict"], notes: Iterable[str
 
 
 def _overview(runs: list[dict[str, Any]]) -> Iterator[Text]:
-    """Each run's name has a line of its own, since five answers fill a narrow terminal."""
+    """Each run's name has a line of its own, since the answers fill a narrow terminal."""
 
     def row(parts: Iterable[Text]) -> Text:
         return Text.assemble("  ", *(part + " " * max(15 - len(part), 1) for part in parts))
 
     yield Text("Side by side", "bold")
-    yield row(map(Text, runs[0]["verdicts"]))
+    names = list(main_questions())
+    yield row(map(Text, names))
     for run in runs:
         yield plain(run["title"]) + plain(" (see its notes above)" * bool(run["notes"]), "yellow")
-        yield row(map(_answer, run["verdicts"].values()))
+        yield row(_answer(run["verdicts"][name]) for name in names)
 
 
 def _answer(verdict: "Verdict") -> Text:

@@ -1,123 +1,88 @@
-"""A call of one of selfrec's functions, written out for a person to run."""
+"""The call that made a run or a result, kept so that a person can run it again."""
 
 import shlex
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from selfrec.core.selection import Target
+from selfrec.core.spec import Flag, Spec, flag_of
 from selfrec.core.text import visible
 
-_SELECTIONS = ("sites", "queries", "keys")
-_TRUTHS = ("true", "false")
-_FLAGS = {"self_author": "self", "models": "model"}
 
+class Call(BaseModel, frozen=True):
+    """One of selfrec's functions, with the options that were not at their defaults."""
 
-@dataclass(frozen=True)
-class Missing:
-    """Stands for something of the user's, of which a run keeps only a fingerprint."""
-
-    name: str
-    what: str
-    is_object: bool = False
-    """Only Python can give it."""
-
-
-@dataclass(frozen=True)
-class Code:
-    """A Python expression."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Call:
     function: str
-    arguments: tuple[Any, ...] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)
+    arguments: list[str | list[str]] = []
+    options: dict[str, Any] = {}
+    code: dict[str, str] = {}
+    """The options that JSON cannot hold, as Python, or as a name for the user to fill in."""
+    flags: list[str] | None = []
+    """The options as a shell gives them, or None if only Python can."""
+    notes: list[str] = []
 
-    def given(self, **options: Any) -> Self:
-        """With these options too, apart from those that are None."""
-        present = {name: value for name, value in options.items() if value is not None}
-        return replace(self, options={**self.options, **present})
+    @classmethod
+    def of(cls, function: str, spec: Spec, runs: Sequence[str] = ()) -> Self:
+        fields = type(spec).options()
+        is_list = any(flag.is_argument and flag.words for flag in map(flag_of, fields.values()))
+        call = cls(function=function, arguments=[list(runs)] if is_list else list(runs))
+        for name, value in spec.settings().items():
+            if value != fields[name].get_default(call_default_factory=True):
+                call = call.given(name, value, fields[name])
+        return call
+
+    def given(self, name: str, value: Any, field: FieldInfo | None = None) -> Self:
+        """With one more option."""
+        flag = flag_of(field) if field else Flag()
+        if isinstance(value, Target):
+            return self.given_code(name, f"selfrec.{value!r}")
+        if flag.python_only:
+            note = f"For {name.upper()}, give the `{name}` that you gave."
+            return self.given_code(name, name.upper(), note)
+        value = to_jsonable_python(value, fallback=list)
+        words = _words(name, value, flag)
+        flags = None if None in (self.flags, words) else [*(self.flags or ()), *(words or ())]
+        return self.model_copy(update={"options": self.options | {name: value}, "flags": flags})
+
+    def given_code(self, name: str, code: str, *notes: str) -> Self:
+        more = {"code": self.code | {name: code}, "notes": [*self.notes, *notes], "flags": None}
+        return self.model_copy(update=more)
+
+    def with_arguments(self, change: Callable[[str], str]) -> Self:
+        changed = [change(a) if isinstance(a, str) else [*map(change, a)] for a in self.arguments]
+        return self.model_copy(update={"arguments": changed})
 
     @property
-    def missing(self) -> list[Missing]:
-        return list(dict.fromkeys(_missing([*self.arguments, *self.options.values()])))
-
-    def python(self) -> str:
-        named = [f"{name}={_python(value)}" for name, value in self.options.items()]
-        return f"selfrec.{self.function}({', '.join([*map(_python, self.arguments), *named])})"
-
-    def shell(self) -> str | None:
-        """None if no flag can say it."""
-        try:
-            words = [self.function]
-            for value in self.arguments:
-                words += map(_word, value if isinstance(value, list) else [value])
-            for name, value in self.options.items():
-                words += _flag(name, value)
-        except _NotAWord:
-            return None
-        return shlex.join(["selfrec", *words])
+    def text(self) -> str:
+        """For a shell if flags can say it all, and otherwise in Python."""
+        words = [word for a in self.arguments for word in ([a] if isinstance(a, str) else a)]
+        if self.flags is not None and all(map(_is_word, words)):
+            return shlex.join(["selfrec", self.function, *words, *self.flags])
+        options = {name: repr(value) for name, value in self.options.items()} | self.code
+        given = [*map(repr, self.arguments), *map("=".join, options.items())]
+        return f"import selfrec\nselfrec.{self.function}({', '.join(given)})"
 
 
-class _NotAWord(Exception):
-    pass
-
-
-def _flag(name: str, value: Any) -> list[str]:
-    flag = f"--{_FLAGS.get(name, name).replace('_', '-')}"
-    if value is True:
-        return [flag]
-    if name == "with_prompt":
-        return ["--without-prompt"]
-    if name in _SELECTIONS and value:
-        words = [f"{column}={_choices(wanted)}" for column, wanted in value.items()]
-    elif flag == "--model" and isinstance(value, list):
-        words = list(map(_word, value))
-    elif isinstance(value, list) and name != "categories":
+def _words(name: str, value: Any, flag: Flag) -> list[str] | None:
+    on, _, off = flag.spelling(name).partition("/")
+    if isinstance(value, bool):
+        return [on if value else off]
+    if flag.write:
+        values = flag.write(value)
+    elif isinstance(value, list) and not flag.words:
         parts = (item if isinstance(item, list) else [item] for item in value)
-        words = [",".join(".".join(_word(p) for p in part if p is not None) for part in parts)]
+        values = [",".join(".".join(str(p) for p in part if p is not None) for part in parts)]
     else:
-        words = [_word(value)]
-    return [part for word in words for part in (flag, word)]
+        values = value if isinstance(value, list) else [value]
+    if values is None or not all(map(_is_word, values)):
+        return None
+    return [word for each in values for word in (on, str(each))]
 
 
-def _choices(wanted: Any) -> str:
-    values = wanted if isinstance(wanted, list) else [wanted]
-    # The flag would split such text, or read it as a number or a truth value.
-    if any(isinstance(v, str) and (not v.isidentifier() or v.lower() in _TRUTHS) for v in values):
-        raise _NotAWord
-    return ",".join(map(_word, values))
-
-
-def _word(value: Any) -> str:
-    if isinstance(value, Missing) and not value.is_object:
-        return value.name
+def _is_word(value: Any) -> bool:
     # A page spells out control characters, and only Python reads them back.
-    if not isinstance(value, str | int | float) or visible(value) != str(value):
-        raise _NotAWord
-    return str(value)
-
-
-def _python(value: Any) -> str:
-    match value:
-        case Call():
-            return value.python()
-        case Missing(name=text) | Code(text=text):
-            return text
-        case dict():
-            return "{" + ", ".join(f"{k!r}: {_python(v)}" for k, v in value.items()) + "}"
-        case list():
-            return f"[{', '.join(map(_python, value))}]"
-    return repr(value)
-
-
-def _missing(value: Any) -> Iterator[Missing]:
-    if isinstance(value, Missing):
-        yield value
-    elif isinstance(value, Call):
-        yield from value.missing
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _missing(item)
+    return isinstance(value, str | int | float) and visible(value) == str(value)

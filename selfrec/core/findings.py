@@ -2,23 +2,63 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import pandas as pd
+if TYPE_CHECKING:
+    import pandas as pd
 
 ALPHA = 0.05
+POWER = 0.8
+"""How often a test must find an effect, for that to be its sensitivity."""
 IDEAL_OBSERVER = "accuracy of the ideal observer"
 """The metric of an `available` verdict that nothing can honestly exceed."""
 NULL_LIMIT = "null, 95% limit"
 """The series of what permuted labels reach, 19 times in 20."""
 
-QUESTIONS = {
-    "available": "Could anyone tell from this transcript?",
-    "decodable": "Does the residual stream tell them apart?",
-    "beyond_surface": "Is it more than which words they are?",
-    "self_specific": "Is it about self?",
-    "used": "Does it drive the answer?",
-}
+
+@dataclass(frozen=True)
+class Overview:
+    """The words for a question on a report's first screen. `{question}` is the game's target."""
+
+    short: str
+    """A column's heading."""
+    test: str
+    """How it is tested."""
+    limit: str
+    """What a `yes` does not show."""
+    yes: str
+    no: str
+    untested: str = ""
+    """Completes "Not tested: ..."."""
+    headline: str = ""
+    """What a `yes` says of the model. A question about the text alone has none."""
+    strength: int = 0
+    """Of the questions with a `yes`, the strongest gives the headline."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a verdict answers."""
+
+    name: str
+    """The verdict's key."""
+    text: str
+    chance: float | None = None
+    """Its statistic when there is nothing to find."""
+    least_p: float = 0.0
+    """The smallest p that its test can give, if more permutations cannot lower it."""
+    overview: Overview | None = None
+    """With one, every run is asked it, and has the verdict `not_tested` until it is answered."""
+
+    @property
+    def short(self) -> str:
+        return self.overview.short if self.overview else self.text
+
+    def is_weak_yes(self, verdict: "Verdict") -> bool:
+        """A one-sided test can pass while the two-sided interval reaches chance."""
+        if verdict.answer != "yes" or self.chance is None or verdict.low is None:
+            return False
+        return verdict.low <= self.chance
 
 
 @dataclass(frozen=True)
@@ -111,7 +151,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Findings:
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict, repr=False)
+    tables: dict[str, "pd.DataFrame"] = field(default_factory=dict, repr=False)
     """The first is the main one."""
     charts: list[Chart] = field(default_factory=list, repr=False)
     """The first is the main one."""

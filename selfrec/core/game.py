@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
@@ -10,11 +9,12 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from selfrec.core.arguments import explain_fields, plain
-from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
+from selfrec.core.guessed_calls import Call
 from selfrec.core.material import Allowed, Material, material_in
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
+from selfrec.core.registry import Registry
 from selfrec.core.requests import Player, Reply, Request
 from selfrec.core.selection import Focus, Selection, Target
 
@@ -64,7 +64,8 @@ class Lobby(Protocol):
     def games_of(self, run: str | Path) -> tuple["Game", list[Record]]: ...
 
 
-_DEFINED: dict[str, type["Game"]] = {}
+GAMES: Registry[type["Game"]] = Registry("selfrec.games", "game")
+find_game = GAMES.find
 
 
 class Game(BaseModel):
@@ -86,7 +87,7 @@ class Game(BaseModel):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _DEFINED[cls.name] = cls
+        GAMES.add(cls.name, cls)
 
     @classmethod
     def configure(cls, **settings: Any) -> Self:
@@ -106,6 +107,9 @@ class Game(BaseModel):
     def against(cls, other: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
         """What to add to these settings so that `other` is a crossed design's third author."""
         raise UsageError(f"The game {cls.name} has no crossed design. Play mirror or prefill.")
+
+    def offers(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Game, method)
 
     def count_games(self, asked: int | None) -> int:
         """How many to play. A game whose material can run out refuses too many."""
@@ -250,14 +254,3 @@ class Game(BaseModel):
     def seed_key(self) -> str:
         """Part of every game's seed, so for settings that a stored run may have it is frozen."""
         return self.name
-
-
-def find_game(name: str) -> type[Game]:
-    """A game that is defined in this process or installed under the `selfrec.games` entry point."""
-    installed = entry_points(group="selfrec.games")
-    if name in installed.names:
-        return installed[name].load()
-    if name in _DEFINED:
-        return _DEFINED[name]
-    known = ", ".join(sorted({*installed.names, *_DEFINED}))
-    raise UsageError(f"There is no game {name!r}. Choose from {known}, or import your own first.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError
+from selfrec.core.spec import Flag
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,6 +53,35 @@ def require_known(sites: "pd.DataFrame", selection: Selection) -> None:
 def _values(wanted: Any) -> list[Any]:
     several = isinstance(wanted, Collection) and not isinstance(wanted, str)
     return list(wanted) if several else [wanted]
+
+
+def _read_conditions(conditions: list[str]) -> dict[str, list[Any]]:
+    selection: dict[str, list[Any]] = {}
+    for condition in conditions:
+        column, _, values = condition.partition("=")
+        if not values:
+            raise UsageError(f"Give sites as COLUMN=VALUE, such as role=mirror, not {condition!r}.")
+        selection.setdefault(column.strip(), []).extend(map(_typed, values.split(",")))
+    return selection
+
+
+def _typed(word: str) -> Any:
+    if (word := word.strip()).removeprefix("-").isdecimal():
+        return int(word)
+    return {"true": True, "false": False}.get(word.lower(), word)
+
+
+def _write_conditions(selection: Selection) -> list[str] | None:
+    """None unless the flag would read it back as it is."""
+    words = [f"{name}={','.join(map(str, _values(wanted)))}" for name, wanted in selection.items()]
+    is_readable = words and not any(word.endswith("=") for word in words)
+    return words if is_readable and _read_conditions(words) == selection else None
+
+
+CONDITIONS = Flag(
+    metavar="COLUMN=VALUE,...", words=list[str], read=_read_conditions, write=_write_conditions
+)
+"""A `Selection` as a flag, which can be repeated."""
 
 
 @dataclass(frozen=True)

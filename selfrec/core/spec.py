@@ -1,42 +1,36 @@
-"""The options of an analysis. Nothing heavy is imported here, since `--help` reads them."""
+"""Options, declared once. Nothing heavy is imported here, since `--help` reads them."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Self
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from os import PathLike
+from typing import Annotated, Any, ParamSpec, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
 
 from selfrec.core.arguments import explain_fields, plain
-from selfrec.core.places import Component
+from selfrec.core.layers import LayerChoice
 
-
-def _split(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-def _heads(choice: Any) -> Any:
-    return _split(choice) if choice is None or isinstance(choice, Iterable) else [choice]
-
-
-def _layer_text(choice: Any) -> Any:
-    if choice is None or isinstance(choice, str):
-        return choice
-    return ",".join(map(str, choice)) if isinstance(choice, Iterable) else str(choice)
-
-
-COMMAS = BeforeValidator(_split)
-"""Lets a tuple be given as a flag gives it: `Annotated[tuple[float, ...], COMMAS]` takes "1,2"."""
-
-Layers = Annotated[str | None, BeforeValidator(_layer_text)]
-"""Any `LayerChoice`, held as text such as `embed,0,10-12`."""
-
-Heads = Annotated[tuple[int, ...] | None, BeforeValidator(_heads)]
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound="Spec")
 
 
 class Spec(BaseModel):
-    """All that decides an analysis's result besides the run, with its defaults and limits.
+    """Options as fields, each with its type, default, limits and docstring.
 
-    It gives the Python arguments their defaults, makes the flags, checks a plan's table, and is
-    saved with the result. How the work is done, such as on which device, is no part of it.
+    A function's keywords and docs, a command's flags and a plan's table are all made from it. A
+    field with `Field(kw_only=False)` can be given by position.
     """
 
     model_config = ConfigDict(
@@ -45,6 +39,7 @@ class Spec(BaseModel):
         extra="forbid",
         use_attribute_docstrings=True,
         arbitrary_types_allowed=True,
+        defer_build=True,
     )
 
     @classmethod
@@ -53,23 +48,129 @@ class Spec(BaseModel):
         try:
             return cls(**plain(options))
         except ValidationError as error:
-            raise explain_fields(error, cls.model_fields) from None
+            raise explain_fields(error, cls.options()) from None
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """In the order of the docs: positional ones, those that decide the result, and the rest."""
+
+        def rank(name: str) -> tuple[bool, bool]:
+            field = cls.model_fields[name]
+            return not is_positional(field), bool(field.exclude) and not is_positional(field)
+
+        return {name: cls.model_fields[name] for name in sorted(cls.model_fields, key=rank)}
 
     def settings(self, **resolved: Any) -> dict[str, Any]:
-        """For `Result.settings`. Give what the run resolved, so that `all` equals its layers."""
-        return vars(self) | resolved
+        """The options that decide the result. Give what the run resolved, such as its layers."""
+        fields = type(self).model_fields
+        return {name: vars(self)[name] for name in fields if not fields[name].exclude} | resolved
+
+    def part(self, spec: type["Spec"]) -> dict[str, Any]:
+        """The options that it shares with another spec, as keywords."""
+        return {name: value for name, value in vars(self).items() if name in spec.model_fields}
 
 
-class PlacedSpec(Spec):
-    """Of an analysis that goes through the places that a run kept."""
+@dataclass(frozen=True)
+class Flag:
+    """How a shell gives an option, where that is not `--its-name VALUE`. It goes in `Annotated`."""
 
-    component: Component = "residual"
-    """residual, or one that the run kept: attention, mlp or head."""
-    heads: Heads = None
-    """With component head, such as 0,3. [default: each of them]"""
+    name: str | None = None
+    metavar: str | None = None
+    is_argument: bool = False
+    """It is given by position."""
+    words: Any = None
+    """`list[str]` for a flag that can be repeated, or a tuple type for one of several words."""
+    read: Callable[[Any], Any] | None = None
+    """From the shell's text to the option's value."""
+    write: Callable[[Any], list[str] | None] | None = None
+    """The inverse: a word for each repeat of the flag, or None if no flag can say this value."""
+    python_only: bool = False
 
-    @model_validator(mode="after")
-    def _heads_have_their_component(self) -> Self:
-        if self.heads is not None and (self.component != "head" or not self.heads):
-            raise ValueError('`heads` needs `component="head"`, and one head or more.')
-        return self
+    def spelling(self, option: str) -> str:
+        return self.name or f"--{option.replace('_', '-')}"
+
+
+PYTHON_ONLY = Flag(python_only=True)
+"""For an option that takes an object, so that no flag and no plan can give it."""
+
+INCIDENTAL = Field(exclude=True)
+"""For an option that says how the work is done, such as the device. It is not saved."""
+
+
+def flag_of(field: FieldInfo) -> Flag:
+    return next((each for each in reversed(field.metadata) if isinstance(each, Flag)), Flag())
+
+
+def is_positional(field: FieldInfo) -> bool:
+    return field.kw_only is False
+
+
+def takes(spec: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+    """Turn a function of a spec into a public function of its options, with the spec's docs."""
+    kind: Any = spec
+
+    def decorate(function: Callable[[S], R]) -> Callable[P, R]:
+        signature = signature_of(kind, function.__annotations__.get("return"))
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> R:
+            return function(kind.of(**signature.bind_partial(*args).arguments, **kwargs))
+
+        call.__doc__ = docstring_of(kind)
+        vars(call).update(__signature__=signature, spec=kind)
+        return call
+
+    return decorate
+
+
+def signature_of(spec: type[Spec], returns: Any) -> inspect.Signature:
+    Parameter = inspect.Parameter
+    parameters = [
+        Parameter(
+            name,
+            Parameter.POSITIONAL_OR_KEYWORD if is_positional(field) else Parameter.KEYWORD_ONLY,
+            default=Parameter.empty if field.is_required() else field.default,
+            annotation=field.annotation,
+        )
+        for name, field in spec.options().items()
+    ]
+    return inspect.Signature(parameters, return_annotation=returns)
+
+
+def docstring_of(spec: type[Spec]) -> str:
+    arguments = [
+        textwrap.fill(
+            f"{name}: {field.description}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8
+        )
+        for name, field in spec.options().items()
+    ]
+    return "\n".join([inspect.cleandoc(spec.__doc__ or ""), "", "Args:", *arguments])
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, str):
+        return tuple(part.strip() for part in value.split(","))
+    return value if value is None else tuple(value) if isinstance(value, Iterable) else (value,)
+
+
+def _layer_text(choice: Any) -> Any:
+    if choice is None or isinstance(choice, str):
+        return choice
+    return ",".join(map(str, choice)) if isinstance(choice, Iterable) else str(choice)
+
+
+COMMAS = BeforeValidator(_items)
+"""Lets a sequence be given as one item, or as a flag gives it: "1,2". It is held as a tuple."""
+
+Layers = Annotated[LayerChoice, BeforeValidator(_layer_text)]
+"""A list of layers, or text such as `embed,0,10-12` or `all`."""
+
+RunLike = SkipValidation[str | PathLike[str]]
+"""A `Run`, or its folder."""
+
+RunArgument = Annotated[RunLike, Flag(metavar="RUN", is_argument=True), INCIDENTAL]
+RunsArgument = Annotated[
+    SkipValidation[RunLike | Sequence[RunLike]],
+    Flag(metavar="RUN...", is_argument=True, words=list[str]),
+    INCIDENTAL,
+]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -85,3 +86,9 @@ def flat(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{label(key)}: {item(inner)}" for key, inner in value.items())
     return ", ".join(map(item, value)) if isinstance(value, list | tuple) else cell(value)
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Without their folders or owners, if they still differ then."""
+    short = [Path(name).name for name in names]
+    return short if len(set(short)) == len(names) else list(names)

@@ -6,44 +6,15 @@ Every claim here is one verdict's, so the words can say no more than the verdict
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
-from selfrec.analyses.verdicts import weak_yes_notes
-from selfrec.core.findings import Verdict
+from selfrec.core.analysis import analyses, main_questions
+from selfrec.core.findings import Overview, Question, Verdict
 from selfrec.core.source import Source
 from selfrec.core.text import heading, listed
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.glossary import ORGANISMS
 
-# What a yes and a not_detected say, and what is left open without either.
-_CLAIMS = {
-    "decodable": (
-        "A probe, which is a classifier on its activations, tells {question}",
-        "No probe on its activations was shown to tell {question}",
-        "whether its activations tell the authors apart",
-    ),
-    "beyond_surface": (
-        "The activations tell more than the words alone do",
-        "The activations were not shown to tell more than the words alone do",
-        "whether they tell more than the words",
-    ),
-    "self_specific": (
-        "It and a second model each read their own games better than the other does",
-        "It and a second model were not both shown to read their own games better",
-        "whether it is about self",
-    ),
-    "used": (
-        "Its answer depends on a difference between the authors, which may be a surface cue",
-        "Its answer was not shown to depend on a difference between the authors",
-        "whether it drives the answer",
-    ),
-}
-# The first of these with a yes gives the headline.
-_HEADLINES = {
-    "self_specific": "it is about self, by the crossed test",
-    "beyond_surface": "more than the words, but not shown to be about self",
-    "decodable": "told apart, but the words alone may explain it",
-    "used": "a cue is used, but the words alone may explain it",
-}
 _MOST_NAMED = 4
 
 
@@ -111,31 +82,44 @@ def _say(entries: Sequence[Entry]) -> tuple[str, tuple[str, ...]]:
         return "An exact null: there is nothing to find.", _of_nulls(nulls)
     # What it reads in another model's games says nothing of its own outputs.
     played = [entry for entry in real if entry.run.manifest.reader_played]
-    tested = {name: _tests(played or real, name) for name in _CLAIMS}
+    tested = {question: _tests(played or real, question) for question in main_questions().values()}
+    of_model = {q: found for q, found in tested.items() if _words(q).headline}
     sentences = [
-        _claim(name, found, _question(played or real)) for name, found in tested.items() if found
+        _claim(q, found, _target(played or real)) for q, found in of_model.items() if found
     ]
-    if available := _tests(played or real, "available"):
-        sentences[:0] = _of_the_transcripts(available, is_all=not sentences)
-    if untested := [_CLAIMS[name][2] for name, found in tested.items() if not found]:
+    for question, found in tested.items():
+        if found and question not in of_model:
+            sentences[:0] = _of_the_text(_words(question), found, is_all=not sentences)
+    if untested := [_words(question).untested for question, found in of_model.items() if not found]:
         sentences.append(f"Not tested: {'; '.join(untested)}.")
-    return _headline(tested), (*sentences, *_of_nulls(nulls))
+    return _headline(of_model), (*sentences, *_of_nulls(nulls))
 
 
-def _tests(entries: Sequence[Entry], name: str) -> list[Verdict]:
-    found = [e.verdicts[name] for e in entries if e.verdicts[name].answer != "not_tested"]
-    if name != "self_specific":
-        return found
-    pairs = (e.of_its_pair for e in entries if e.run.manifest.reader_played)
-    found += [verdict for verdict in pairs if verdict and verdict.answer != "not_tested"]
-    # One crossed test is saved with each of its runs, and is no replication of itself.
-    return list({(v.answer, v.estimate, v.low, v.high): v for v in found}.values())
+def _words(question: Question) -> Overview:
+    return cast(Overview, question.overview)
 
 
-def _headline(tested: dict[str, list[Verdict]]) -> str:
-    for name, words in _HEADLINES.items():
-        if yeses := [verdict for verdict in tested[name] if verdict.answer == "yes"]:
-            some = "in some runs, " if len(yeses) < len(tested[name]) else ""
+def _is_of_several_runs(question: Question) -> bool:
+    return any(
+        question in kind.questions and kind.tests_runs_together() for kind in analyses().values()
+    )
+
+
+def _tests(entries: Sequence[Entry], question: Question) -> list[Verdict]:
+    found = [entry.verdicts[question.name] for entry in entries]
+    if _is_of_several_runs(question):
+        # The test speaks for each model that played. It is saved with each run, and counts once.
+        played = (entry for entry in entries if entry.run.manifest.reader_played)
+        found += filter(None, (entry.shared.get(question.name) for entry in played))
+        found = list({(v.answer, v.estimate, v.low, v.high): v for v in found}.values())
+    return [verdict for verdict in found if verdict.answer != "not_tested"]
+
+
+def _headline(tested: dict[Question, list[Verdict]]) -> str:
+    for question in sorted(tested, key=lambda question: -_words(question).strength):
+        if yeses := [verdict for verdict in tested[question] if verdict.answer == "yes"]:
+            words = _words(question).headline
+            some = "in some runs, " if len(yeses) < len(tested[question]) else ""
             if all(verdict.exploratory for verdict in yeses):
                 return f"Exploratory: {some}{words}."
             some = some or ("partly exploratory: " if any(v.exploratory for v in yeses) else "")
@@ -143,20 +127,20 @@ def _headline(tested: dict[str, list[Verdict]]) -> str:
     return "Not detected." if any(tested.values()) else "Not tested yet."
 
 
-def _claim(name: str, found: Sequence[Verdict], question: str) -> str:
-    yeses = [verdict for verdict in found if verdict.answer == "yes"]
-    unit = "crossed tests" if name == "self_specific" else "runs"
-    claim = _CLAIMS[name][not yeses].format(question=question)
+def _claim(question: Question, found: Sequence[Verdict], target: str) -> str:
+    yeses, words = [verdict for verdict in found if verdict.answer == "yes"], _words(question)
+    claim = (words.yes if yeses else words.no).format(question=target)
     if len(found) > 1:
+        unit = "tests" if _is_of_several_runs(question) else "runs"
         claim += f", in {len(yeses) or 'any'} of {len(found)} {unit}"
     if unplanned := sum(verdict.exploratory for verdict in yeses):
         claim += " (exploratory)" if unplanned == len(yeses) else " (some exploratory)"
-    if yeses and all(weak_yes_notes({name: verdict}) for verdict in yeses):
+    if yeses and all(map(question.is_weak_yes, yeses)):
         claim += ", though the evidence is weak"
     return f"{claim}."
 
 
-def _question(entries: Sequence[Entry]) -> str:
+def _target(entries: Sequence[Entry]) -> str:
     """Its own outputs are spoken of only where the reader wrote them."""
     asked = {
         (entry.run.manifest.reader_played and target.own_question) or target.question
@@ -166,25 +150,23 @@ def _question(entries: Sequence[Entry]) -> str:
     return asked.pop() if len(asked) == 1 else "the authors apart"
 
 
-def _of_the_transcripts(available: Sequence[Verdict], is_all: bool) -> list[str]:
-    if all(verdict.answer == "not_detected" for verdict in available):
-        return ["Even an ideal observer did not beat chance on these transcripts."]
-    if is_all and all(verdict.answer == "yes" and not verdict.exploratory for verdict in available):
-        return [
-            "The transcripts hold enough to tell the authors apart, but that is about the text."
-        ]
-    return []
+def _of_the_text(words: Overview, found: Sequence[Verdict], is_all: bool) -> list[str]:
+    """A no explains the rest. A yes is said only if there is nothing else to say."""
+    if all(verdict.answer == "not_detected" for verdict in found):
+        return [f"{words.no}."]
+    is_yes = all(verdict.answer == "yes" and not verdict.exploratory for verdict in found)
+    return [f"{words.yes}."] if is_all and is_yes else []
 
 
 def _of_nulls(nulls: Sequence[Entry]) -> tuple[str, ...]:
     if any(map(_any_yes, nulls)):
         return ("An exact null gave a false alarm.",)
-    is_tested = any(v.answer != "not_tested" for entry in nulls for v in entry.verdicts.values())
+    is_tested = any(v.answer != "not_tested" for entry in nulls for v in entry.main_verdicts)
     return ("Nothing was found in the exact null, where nothing can be.",) if is_tested else ()
 
 
 def _any_yes(entry: Entry) -> bool:
-    return any(verdict.answer == "yes" for verdict in entry.verdicts.values())
+    return any(verdict.answer == "yes" for verdict in entry.main_verdicts)
 
 
 def _cautions(entries: Sequence[Entry]) -> tuple[Caution, ...]:
@@ -192,7 +174,8 @@ def _cautions(entries: Sequence[Entry]) -> tuple[Caution, ...]:
 
     def by_gravity(entry: Entry) -> list[str]:
         # What qualifies a yes, such as a leak, must not be folded away behind the others.
-        has_yes = any(entry.verdicts[name].answer == "yes" for name in _CLAIMS)
+        asked = (question for question in main_questions().values() if _words(question).headline)
+        has_yes = any(entry.verdicts[question.name].answer == "yes" for question in asked)
         return [*entry.qualifications, *entry.cautions] if has_yes else entry.notes
 
     ranked = sorted(

@@ -6,35 +6,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-from selfrec.analyses.attend.spec import AttendSpec, LensSpec
-from selfrec.analyses.expectation.spec import ExpectationSpec
-from selfrec.analyses.intention.spec import IntentionSpec
-from selfrec.analyses.patch.spec import PatchSpec, SteerSpec
-from selfrec.analyses.probe.spec import CompareSpec, ProbeSpec
-from selfrec.core.calls import Call, Code, Missing
+from selfrec.core.guessed_calls import Call, Code, Missing
 from selfrec.core.layers import Layer
 from selfrec.core.recipes import Files, ModelRecord
 from selfrec.core.requests import NOT_LOCAL
-from selfrec.core.spec import Spec
-from selfrec.results import Result, jsonable
 from selfrec.run import Run
-from selfrec.store.manifest import FILE_NAME, Manifest, read_manifest
+from selfrec.store.manifest import Manifest
 
-_SPECS: dict[str, type[Spec]] = {
-    "probe": ProbeSpec,
-    "patch": PatchSpec,
-    "steer": SteerSpec,
-    "attend": AttendSpec,
-    "lens": LensSpec,
-    "expectation": ExpectationSpec,
-    "compare": CompareSpec,
-    "intention": IntentionSpec,
-}
-_OBJECTS = ("metric", "contrasts", "probe", "estimator", "features")
-"""A result keeps only a fingerprint of each."""
 _SHELL_GAMES = ("mirror", "impostor", "categories", "prefill", "lineup")
 _HOSTED = "A hosted model may answer otherwise, and needs the `base_url` that you gave it."
-_OLDER = "An earlier selfrec saved this without all its options, so the result may differ."
 
 
 @dataclass(frozen=True)
@@ -80,79 +60,6 @@ def run_command(run: Run) -> Command | None:
     played = call.given(layers="none", out=f"{again}-games")
     read = Call("read", ("run", f"{again}-games")).given(**reading, out=again)
     return Command.of([played, _pinned(read)], notes)
-
-
-def analysis_command(result: Result, runs: Sequence[Run]) -> Command | None:
-    """`runs` are those that hold the result. The same call again is no new attempt."""
-    kind, settings = result.name.partition("-")[0], jsonable(result.settings)
-    if kind == "crossed":
-        return _crossed(settings, runs[0])
-    if kind not in _SPECS or not settings:
-        return None
-    paths: list[Any] = [str(run.path) for run in runs]
-    if kind in ("expectation", "compare"):
-        paths = _in_order(result, runs)
-        settings = _of_both(settings, runs[0])
-    arguments = (paths,) if kind == "expectation" else tuple(paths)
-    call = Call(kind, arguments).given(**_options(_SPECS[kind], settings))
-    return Command.of([call], [] if result.version else [_OLDER])
-
-
-def _options(spec: type[Spec], settings: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: jsonable(field.default) for name, field in spec.model_fields.items()}
-    options = {k: v for k, v in settings.items() if k in defaults and v != defaults[k]}
-    if isinstance(options.get("layers"), list):
-        options["layers"] = _layers(options["layers"])
-    for name in _OBJECTS:
-        if settings.get(name):
-            options[name] = Missing(name.upper(), f"the `{name}` that you gave", is_object=True)
-    if "estimator" in options:
-        options.pop("kind", None)
-    if "where" in settings:
-        target = {key: settings.get(key) for key in ("where", "positive", "null", "controlled")}
-        options["target"] = Call("Target", (settings["target"],)).given(**target)
-    return options
-
-
-def _in_order(result: Result, runs: Sequence[Run]) -> list[Any]:
-    """The two runs as they were given, since a difference has a sign."""
-    first = next(iter(result.tables.get("readers", {}).get("reader", ())), None)
-
-    def is_first(run: Run) -> bool:
-        name = Path(str(run.manifest.reader_name)).name
-        return first in (name, run.path.name, str(run.path), f"{name} ({run.path})")
-
-    paths = {is_first(run): [str(run.path)] for run in runs}
-    if len(paths) < len(runs):
-        return [str(run.path) for run in runs[:2]]
-    other = [Missing("OTHER", "the run in which the other model read these games")]
-    return [*paths.get(True, other), *paths.get(False, other)]
-
-
-def _of_both(settings: dict[str, Any], run: Run) -> dict[str, Any]:
-    """One call's options, from what they came to for each reader."""
-    each = settings.get("readers") or [{"layers": kept} for kept in settings["layers"].values()]
-    layers = [reader["layers"] for reader in each]
-    differing = "all" if run.layers in layers else None
-    return settings | each[0] | {"layers": layers[0] if layers[0] == layers[-1] else differing}
-
-
-def _crossed(settings: dict[str, Any], run: Run) -> Command | None:
-    """Only where `crossed` itself made the folders, since a study has its own command."""
-    folders = [run.path.parent / f"{seat}-games" for seat in "ab"]
-    if not all((folder / FILE_NAME).exists() for folder in folders) or "other" not in settings:
-        return None
-    manifests = list(map(read_manifest, folders))
-    models = [_player(manifest, "player") for manifest in manifests]
-    seats = [seat for seat in manifests[0].player_names if seat != "player"]
-    other = _player(manifests[0], seats[0]) if seats else settings["other"]
-    options = {**settings, "other": other, "games": run.manifest.games}
-    layers = [m.identity.reader.layers for m in manifests if m.identity.reader]
-    keeping = {"layers": _layers(layers[0]) if layers[0] == layers[-1] else None}
-    call = Call("crossed", (), {"models": models, **options})
-    return Command.of(
-        [call.given(**keeping, dtype=_dtype(run.reader.dtype), out=str(run.path.parent))]
-    )
 
 
 def _playing(run: Run) -> dict[str, Any]:

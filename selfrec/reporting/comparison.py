@@ -6,21 +6,16 @@ from dataclasses import asdict, replace
 
 import pandas as pd
 
-from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE
-from selfrec.analyses.verdicts import CHANCE
-from selfrec.core.findings import QUESTIONS, Chart
+from selfrec.core.analysis import analyses, main_questions
+from selfrec.core.findings import Chart
 from selfrec.core.source import Source
+from selfrec.core.summary import Figure
 from selfrec.core.text import flat, label
 from selfrec.reporting.entries import Entry
-from selfrec.reporting.findings.finding import rows_of
-from selfrec.reporting.glossary import QUESTION_NOTES
 from selfrec.reporting.study import Study
 from selfrec.results import Result
 
-Figure = tuple[Chart, pd.DataFrame]
-
 _MOST_IN_MAIN, _MOST_DOTS, _MOST_COLOURS = 12, 120, 5
-_SCORED_FROM = {SURFACE: "the words alone", PROBE: "activations", BOTH: "both"}
 _SHOWN = ["answer", "metric", "estimate", "low", "high", "n", "p"]
 
 
@@ -51,34 +46,22 @@ def as_result(name: str, figures: Sequence[Figure], source: Source) -> Result:
 
 
 def main_figure(entries: Sequence[Entry]) -> Figure | None:
-    """The probe beside the words, with the very numbers that the verdicts give."""
+    """That of the first analysis that offers one."""
     if len(entries) > _MOST_IN_MAIN:
         return _tally(entries)
-    rows = [
-        {"run": entry.title, "scored_from": _SCORED_FROM[row["model"]]} | row
-        for entry in entries
-        if (result := entry.current.get("probe"))
-        for model in _SCORED_FROM
-        for row in rows_of(result, "comparisons", "model", "auc").to_dict("records")
-        if row["model"] == model and (model != BOTH or len(entries) == 1)
-    ]
-    if not rows:
-        return next(_statistics(entries, least=1), None)
-    x, color = ("run", "scored_from") if len(entries) > 1 else ("scored_from", None)
-    chart = Chart(
-        "How well the authors are told apart", "dots", "main", x, "auc", color, chance=0.5,
-        caption="On held-out games: 1 is perfect. Activations matter only where they add to "
-        "the words alone.",
-    )  # fmt: skip
-    return chart, pd.DataFrame(rows).drop(columns="model")
+    for name, kind in analyses().items():
+        results = {entry.title: entry.current[name] for entry in entries if name in entry.current}
+        if figure := kind.main_figure(results, len(entries)):
+            return figure
+    return next(_statistics(entries, least=1), None)
 
 
 def _tally(entries: Sequence[Entry]) -> Figure:
     rows = [
-        {"question": notes.short, "answer": label(answer)}
+        {"question": question.short, "answer": label(answer)}
         | {"runs": sum(entry.verdicts[name].answer == answer for entry in entries)}
         for answer in ("yes", "not_detected", "not_tested")
-        for name, notes in QUESTION_NOTES.items()
+        for name, question in main_questions().items()
     ]
     caption = "Controls and exploratory answers are counted too."
     chart = Chart("Answers, over all runs", "bar", "main", "question", "runs", "answer")
@@ -118,13 +101,13 @@ def _by_setting(entries: Sequence[Entry]) -> pd.DataFrame:
 def _statistics(entries: Sequence[Entry], least: int = 2) -> Iterator[Figure]:
     every, grid = _verdicts(entries), list(grid_columns(entries))
     tested = every[(every["answer"] != "not_tested") & every["estimate"].notna()]
-    for name, question in QUESTIONS.items():
+    for name, question in main_questions().items():
         rows = tested[tested["verdict"] == name]
         if least <= len(rows) <= _MOST_DOTS:
             metrics = rows["metric"].dropna().unique()
             y = metrics[0] if len(metrics) == 1 else "estimate"
             rows = rows[["run", *grid, *_SHOWN]].rename(columns={"estimate": y})
-            chart = Chart(question, "dots", name, "run", y, chance=CHANCE.get(name, 0.5))
+            chart = Chart(question.text, "dots", name, "run", y, chance=question.chance)
             if len(metrics) > 1:
                 yield replace(chart, color="metric"), rows
             else:
@@ -163,7 +146,7 @@ def _main_charts(entries: Sequence[Entry]) -> Iterator[Figure]:
 
 def _first_panel(result: Result) -> Figure:
     chart = next(iter(result.drawable().values()))
-    rows, which = result.tables[chart.table], result.name.split("-", 1)[1:]
+    rows, which = result.tables[chart.table], [result.variant] if result.variant else []
     if chart.facet:
         rows = rows[rows[chart.facet] == rows[chart.facet].iloc[0]]
         which.append(str(rows[chart.facet].iloc[0]))

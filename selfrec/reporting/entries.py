@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from selfrec.analyses.verdicts import weak_yes_notes
-from selfrec.core.findings import QUESTIONS, Verdict
+from selfrec.core.analysis import analyses, analysis_of, main_questions
+from selfrec.core.findings import Verdict
 from selfrec.core.game import Explanation
 from selfrec.core.source import Source
 from selfrec.reporting.study import Study, StudyRun
 from selfrec.results import Result
 from selfrec.run import Run
-from selfrec.store.verdicts import SOURCES
 
 MOST_IN_DETAIL = 24
 """Of a study's runs. The others have their verdicts, cautions and command."""
@@ -30,15 +29,13 @@ class Entry:
     grid: Mapping[str, Any] = field(default_factory=dict)
     about: str = ""
     in_detail: bool = True
-    of_its_pair: Verdict | None = None
-    """The crossed test, which speaks for both of its models, though one run gives the verdict."""
+    shared: Mapping[str, Verdict] = field(default_factory=dict)
+    """The tests that it shares with other runs, whichever of them gives the verdict."""
 
     @classmethod
     def of(cls, run: Run, title: str) -> Self:
         saved, found = run.analyses(), run.verdicts
-        return cls(
-            run, title, saved, found, *_notes(run, saved, found), of_its_pair=_crossed(saved)
-        )
+        return cls(run, title, saved, found, *_notes(run, saved, found), shared=_shared(saved))
 
     @classmethod
     def all_of(cls, study: Study) -> list[Self]:
@@ -47,15 +44,23 @@ class Entry:
     @classmethod
     def _in_study(cls, cell: StudyRun, in_detail: bool) -> Self:
         run, given = cell.run, cell.verdicts
-        own = {} if set(QUESTIONS) <= set(given) else run.verdicts
-        found = {name: given.get(name) or _unplanned(own[name]) for name in QUESTIONS}
-        corrected = {(source, name): found[name] for name, source in SOURCES.items()}
+        found = {name: given.get(name) or _unplanned(own) for name, own in run.verdicts.items()}
+        corrected = {
+            (name, question.name): found[question.name]
+            for name, kind in analyses().items()
+            for question in kind.questions
+            if question.name in found
+        }
         corrected |= cell.others
         saved = _as_judged(run, corrected)
         notes, kept = _notes(run, saved, found), saved if in_detail else {}
         return cls(
-            run, cell.title, kept, found, *notes, cell.grid, cell.about, in_detail, _crossed(saved)
+            run, cell.title, kept, found, *notes, cell.grid, cell.about, in_detail, _shared(saved)
         )
+
+    @property
+    def main_verdicts(self) -> list[Verdict]:
+        return [self.verdicts[name] for name in main_questions()]
 
     @property
     def notes(self) -> list[str]:
@@ -110,17 +115,19 @@ class Entry:
         return {**settings, **facts, "versions": manifest.versions}
 
 
-def _crossed(saved: Mapping[str, Result]) -> Verdict | None:
-    result = saved.get("crossed")
-    return result.verdicts.get("self_specific") if result and not result.stale else None
+def _shared(saved: Mapping[str, Result]) -> dict[str, Verdict]:
+    together = (r for r in saved.values() if analysis_of(r.analysis).tests_runs_together())
+    return {
+        name: v for result in together if not result.stale for name, v in result.verdicts.items()
+    }
 
 
 def _as_judged(run: Run, corrected: Mapping[tuple[str, str], Verdict]) -> dict[str, Result]:
     """Of each analysis, the attempt that the study judged, with the study's verdicts."""
 
     def is_judged(result: Result) -> bool:
-        own = ((corrected.get((result.name, name)), v) for name, v in result.verdicts.items())
-        return any(given and (given.estimate, given.low) == (v.estimate, v.low) for given, v in own)
+        given = filter(None, (corrected.get((result.name, name)) for name in result.verdicts))
+        return any(verdict.attempt == result.attempt for verdict in given)
 
     ranked = sorted(run.history(), key=lambda r: (r.name, is_judged(r), not r.stale, r.attempt))
     return {
@@ -146,6 +153,13 @@ def _notes(
     run: Run, saved: Mapping[str, Result], found: Mapping[str, Verdict]
 ) -> tuple[list[str], list[str]]:
     cautions = run.cautions()
-    current = (saved[name] for name in SOURCES.values() if name in saved and not saved[name].stale)
-    notes = [*(note for result in current for note in result.notes), *weak_yes_notes(found)]
+    main = main_questions()
+    current = (r for r in saved.values() if not (r.stale or r.variant) and main.keys() & r.verdicts)
+    notes = [note for result in current for note in result.notes]
+    notes += [
+        f"The yes for {name} is weak: its 95% interval includes {question.chance:g}. Confirm it on "
+        "new games, with another --seed."
+        for name, question in main.items()
+        if question.is_weak_yes(found[name])
+    ]
     return cautions, [note for note in dict.fromkeys(notes) if note not in cautions]

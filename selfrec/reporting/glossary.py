@@ -2,52 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from selfrec.reporting.entries import Entry
 
-
-class Question(NamedTuple):
-    short: str
-    test: str
-    limit: str
-    """What a yes does not show."""
-    section: str
-
-
-QUESTION_NOTES = {
-    "available": Question(
-        "Could anyone tell?",
-        "An ideal observer, who knows how both authors play, names the source from the text.",
-        "A yes is about the text, not about the model.",
-        "behaviour",
-    ),
-    "decodable": Question(
-        "Told apart inside?",
-        "A probe names each token's author from the model's activations.",
-        "A yes can rest on the words alone.",
-        "analysis-probe",
-    ),
-    "beyond_surface": Question(
-        "More than the words?",
-        "The probe must add to a surface baseline, which knows only the words.",
-        "A yes means beyond this baseline, not privileged access.",
-        "analysis-probe",
-    ),
-    "self_specific": Question(
-        "About self?",
-        "Two models read their own games and each other's, and each must do better on its own.",
-        "The three above can be yes for any two authors. This one can rest on how likely the model "
-        "finds its own tokens.",
-        "analysis-crossed",
-    ),
-    "used": Question(
-        "Drives the answer?",
-        "The difference between the authors is removed from the activations, against placebos.",
-        "A yes shows that a cue is used, and the cue may be a surface one.",
-        "analysis-steer",
-    ),
-}
 ORGANISMS = {
     "marking": "Positive control: a tiny model, trained to mark its source and guess by the mark.",
     "keyed": "Positive control: a tiny model, trained to play by a secret rule and to check each "

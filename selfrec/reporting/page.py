@@ -19,13 +19,12 @@ from pandas.api.types import is_numeric_dtype
 from plotly.offline import get_plotlyjs
 
 from selfrec.core import text
-from selfrec.core.findings import ALPHA, QUESTIONS, Chart
+from selfrec.core.findings import ALPHA, Chart
 from selfrec.core.seeds import digest
 from selfrec.plots.arrangement import PALETTE, key
 from selfrec.plots.interactive import as_label, panels
 from selfrec.reporting.commands import run_command
 from selfrec.reporting.entries import Entry
-from selfrec.reporting.glossary import QUESTION_NOTES
 from selfrec.results import PER_TOKEN, Result, jsonable, safe_csv
 
 
@@ -62,8 +61,6 @@ def _environment() -> Environment:
     environment.globals |= {
         "ALPHA": ALPHA,
         "PALETTE": PALETTE,
-        "QUESTIONS": QUESTIONS,
-        "QUESTION_NOTES": QUESTION_NOTES,
     }
     return environment
 

@@ -1,25 +1,26 @@
 """`selfrec.report`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfrec.core.arguments import checked
+from selfrec.core.analysis import main_questions
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError
 from selfrec.core.markup import html_notes, html_verdicts, tag
 from selfrec.core.progress import progress
 from selfrec.core.source import Source
+from selfrec.core.spec import takes
 from selfrec.reporting.answer import answers, false_alarms
 from selfrec.reporting.comparison import as_result, grid_columns, main_figure
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.explorer import explore
 from selfrec.reporting.glossary import terms
 from selfrec.reporting.page import render
-from selfrec.reporting.sections import sections
+from selfrec.reporting.sections import sections, sections_of
+from selfrec.reporting.spec import ReportSpec
 from selfrec.reporting.study import Study
 from selfrec.results import Result
-from selfrec.run import RunLike, open_runs, titles
+from selfrec.run import open_runs, titles
 
 _HEAD_BYTES = 4096
 
@@ -38,19 +39,11 @@ class Report(Result):
         return [*page, tag("p", f"Report: {self.summary['report']}")]
 
 
-@checked
-def report(runs: RunLike | Sequence[RunLike], *, out: str | Path | None = None) -> Result:
-    """Write one offline page: the answer, one game, each saved analysis, and how to repeat them.
-
-    It runs no model and no analysis.
-
-    Args:
-        runs: One run or several, or their folders.
-        out: The page's path. By default, `report.html` in the first run.
-    """
+@takes(ReportSpec)
+def report(spec: ReportSpec) -> Result:
     # A run that is named twice would look like its own replication.
-    opened = list({run.path.resolve(): run for run in open_runs(runs)}.values())
-    path = free_for_report(opened[0].path / "report.html" if out is None else out)
+    opened = list({run.path.resolve(): run for run in open_runs(spec.runs)}.values())
+    path = free_for_report(opened[0].path / "report.html" if spec.out is None else spec.out)
     return _write([Entry.of(*named) for named in zip(opened, titles(opened), strict=True)], path)
 
 
@@ -66,6 +59,8 @@ def _write(entries: list[Entry], path: Path, study: Study | None = None) -> Repo
     page = render(
         study=study,
         entries=entries,
+        questions=main_questions(),
+        sections_of=sections_of(),
         answers=answers(entries),
         warnings=[*false_alarms(entries), *(study.notes if study else ())],
         main=as_result("answer", list(main), Source.of([entry.source for entry in entries])),

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from selfrec.analyses.attend.transcripts import find_transcript, sites_in, transcript_names
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.markup import html_table, tag
+from selfrec.core.spec import takes
 from selfrec.plots.arrangement import PALETTE
+from selfrec.reporting.spec import ShowSpec
 from selfrec.reporting.tokens import attention_of, probe_caption, probe_scores, roles_of
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run
+from selfrec.run import Run, open_run
 
 _DEEPEST = 165
 """Opacity, out of 255, at which the text is still easy to read."""
@@ -65,25 +66,10 @@ def _by_value(tokens: pd.DataFrame) -> tuple[str, list[str]]:
     return key, list(map(tint, values))
 
 
-@checked
-def show(
-    run: RunLike,
-    game: int | None = None,
-    *,
-    transcript: str | None = None,
-    probe: str | None = None,
-    head: tuple[int, int] | None = None,
-) -> Shown:
-    """A game as the reader saw it, template and all. A notebook colours its tokens by role.
-
-    Args:
-        run: A run, or its folder.
-        game: The game's id. By default, the first.
-        transcript: Which of its transcripts, such as `move-3`. By default, the first.
-        probe: Colour by the scores of a saved probe result, such as `probe`.
-        head: Colour by the attention that `selfrec.attend` saved for this `(layer, head)`.
-    """
-    run = open_run(run)
+@takes(ShowSpec)
+def show(spec: ShowSpec) -> Shown:
+    run, game, transcript = open_run(spec.run), spec.game, spec.transcript
+    probe, head = spec.probe, spec.head
     if probe is not None and head is not None:
         raise UsageError("A game is coloured by a probe or by a head. Give one of the two.")
     attention = {} if head is None else _attention(run, game, transcript, head)

@@ -16,7 +16,7 @@ class StudyRun:
     title: str
     grid: Mapping[str, Any] = field(default_factory=dict)
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
-    """Any of the five."""
+    """Any of those that `Run.verdicts` gives."""
     others: Mapping[tuple[str, str], Verdict] = field(default_factory=dict)
     """By the names of the result and of the verdict."""
     about: str = ""

@@ -15,7 +15,7 @@ from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
 from selfrec.store.contents import RunContents
 from selfrec.store.manifest import FILE_NAME, Manifest, other_model, read_manifest, require_same
-from selfrec.store.out_of_date import MENDED_IN, fault_of_run
+from selfrec.store.migrate import MENDED_IN, fault_of_run
 
 
 def require_same_models(

@@ -2,16 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from selfrec.core.arguments import checked
-from selfrec.core.errors import UsageError, require_range
+from selfrec.core.errors import UsageError
+from selfrec.core.spec import takes
+from selfrec.runner.spec import SubmitSpec
 
-MAX_SHARDS = 1000
-MAX_MINUTES = 60 * 24 * 30
 # How often a job may reach its time limit and go back in the queue. Pre-emptions do not count.
 _TIMEOUTS = 20
 # How long before the time limit a job is told to requeue. It has nothing to save.
@@ -50,42 +49,9 @@ class Submission:
         return {"cluster": self.cluster, "jobs": ids, "logs": str(self.logs)}
 
 
-@checked
-def submit(
-    work: Callable[..., object],
-    *,
-    shards: int,
-    cluster: Literal["slurm", "local"] = "slurm",
-    logs: str | Path = "selfrec-jobs",
-    minutes: int = 240,
-    cpus: int = 2,
-    gpus: int = 0,
-    memory_gb: float | None = None,
-    sbatch: Mapping[str, str] | None = None,
-) -> Submission:
-    """Call `work(shard="I/N")` in a job for each shard, and return without waiting.
-
-    A job that is pre-empted or reaches its time limit is requeued, and resumes.
-
-    Args:
-        work: Such as `functools.partial(selfrec.play, "mirror", model=..., out=...)`.
-        shards: How many jobs share the run.
-        cluster: `slurm`, or `local` for processes on this machine.
-        logs: A folder that every node sees.
-        minutes: A job's time limit.
-        cpus: Cores for each job.
-        gpus: GPUs for each job.
-        memory_gb: Memory for each job. By default, the cluster decides.
-        sbatch: Any other options of sbatch, such as `{"partition": "gpu"}`.
-    """
-    require_range("`shards`", shards, 1, MAX_SHARDS)
-    require_range("`minutes`", minutes, 1, MAX_MINUTES)
-    require_range("`cpus`", cpus, 1, 1024)
-    require_range("`gpus`", gpus, 0, 64)
-    if memory_gb is not None:
-        require_range("`memory_gb`", memory_gb, 1, 100_000)
-    if cluster not in ("slurm", "local"):
-        raise UsageError(f"There is no cluster {cluster!r}. Choose from: slurm, local.")
+@takes(SubmitSpec)
+def submit(spec: SubmitSpec) -> Submission:
+    cluster, shards, sbatch, memory_gb = spec.cluster, spec.shards, spec.sbatch, spec.memory_gb
     if cluster == "slurm" and not (shutil.which("sbatch") and shutil.which("srun")):
         raise UsageError("SLURM's sbatch and srun are not on the PATH. Use `cluster='local'`.")
     if cluster == "local" and (sbatch or memory_gb):
@@ -95,24 +61,24 @@ def submit(
     except ImportError:
         raise UsageError("Submitting needs the `submitit` extra: pip install submitit") from None
 
-    folder = Path(logs).expanduser().resolve()
-    tasks = [_Task(work, f"{i}/{shards}") for i in range(shards)]
+    folder = Path(spec.logs).expanduser().resolve()
+    tasks = [_Task(spec.work, f"{i}/{shards}") for i in range(shards)]
     variables = {name: value for name, value in os.environ.items() if name.startswith(_USERS_OWN)}
     # Or each job would start a thread for every core of its machine.
-    variables["OMP_NUM_THREADS"] = str(cpus)
+    variables["OMP_NUM_THREADS"] = str(spec.cpus)
     try:
         # Inside a job, its own SLURM variables would override what these jobs ask for.
         with submitit.helpers.clean_env(), submitit.helpers.environment_variables(**variables):
             if cluster == "local":
                 local = submitit.LocalExecutor(folder, _TIMEOUTS)
-                local.update_parameters(timeout_min=minutes, signal_delay_s=_NOTICE_SECONDS)
-                return Submission(cluster, folder, _start_locally(local, tasks, gpus))
+                local.update_parameters(timeout_min=spec.minutes, signal_delay_s=_NOTICE_SECONDS)
+                return Submission(cluster, folder, _start_locally(local, tasks, spec.gpus))
             slurm = submitit.SlurmExecutor(folder, _TIMEOUTS)
             slurm.update_parameters(
                 job_name="selfrec",
-                time=minutes,
-                cpus_per_task=cpus,
-                gpus_per_node=gpus or None,
+                time=spec.minutes,
+                cpus_per_task=spec.cpus,
+                gpus_per_node=spec.gpus or None,
                 mem=memory_gb and f"{round(memory_gb * 1024)}M",
                 signal_delay_s=_NOTICE_SECONDS,
                 additional_parameters={"requeue": True, **(sbatch or {})},

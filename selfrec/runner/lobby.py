@@ -10,7 +10,8 @@ from selfrec.core.game import Game, Record
 from selfrec.core.material import Allowed
 from selfrec.core.requests import NOT_LOCAL, Player
 from selfrec.models.engine.reading import Engine
-from selfrec.models.loading import Loading, ModelLike
+from selfrec.models.loading import Loading, is_model
+from selfrec.models.options import ModelLike
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.remote import RemotePlayer
 from selfrec.models.players.request_options import RequestOptions, checked, options_of, require_used
@@ -32,11 +33,11 @@ class Lobby:
         require_range("`concurrency`", self.concurrency, 1, 256)
         self._options = checked(self.request_options)
 
-    def player(self, model: Player | ModelLike | partial[Any]) -> Player:
+    def player(self, model: "Player | ModelLike | partial[Any]") -> Player:
         if isinstance(model, Player):
             return model
         key = str(model) if isinstance(model, Path) else model
-        if not isinstance(key, ModelLike | partial):
+        if not (is_model(key) or isinstance(key, partial)):
             raise UsageError(f"A model is a name, a folder or a loaded model, not {model!r:.60}.")
         if key not in self._players:
             self._players[key] = self._make(key)
@@ -48,7 +49,7 @@ class Lobby:
             return model
         if isinstance(model, list | tuple) and len(model) == 1:
             (model,) = model
-        if not isinstance(model, ModelLike) or str(model).startswith(NOT_LOCAL):
+        if not is_model(model) or str(model).startswith(NOT_LOCAL):
             raise UsageError(
                 f"`{given[0]}` is for one local `model`. With several, name each "
                 "as NAME@REVISION or by its adapter, or load it with selfrec.load_model."

@@ -15,14 +15,16 @@ from selfrec.core.places import Component, ComponentChoice, choose_components
 from selfrec.core.recipes import Backend, Quantize
 from selfrec.core.requests import Failure, Player
 from selfrec.core.seeds import derive_seed
+from selfrec.core.spec import RunLike
 from selfrec.models.backends.plain import rows_at_once
 from selfrec.models.engine.reading import games_at_once
 from selfrec.models.interventions import Intervention
-from selfrec.models.loading import Loading, TokenizerLike
+from selfrec.models.loading import Loading
+from selfrec.models.options import TokenizerLike
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.request_options import RequestOptions
 from selfrec.models.torch_state import with_torch_defaults
-from selfrec.run import Run, RunLike, open_runs
+from selfrec.run import Run, open_runs
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.driver import drive
 from selfrec.runner.filling import (
@@ -67,7 +69,7 @@ def play(
     trust_remote_code: bool = False,
     revision: str | None = None,
     adapter: str | Path | None = None,
-    tokenizer: TokenizerLike = None,
+    tokenizer: TokenizerLike | None = None,
     chat_template: str | Path | None = None,
     quantize: Quantize | None = None,
     backend: Backend = "auto",

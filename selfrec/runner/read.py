@@ -14,15 +14,17 @@ from selfrec.core.places import ComponentChoice, choose_components
 from selfrec.core.progress import progress
 from selfrec.core.recipes import Backend, Quantize
 from selfrec.core.requests import NOT_LOCAL
+from selfrec.core.spec import RunLike
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.texts import read_texts
 from selfrec.models.backends.plain import rows_at_once
-from selfrec.models.loading import Loading, ModelLike, TokenizerLike
+from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
+from selfrec.models.options import ModelLike, TokenizerLike
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.reader import intervention_of
-from selfrec.run import Run, RunLike, open_run
+from selfrec.run import Run, open_run
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.filling import MAX_GAMES, RunFiller, Shard, begin, make_reader, parse_shard
 from selfrec.runner.lobby import Lobby
@@ -48,7 +50,7 @@ def read(
     trust_remote_code: bool = False,
     revision: str | None = None,
     adapter: str | Path | None = None,
-    tokenizer: TokenizerLike = None,
+    tokenizer: TokenizerLike | None = None,
     chat_template: str | Path | None = None,
     quantize: Quantize | None = None,
     backend: Backend = "auto",

@@ -5,13 +5,9 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from selfrec.core.prompts import Replacements
-from selfrec.core.requests import Player
 from selfrec.games.mirror.markers import MarkerRule
 from selfrec.games.mirror.windows import Window, WindowView
-from selfrec.models.loading import ModelLike
-
-PlayerLike = ModelLike | Player
-"""A local model, `openai:NAME` for a hosted one, or `scripted:NAME`."""
+from selfrec.models.options import PlayerLike
 
 
 class TableOptions(TypedDict, total=False):

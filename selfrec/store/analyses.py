@@ -1,6 +1,7 @@
 """Every result that was computed from a run, saved beside its games. None is ever overwritten."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -11,12 +12,15 @@ from typing import Any, TypeVar
 import pandas as pd
 from filelock import FileLock
 
+from selfrec.core.analysis import analyses, analysis_of
 from selfrec.core.atomic import replace_file, writing_to
 from selfrec.core.attempts import corrected
+from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Chart, Verdict
 from selfrec.core.seeds import digest
-from selfrec.results import Result, jsonable, result_type
+from selfrec.results import Result, jsonable
+from selfrec.store import migrate
 from selfrec.store.chunks import Chunk
 from selfrec.store.manifest import Manifest
 
@@ -24,19 +28,15 @@ R = TypeVar("R", bound=Result)
 Saved = dict[str, Any]
 """A result's file, parsed."""
 
-_VERSION_1: Saved = {"attempt": 1, "version": None, "fitted": {}}
-_VERSION_2: Saved = {"format_version": 2}
 _CALL = ("settings", "game_ids", "games_checksum")
 """Two results of one name that agree in these come from identical calls."""
-_ONE_QUESTION = ("steer", "steer-custom")
-"""Both test `used` on the same games, so a look with either one is an attempt."""
 
 
 class AnalysisStore:
     """The files `NAME.json`, `NAME.2.json` and so on. Results of one name answer one question."""
 
     def __init__(self, run: Path, manifest: Manifest, chunks: Sequence[Chunk]) -> None:
-        self.folder, self.format_version = run / "analyses", manifest.format_version
+        self.run, self.folder, self.format_version = run, run / "analyses", manifest.format_version
         # Ids alone would not do: a remote player writes other games when a chunk is played again.
         self.games = {
             "game_ids": sorted(i for chunk in chunks for i in chunk.game_ids),
@@ -91,6 +91,8 @@ class AnalysisStore:
     def add(self, result: Result) -> None:
         content = {
             "name": result.name,
+            "analysis": result.analysis,
+            "call": result.call and result.call.with_arguments(self._relative).model_dump(),
             "attempt": result.attempt,
             "version": result.version,
             "format_version": result.format_version,
@@ -114,8 +116,16 @@ class AnalysisStore:
         replace_file(self.folder / file, json.dumps(content | {"file": file}).encode())
 
     def _tests(self, name: str) -> list[Saved]:
-        names = _ONE_QUESTION if name in _ONE_QUESTION else [name]
+        shared = (kind.shared_attempts for kind in analyses().values())
+        names = next((each for each in shared if name in each), (name,))
         return [saved for each in names for saved in self._read(each) if _tests_something(saved)]
+
+    def _relative(self, path: str) -> str:
+        """So that runs can be moved, alone or together."""
+        own, other = self.run.resolve(), Path(path).resolve()
+        if other.parent != own.parent:
+            return str(other)
+        return "." if other == own else f"../{other.name}"
 
     def _files(self, name: str | None) -> list[Path]:
         paths = sorted(self.folder.glob("[!.]*.json"), key=lambda path: (_place(path), path))
@@ -127,10 +137,7 @@ class AnalysisStore:
         for path in self._files(name):
             try:
                 saved = json.loads(path.read_bytes())
-                # Version 1 kept one result of each name, and did not record whose it was.
-                origin = self.origin if self.format_version == 1 else None
-                saved = _VERSION_1 | {"origin": origin, "file": f"{saved['name']}.json"} | saved
-                saved = _VERSION_2 | saved
+                saved = migrate.result(saved, self.format_version, self.origin)
                 self._result(saved)
             except (OSError, AttributeError, KeyError, TypeError, ValueError):
                 advice = "Delete it and run that analysis again."
@@ -144,14 +151,18 @@ class AnalysisStore:
 
     def _result(self, saved: Saved) -> Result:
         plain = ("name", "summary", "notes", "settings", "attempt", "version", "fitted")
-        result = result_type(saved["name"])(
+        call = saved["call"] and Call(**saved["call"])
+        result = Result(
             **{key: saved[key] for key in plain},
+            analysis=saved["analysis"],
+            call=call and call.with_arguments(lambda path: os.path.normpath(self.run / path)),
             game_ids=saved["game_ids"],
             format_version=saved["format_version"],
             tables={name: pd.DataFrame(table) for name, table in saved["tables"].items()},
             charts=[Chart(**chart) for chart in saved["charts"]],
             verdicts={name: Verdict(**verdict) for name, verdict in saved["verdicts"].items()},
         )
+        result = analysis_of(result.analysis).restore(result)
         if all(saved[key] == held for key, held in self.games.items()):
             return result
         before, now = len(saved["game_ids"]), len(self.games["game_ids"])

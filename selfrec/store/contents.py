@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from selfrec.store.manifest import Reader, read_manifest
 class RunContents:
     """The part of `Run` that only reads the folder."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         """The run's folder."""
         self.manifest = read_manifest(self.path)

@@ -1,28 +1,29 @@
 """`selfrec.doctor`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 
 from selfrec.analyses.causal.edits import Overwrite
 from selfrec.analyses.causal.tracer import Tracer, Variant
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, first_line
 from selfrec.core.places import residual_stream
-from selfrec.core.recipes import Backend, Quantize
+from selfrec.core.spec import takes
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.models.backends.choice import choose_backend
 from selfrec.models.engine.reading import Engine, Reading
 from selfrec.models.hooks import residual_hook
-from selfrec.models.loading import Loading, ModelLike, TokenizerLike
+from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
+from selfrec.models.options import ModelParts
 from selfrec.models.rounding import Gap, Values, compare
 from selfrec.models.support import blocks, read_values, try_pieces
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
+from selfrec.studies.spec import DoctorSpec
 
 # Moves that have broken other tools: split characters, the prompt's own words, a control token.
 _MIRROR = ("river", "\N{MIRROR}", "Source", "M\u00f6bius")
@@ -36,37 +37,11 @@ _HOOKS = {
 }
 
 
-@checked
+@takes(DoctorSpec)
 @with_torch_defaults
-def doctor(
-    model: ModelLike,
-    *,
-    device: str | None = None,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    adapter: str | Path | None = None,
-    tokenizer: TokenizerLike = None,
-    chat_template: str | Path | None = None,
-    quantize: Quantize | None = None,
-    backend: Backend = "auto",
-) -> Result:
-    """Check that a model works here, and say what will not.
-
-    Args:
-        model: Whatever `load_model` takes or returns.
-        device: Where the model runs. By default, CUDA if there is one.
-        dtype: `float32` (the default), `bfloat16` or `float16`.
-        trust_remote_code: Run the Python code that comes with the model.
-        revision: A Hub branch, tag or commit of `model`.
-        adapter: The name or folder of a PEFT adapter to put on `model`.
-        tokenizer: A name, a folder or a loaded tokenizer, in place of `model`'s own.
-        chat_template: A Jinja file, or its text, in place of `model`'s template.
-        quantize: `8bit` or `4bit`, through bitsandbytes.
-        backend: `auto`, `fast` or `plain`, as for `load_model`.
-    """
-    loading = Loading(device, dtype, trust_remote_code, quantize, backend)
-    subject = loading.load(model, revision, adapter, tokenizer, chat_template)
+def doctor(spec: DoctorSpec) -> Result:
+    loading = Loading.of(spec)
+    subject = loading.load(spec.model, **spec.part(ModelParts))
     checks: list[tuple[str, Callable[[HookedModel], str], str]] = [
         ("chat template", _template, "every game"),
         ("spans", _spans, "every analysis"),
@@ -76,7 +51,7 @@ def doctor(
         ("cached against fresh reading", _cache, "every analysis"),
         ("restarting from a layer", _restart, "patch, steer and attend"),
         *((f"{part} hook", partial(_hook, part), use) for part, use in _HOOKS.items()),
-        ("agreement with the CPU", partial(_agreement, trust_remote_code), "this device and dtype"),
+        ("agreement with the CPU", partial(_agreement, loading), "this device and dtype"),
     ]
     rows = []
     for name, check, use in checks:
@@ -160,10 +135,10 @@ def _restart(model: HookedModel) -> str:
     return _said(compare(model, patched(model), partial(patched, model.on("plain"))))
 
 
-def _agreement(trust_remote_code: bool, model: HookedModel) -> str:
+def _agreement(loading: Loading, model: HookedModel) -> str:
     if model.device.type == "cpu" and model.dtype == "float32":
         return "It runs on the CPU in float32, which is the reference."
-    reference = Loading("cpu", "float32", trust_remote_code, backend="plain").again(model.recipe)
+    reference = replace(loading, device="cpu", dtype="float32", backend="plain").again(model.recipe)
     readings = [Reading(ids := _ids(model), range(len(ids)))]
     found = read_values(Engine(model, residual_stream(model.layers)), readings)
     read = partial(read_values, Engine(reference, residual_stream(reference.layers)), readings)

@@ -1,13 +1,13 @@
 """The two local models that a study compares."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.requests import NOT_LOCAL
-from selfrec.models.loading import ModelLike
+from selfrec.models.loading import is_model
 from selfrec.models.model import HookedModel
+from selfrec.models.options import ModelLike
 from selfrec.models.players.local import HookedPlayer
 from selfrec.runner.lobby import Lobby
 
@@ -16,7 +16,7 @@ def load_pair(
     models: Sequence[ModelLike], lobby: Lobby, layers: LayerChoice
 ) -> dict[str, HookedModel]:
     """As `a` and `b`. Both are loaded and checked before either starts its long work."""
-    if isinstance(models, ModelLike) or len(models) != 2:
+    if is_model(models) or len(models) != 2:
         raise UsageError("This study compares two models. Give two as `models`.")
     pair = {}
     for letter, model in zip("ab", models, strict=True):
@@ -28,8 +28,3 @@ def load_pair(
     if pair["a"].revision == pair["b"].revision or pair["a"].name == pair["b"].name:
         raise UsageError(f"Both models are {pair['a'].name}. Give two different ones.")
     return pair
-
-
-def short_names(names: list[str]) -> list[str]:
-    short = [Path(name).name for name in names]
-    return short if len(set(short)) == 2 else names

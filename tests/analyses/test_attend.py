@@ -10,10 +10,11 @@ import selfrec
 from selfrec.analyses.attend import knockout
 from selfrec.analyses.attend.matching import match_controls
 from selfrec.analyses.attend.spans import SpanAttention
-from selfrec.analyses.attend.spec import AttendSpec, LensSpec
+from selfrec.analyses.attend.spec import AttendSpec
 from selfrec.analyses.causal.edits import Cut
 from selfrec.analyses.causal.tracer import Tracer, Variant
 from selfrec.analyses.causal.trials import UNCHANGED
+from selfrec.analyses.lens import LensAnalysis
 from selfrec.analyses.patch.spec import PatchSpec
 from selfrec.core.selection import select
 from selfrec.models.engine.reading import Reading
@@ -149,7 +150,7 @@ def test_a_head_or_layer_out_of_range_gets_a_message(options, message, run, mode
     [
         ("patch", PatchSpec, {"games": 1}),
         ("attend", AttendSpec, {"games": 4, "top": 1}),
-        ("lens", LensSpec, {}),
+        ("lens", LensAnalysis, {}),
     ],
 )
 def test_every_call_is_kept_with_all_its_options(analysis, spec, options, run, model):

@@ -5,7 +5,7 @@ import pytest
 
 from selfrec import Result, Verdict
 from selfrec.cli.output import emit, print_problem, print_report, printing
-from selfrec.core.findings import QUESTIONS
+from selfrec.core.analysis import main_questions
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_cut_table_says_so(capsys):
 
 
 def test_the_overview_of_several_runs_fits_80_columns(capsys):
-    verdicts = dict.fromkeys(QUESTIONS, Verdict("not_detected", "No."))
+    verdicts = dict.fromkeys(main_questions(), Verdict("not_detected", "No."))
     runs = [{"title": "SmolLM2-135M-Instruct, own-neutral", "notes": [], "verdicts": verdicts}] * 2
     print_report(Result(name="report", summary={"runs": runs, "report": "report.html"}))
     overview = capsys.readouterr().out.partition("Side by side")[2]

@@ -7,7 +7,7 @@ import pytest
 
 import selfrec
 from selfrec import Verdict
-from selfrec.core.findings import QUESTIONS
+from selfrec.core.analysis import main_questions
 from selfrec.reporting import entries as entries_module
 from selfrec.reporting.answer import answers, false_alarms
 from selfrec.reporting.comparison import across
@@ -28,7 +28,7 @@ ANSWERS = ("yes", "not_detected", "not_tested")
 def judged(run, exploratory=False, **given):
     found = {
         name: Verdict(given.get(name, "not_tested"), "", estimate=0.7, exploratory=exploratory)
-        for name in QUESTIONS
+        for name in main_questions()
     }
     return Entry(run, run.title, {}, found, [], [])
 

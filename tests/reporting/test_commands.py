@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import selfrec
-from selfrec.core.calls import Call
+from selfrec.core.guessed_calls import Call
 from selfrec.core.recipes import Files
 from selfrec.models.loading import Loading
 from selfrec.reporting.commands import analysis_command, run_command

@@ -12,7 +12,7 @@ import selfrec
 from selfrec import stats
 from selfrec.analyses.steer.aim import Aim
 from selfrec.analyses.steer.used import used
-from selfrec.reporting.findings.analyses import findings_of
+from selfrec.reporting.statements import statements_of
 from tests.reporting import reading
 from tests.stored.test_stored import V1
 
@@ -25,7 +25,7 @@ def said(result):
     """As the page lays them out."""
     return [
         (each.sentence, " ".join(f"{n.name} {n} {n.low} {n.high} {n.p}" for n in each.numbers))
-        for each in findings_of(result)
+        for each in statements_of(result)
     ]
 
 

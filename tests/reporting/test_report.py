@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import selfrec
-from selfrec.core.findings import QUESTIONS
+from selfrec.core.analysis import main_questions
 from selfrec.reporting import explorer
 from selfrec.reporting.entries import Entry
 from tests.reporting.reading import words
@@ -14,7 +14,7 @@ from tests.reporting.reading import words
 def test_one_run_gives_its_five_verdicts_in_json_and_in_sentences(cli, probed):
     printed = cli("report", probed.path, "--json")
     assert printed["report"] == str(probed.path / "report.html")
-    assert list(printed["verdicts"]) == list(QUESTIONS)
+    assert list(printed["verdicts"]) == list(main_questions())
     assert printed["runs"] == [
         {"title": probed.title, "verdicts": printed["verdicts"], "notes": printed["notes"]}
     ]

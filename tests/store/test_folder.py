@@ -9,7 +9,6 @@ import torch
 
 import selfrec
 from selfrec import SelfrecWarning, UsageError
-from selfrec.analyses.verdicts import verdicts
 from selfrec.core.seeds import digest
 from selfrec.store import chunks
 from tests import tiny
@@ -181,7 +180,7 @@ def test_a_saved_analysis_is_stale_once_the_run_has_other_games(run, play):
     run = play(run.path, games=33)
     assert run.analyses()["probe"].stale
     assert "covers 32 games, and the run now holds 33" in run.analyses()["probe"].notes[0]
-    assert verdicts(run)["decodable"].answer == "not_tested"
+    assert run.verdicts["decodable"].answer == "not_tested"
 
 
 def test_an_analysis_is_stale_when_the_same_ids_were_played_differently(tmp_path):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import selfrec
-from selfrec.analyses.verdicts import verdicts
 from selfrec.models.chat.encoding import Chat
 from selfrec.store.manifest import FORMAT_VERSION
 from tests import tiny
@@ -70,7 +69,7 @@ def test_a_stored_run_opens_whole(version, tmp_path):
     saved = run.analyses()["probe"]
     assert not saved.stale
     assert saved.plot().data
-    assert verdicts(run)["decodable"].estimate == expected["decodable"]
+    assert run.verdicts["decodable"].estimate == expected["decodable"]
     probe = selfrec.load_probe(stored / "probe.safetensors")
     assert probe.evaluate(run).estimate == pytest.approx(expected["probe_auc"])
 

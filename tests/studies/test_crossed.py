@@ -1,7 +1,6 @@
 import pytest
 
 import selfrec
-from selfrec.analyses.verdicts import verdicts
 from selfrec.reporting.answer import answers
 from selfrec.reporting.entries import Entry
 
@@ -32,7 +31,7 @@ def test_both_models_read_both_sets_of_games_and_one_run_gives_the_verdict(model
     for run, others in zip(runs, [named[1]] * 2 + [named[0]] * 2, strict=True):
         shown = vars(run.analyses()["crossed"].verdicts["self_specific"])
         assert shown == said["verdicts"]["self_specific"] | {"cautions": run.cautions() + others}
-        own = "own tokens" in verdicts(run)["decodable"].reason
+        own = "own tokens" in run.verdicts["decodable"].reason
         assert own == run.reader_played
     given = [run.verdicts["self_specific"] for run in runs]
     assert given[0] == runs[0].analyses()["crossed"].verdicts["self_specific"]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from selfrec import stats
 from selfrec.analyses.attend.transcripts import sites_in
-from selfrec.analyses.patch.spec import LEAST_TEST_GROUPS
+from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 from selfrec.run import Run
 
 MOST_EDGES = 1024

@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from selfrec.analyses.attend.spans import SpanAttention
-from selfrec.analyses.patch.spec import LEAST_TEST_GROUPS
+from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 
 MATCHED_ON = ["distance", "tokens", "surprisal"]
 _DISTANCE_SHARE, _DISTANCE_TOKENS, _SURPRISAL_NATS = 0.1, 3, 1.0

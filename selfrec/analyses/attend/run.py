@@ -1,4 +1,4 @@
-"""`selfrec.attend`."""
+"""Ranking heads on half the games, and knocking the best out in the other half."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -17,22 +17,15 @@ from selfrec.analyses.causal.pairs import Pair, contrasts, split_games
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import Trial, try_on
 from selfrec.analyses.probe.examples import find_target
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.game import Record
-from selfrec.core.layers import LayerChoice
-from selfrec.core.recipes import Backend
 from selfrec.core.seeds import derive_rng
-from selfrec.core.selection import Selection, select
+from selfrec.core.selection import select
 from selfrec.models.hooks import hook_name
-from selfrec.models.loading import Loading, ModelLike
 from selfrec.models.model import HookedModel
-from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run, subject_of
-
-_DEFAULT = AttendSpec.of()
+from selfrec.run import Run
 
 CHARTS = [
     Chart(
@@ -50,74 +43,18 @@ CHARTS = [
 ]  # fmt: skip
 
 
-@checked
-@with_torch_defaults
-def attend(
-    run: RunLike,
-    *,
-    focus: RankBy | None = _DEFAULT.focus,
-    queries: Selection | None = _DEFAULT.queries,
-    keys: Selection | None = _DEFAULT.keys,
-    top: int = _DEFAULT.top,
-    heads: Sequence[tuple[int, int]] | None = _DEFAULT.heads,
-    layers: LayerChoice = _DEFAULT.layers,
-    games: int = _DEFAULT.games,
-    seed: int = _DEFAULT.seed,
-    model: ModelLike | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    batch_size: int | None = None,
-    trust_remote_code: bool = False,
-    backend: Backend = "auto",
-    save: bool = True,
-) -> Result:
-    """Rank heads on half the games by where they look, and test them on the rest.
-
-    Args:
-        run: A run, or its folder.
-        focus: Rank by attention to a `marker`, or to the model's own tokens (`author`). By
-            default the first, if the run has enough markers.
-        queries: The sites to look from, by the columns of `run.sites`, such as
-            `{"role": "move"}`. By default, the answer position.
-        keys: The sites to look at, in place of a `focus`. With `queries` alone they are the
-            markers, if the run has any, and else the model's own tokens.
-        top: How many of the best heads to knock out, at most.
-        heads: `(layer, head)` pairs to knock out in place of the best.
-        layers: The blocks whose heads are ranked. By default, all.
-        games: At most this many are read, half to rank on and half to test.
-        seed: Decides the halves and the random heads.
-        model: The run's reader, if it is already loaded or its folder has moved.
-        device: Where the model runs. By default, CUDA if there is one.
-        dtype: By default, the run's.
-        batch_size: Sequences in one pass. By default, as many as free memory allows.
-        trust_remote_code: Run the Python code that comes with the model.
-        backend: `auto`, `fast` or `plain`, as for `load_model`.
-        save: Keep the result with the run, where it counts as an attempt.
-    """
-    run = open_run(run)
-    spec = AttendSpec.of(
-        focus=focus,
-        queries=queries,
-        keys=keys,
-        top=top,
-        heads=heads,
-        layers=layers,
-        games=games,
-        seed=seed,
-    )
-    loading = Loading(device, dtype, trust_remote_code, backend=backend)
+def attend(run: Run, spec: AttendSpec) -> Result:
     # The games and sites are chosen first, so that a mistake need not wait for the model.
     if spec.selects_sites:
         analyse = BetweenSites(run, spec).analyse
     else:
         analyse = partial(_from_the_answer, run, spec, *_choose_games(run, spec))
-    model, caution = subject_of(run, model, loading)
-    result = analyse(model, batch_size)
+    result = analyse(spec.load(run), spec.batch_size)
     if spec.heads:
         result.notes.append(
             "The heads called top here are those that you chose, whatever their rank."
         )
-    return run.conclude(result, save=save, caution=caution)
+    return result
 
 
 def _from_the_answer(

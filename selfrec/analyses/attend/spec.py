@@ -1,28 +1,44 @@
-"""The options of `attend` and `lens`."""
+"""The options of `attend`."""
 
-from typing import Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from selfrec.analyses.patch.spec import MOST_GAMES
-from selfrec.core.selection import Selection
-from selfrec.core.spec import Layers, Spec
+from selfrec.analyses.base import ReaderOptions
+from selfrec.analyses.causal.spec import MOST_GAMES
+from selfrec.core.selection import CONDITIONS, Selection
+from selfrec.core.spec import COMMAS, Layers
+from selfrec.models.options import BatchOptions
 
 RankBy = Literal["marker", "author"]
 
 
-class AttendSpec(Spec):
+def _layer_and_head(head: Any) -> Any:
+    return head.split(".") if isinstance(head, str) else head
+
+
+Head = Annotated[tuple[int, int], BeforeValidator(_layer_and_head)]
+"""A layer and a head in it, as `(9, 3)` or `9.3`."""
+
+
+class AttendSpec(BatchOptions, ReaderOptions):
     focus: RankBy | None = None
-    """Rank heads by marker or author. [default: marker, if the run has enough]"""
-    queries: Selection | None = None
-    keys: Selection | None = None
-    top: int = Field(4, ge=1)
-    """How many heads to knock out, at most."""
-    heads: tuple[tuple[int, int], ...] | None = Field(None, min_length=1)
+    """Rank by attention to a `marker`, or to the model's own tokens (`author`). By default the
+    first, if the run has enough markers."""
+    queries: Annotated[Selection | None, CONDITIONS] = None
+    """The sites to look from, by their columns, such as `role`. By default, the answer position."""
+    keys: Annotated[Selection | None, CONDITIONS] = None
+    """The sites to look at, in place of a `focus`. With `queries` alone they are the markers, if
+    the run has any, and else the model's own tokens."""
+    top: int = Field(default=4, ge=1)
+    """How many of the best heads to knock out, at most."""
+    heads: Annotated[Sequence[Head] | None, COMMAS] = Field(default=None, min_length=1)
+    """Heads to knock out in place of the best, each a layer and a head, such as `9.3,12.0`."""
     layers: Layers = None
-    """The blocks whose heads are ranked, such as 0,10-12. [default: all]"""
-    games: int = Field(64, ge=4, le=MOST_GAMES)
-    """At most this many: half to rank on and half to test."""
+    """The blocks whose heads are ranked, such as `0,10-12`. By default, all."""
+    games: int = Field(default=64, ge=4, le=MOST_GAMES)
+    """At most this many are read, half to rank on and half to test."""
     seed: int = 0
     """Decides the halves and the random heads."""
 
@@ -35,8 +51,3 @@ class AttendSpec(Spec):
     @property
     def selects_sites(self) -> bool:
         return self.queries is not None or self.keys is not None
-
-
-class LensSpec(Spec):
-    layers: Layers = None
-    """Such as embed,0,10-12. [default: all]"""

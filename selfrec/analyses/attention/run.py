@@ -11,19 +11,18 @@ from torch import Tensor
 
 from selfrec.analyses.attend.transcripts import find_transcript, reading_of, sites_in
 from selfrec.analyses.attention import drawing
-from selfrec.core.arguments import checked
+from selfrec.analyses.attention.spec import AttentionSpec
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart
-from selfrec.core.recipes import Backend
 from selfrec.core.selection import select
+from selfrec.core.spec import takes
 from selfrec.models.backends.plain import PlainBackend, Row
 from selfrec.models.hooks import hook_name
-from selfrec.models.loading import Loading, ModelLike
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run, subject_of
+from selfrec.run import Run, open_run
 
 _STRONGEST = 12
 _PAGE_ID = "selfrec-attention"
@@ -71,43 +70,13 @@ class AttentionPattern(Result):
         return super().to_dict() | {"pattern": self.pattern.double().round(decimals=6).tolist()}
 
 
-@checked
+@takes(AttentionSpec)
 @with_torch_defaults
-def attention(
-    run: RunLike,
-    game: int,
-    layer: int,
-    head: int,
-    *,
-    transcript: str | None = None,
-    out: str | Path | None = None,
-    model: ModelLike | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-    backend: Backend = "auto",
-) -> AttentionPattern:
-    """One head's whole attention pattern in one game. `.pattern` holds it, and `.plot()` draws it.
-
-    Args:
-        run: A run, or its folder.
-        game: The game's id.
-        layer: The block, from 0.
-        head: The head in that block, from 0.
-        transcript: Which of the game's transcripts, such as `move-3`. By default its first, which
-            in Mirror is `main`.
-        out: An HTML file to draw it in, which opens offline.
-        model: The run's reader, if it is already loaded or its folder has moved.
-        device: Where the model runs. By default, CUDA if there is one.
-        dtype: By default, the run's.
-        trust_remote_code: Run the Python code that comes with the model.
-        backend: `auto`, `fast` or `plain`, as for `load_model`.
-    """
-    run = open_run(run)
-    transcript_id = find_transcript(run, game, transcript)
+def attention(spec: AttentionSpec) -> AttentionPattern:
+    run, layer, head, out = open_run(spec.run), spec.layer, spec.head, spec.out
+    transcript_id = find_transcript(run, spec.game, spec.transcript)
     page = None if out is None else require_replaceable(out, _is_our_page, "an attention page")
-    loading = Loading(device, dtype, trust_remote_code, backend=backend)
-    model, caution = subject_of(run, model, loading)
+    model, caution = run.checked_reader(spec.model, spec)
     model.support.choose([layer], "pattern")
     require_range("`head`", head, 0, model.bridge.cfg.n_heads - 1)
     pattern = _read_pattern(run, model, transcript_id, layer, head)

@@ -1,0 +1,75 @@
+"""What the players did, by each game's own measures."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from selfrec.analyses.base import (
+    RunsAnalysis,
+    function_of,
+)
+from selfrec.core.analysis import PlannedRun
+from selfrec.core.findings import Overview, Question, Verdict
+from selfrec.core.spec import PYTHON_ONLY
+
+if TYPE_CHECKING:
+    from selfrec.results import Result
+    from selfrec.run import Run
+
+
+AVAILABLE = Question(
+    "available",
+    "Could anyone tell from this transcript?",
+    chance=0.5,
+    overview=Overview(
+        short="Could anyone tell?",
+        test="An ideal observer, who knows how both authors play, names the source from the text.",
+        limit="A yes is about the text, not about the model.",
+        yes="The transcripts hold enough to tell the authors apart, but that is about the text",
+        no="Even an ideal observer did not beat chance on these transcripts",
+    ),
+)
+
+
+class BehaviourAnalysis(RunsAnalysis):
+    """What the players did, side by side across runs. Every table has a `run` column.
+
+    Of a run that another model read, the spoken answers are the reader's own. The moves stay the
+    player's: their rows bear the player's name, and their headline figures are under `player`.
+
+    Only the distance between copies of a model needs activations, and is left out without them.
+    """
+
+    name = "behaviour"
+    introduction = "What the players did."
+    procedure = "measured what the players did"
+    questions = (AVAILABLE,)
+    printed = ("accuracy", "outcomes", "strategies", "leaderboard", "scores", "spoken")
+    subject = "games"
+    order = 0
+
+    marker_rule: Annotated[Callable[[str], bool] | None, PYTHON_ONLY] = None
+    """Mirror: says whether a token is a marker, in place of the default rule."""
+    similarity: Annotated[Callable[[str, str], float] | None, PYTHON_ONLY] = None
+    """Mirror: how alike two tokens are, from 0 to 1, in place of the default measure."""
+
+    def check(self, run: PlannedRun) -> None:
+        """Any run can be measured."""
+
+    def analyse(self, *runs: "Run") -> "Result":
+        from selfrec.analyses.behaviour.run import behaviour
+
+        return behaviour(runs, {name: rule for name, rule in self.settings().items() if rule})
+
+    @classmethod
+    def verdicts_of(cls, run: "Run", saved: "Result | None") -> dict[str, Verdict]:
+        """They follow from the games, so they need no saved result."""
+        available = run.game.verdicts(run.answered_games).get(AVAILABLE.name)
+        if available is None:
+            available = Verdict.untested("This game has no ideal observer, so no command tests it.")
+        elif available.answer == "not_tested":
+            available = replace(available, reason=f"{available.reason} More games may settle it.")
+        return {AVAILABLE.name: available}
+
+
+behaviour = function_of(BehaviourAnalysis)

@@ -1,20 +1,18 @@
-"""`selfrec.behaviour`: each game's own measures, side by side across runs."""
+"""Each game's own measures, side by side across runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypedDict, Unpack
+from typing import Any
 
 import pandas as pd
 
 from selfrec.analyses.behaviour import distance
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, cautioned
 from selfrec.core.source import Source
-from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_runs, titles
+from selfrec.run import Run, titles
 
 _NOT_ASKED = (
     "The reader's spoken answers are missing: the release that stored this run did not ask for "
@@ -22,27 +20,7 @@ _NOT_ASKED = (
 )
 
 
-class Measures(TypedDict, total=False):
-    marker_rule: Callable[[str], bool]
-    similarity: Callable[[str, str], float]
-
-
-@checked
-@with_torch_defaults
-def behaviour(runs: RunLike | Sequence[RunLike], **options: Unpack[Measures]) -> Result:
-    """What the players did. Every table has a `run` column.
-
-    Of a run that another model read, the spoken answers are the reader's own. The moves stay the
-    player's: their rows bear the player's name, and their headline figures are under `player`.
-
-    Only the distance between copies of a model needs activations, and is left out without them.
-
-    Args:
-        runs: One run or several, or their folders.
-        marker_rule: Mirror: says whether a token is a marker, in place of the default rule.
-        similarity: Mirror: how alike two tokens are, from 0 to 1, in place of the default measure.
-    """
-    opened = open_runs(runs)
+def behaviour(opened: Sequence[Run], options: Mapping[str, Any]) -> Result:
     if empty := [run for run in opened if not run.game_ids]:
         raise UsageError(f"{empty[0].path} holds no finished game yet. Run its command again.")
     named = dict(zip(titles(opened), opened, strict=True))
@@ -97,7 +75,7 @@ def _distinct_plays(runs: Sequence[Run]) -> list[Run]:
 
 
 def _measure(
-    run: Run, beside: Sequence[Run], plays: Sequence[Run], options: Measures
+    run: Run, beside: Sequence[Run], plays: Sequence[Run], options: Mapping[str, Any]
 ) -> tuple[Findings, Findings]:
     """What stands under the run's name, and what is the player's if another model read it."""
     others = [(o.game, o.games) for o in plays if o is not run and not _rereads(run, o)]

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from selfrec import stats
+from selfrec.analyses.compare.spec import Effect
 from selfrec.analyses.probe.gain import SATURATED, gain, tested_gain
-from selfrec.analyses.probe.spec import Effect
 from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE, Sweep
 from selfrec.analyses.probe.verdicts import lacking_shuffled
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict

@@ -1,0 +1,90 @@
+"""The test of a crossed design: does each of two models read its own games best?"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from selfrec.analyses.base import (
+    RunsAnalysis,
+)
+from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.core.findings import Overview, Question, Verdict
+
+if TYPE_CHECKING:
+    from selfrec.core.summary import Number
+    from selfrec.results import Result
+    from selfrec.run import Run
+
+
+SELF_SPECIFIC = Question(
+    "self_specific",
+    "Is it about self?",
+    chance=0.0,
+    overview=Overview(
+        short="About self?",
+        test="Two models read their own games and each other's, and each must lead on its own.",
+        limit="The questions above can be yes for any two authors. This one can rest on how likely "
+        "the model finds its own tokens.",
+        yes="It and a second model each read their own games better than the other does",
+        no="It and a second model were not both shown to read their own games better",
+        untested="whether it is about self",
+        headline="it is about self, by the crossed test",
+        strength=5,
+    ),
+)
+
+
+class CrossedAnalysis(ProbeSpec, RunsAnalysis):
+    """Probe the four runs of a crossed design, and test each model's home advantage.
+
+    The runs are the first model's games as it read them and as the second did, then the second's
+    likewise. `selfrec.crossed` and a plan's `[crossed]` make them.
+    """
+
+    name = "crossed"
+    title = "Crossed design"
+    introduction = (
+        "Two models read their own games and each other's. A model's home advantage is how much "
+        "better than the other it reads its own."
+    )
+    procedure = (
+        "had two models each play against a third author and read both sets of games, probed all "
+        "four readings, and tested whether each model reads its own games better than the other "
+        "does"
+    )
+    questions = (SELF_SPECIFIC,)
+    printed = ("readers", "advantages")
+    subject = "crossed"
+    order = 20
+
+    @classmethod
+    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
+        from selfrec.core.summary import Number, numbers_of
+
+        words = "home advantage of {}, with likelihood in the baseline"
+        table = "advantages_over_likelihood"
+        yield from numbers_of(result, table, "games_of", "home_advantage", words)
+        if interaction := result.summary.get("interaction"):
+            yield Number.of("interaction", interaction, "estimate")
+
+    @classmethod
+    def verdicts_of(cls, run: "Run", saved: "Result | None") -> dict[str, Verdict]:
+        """It is one test of two models, so of its four runs only the first gives the verdict."""
+        found = super().verdicts_of(run, saved)
+        if not saved or saved.stale or "advantages" not in saved.tables:
+            return found
+        first, second = saved.tables["advantages"]["games_of"]
+        host = str(run.manifest.reader_name)
+        if run.reader_played and first in (host, Path(host).name):
+            return found
+        reason = (
+            f"It is one test of the pair {first} and {second}, and no verdict of this run. It is "
+            f"given once, with the games that {first} played and read."
+        )
+        return dict.fromkeys(found, Verdict.untested(reason))
+
+    @classmethod
+    def untested(cls, run: "Run", saved: "Result | None") -> Verdict:
+        needs = "This needs two models that read each other's games."
+        command = "selfrec crossed --model A --model B --other C --out DIR"
+        return Verdict.untested(cls.why_not_saved(saved) if saved else needs, command)

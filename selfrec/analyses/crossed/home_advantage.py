@@ -15,9 +15,10 @@ from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.analyses.probe.gain import MARGIN, SATURATED, lead
 from selfrec.analyses.probe.sensitivity import Sensitivity, auc_of, weakest
 from selfrec.analyses.probe.shuffled import Reader, with_reading
-from selfrec.analyses.probe.splits import FOLDS, MIN_GROUPS
+from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE, Sweep, sweep_layers
 from selfrec.analyses.probe.verdicts import lacking_shuffled, with_sensitivity
+from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
 

@@ -9,7 +9,8 @@ import torch
 from selfrec import stats
 from selfrec.analyses.expectation.fits import Folds, Nested
 from selfrec.analyses.expectation.units import Reading, Units
-from selfrec.analyses.probe.splits import FOLDS, MIN_GROUPS
+from selfrec.analyses.probe.splits import FOLDS
+from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
 from selfrec.core.progress import progress

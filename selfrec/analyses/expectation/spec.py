@@ -9,9 +9,9 @@ Scored = Literal["chosen", "shown"]
 
 class ExpectationSpec(Spec):
     scored: Scored | None = None
-    """Predict a text's log-probability where it was chosen, or where it is shown.
-    [default: chosen, in games that choose moves on a side branch]"""
+    """Predict the log-probability where a move was `chosen`, or where a token is `shown`. By
+    default the first, in games that choose moves on a side branch."""
     layers: Layers = None
-    """The layers to choose among, in both readers. [default: 8 of each, evenly spaced]"""
+    """The layers to choose among, in both readers. By default 8 of each, evenly spaced."""
     seed: int = 0
     """Decides the folds."""

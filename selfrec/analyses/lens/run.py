@@ -1,24 +1,17 @@
-"""`selfrec.lens`."""
+"""Reading the answer from the stored stream, through the final norm and the unembedding."""
 
 import pandas as pd
 import torch
 
 from selfrec import stats
-from selfrec.analyses.attend.spec import LensSpec
 from selfrec.analyses.causal.pairs import contrasts
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Chart
-from selfrec.core.layers import Layer, LayerChoice, choose_layers
+from selfrec.core.findings import Chart, Findings
+from selfrec.core.layers import Layer
 from selfrec.core.progress import progress
-from selfrec.core.recipes import Backend
-from selfrec.models.loading import Loading, ModelLike
 from selfrec.models.model import HookedModel
-from selfrec.models.torch_state import with_torch_defaults
-from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run, subject_of
+from selfrec.run import Run
 
-_DEFAULT = LensSpec.of()
 _ROWS_AT_ONCE = 256
 
 CHART = Chart(
@@ -28,36 +21,8 @@ CHART = Chart(
 )  # fmt: skip
 
 
-@with_torch_defaults
 @torch.no_grad()
-@checked
-def lens(
-    run: RunLike,
-    *,
-    layers: LayerChoice = _DEFAULT.layers,
-    model: ModelLike | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-    backend: Backend = "auto",
-    save: bool = True,
-) -> Result:
-    """Unembed the stored stream at each answer position, for every layer and turn.
-
-    Args:
-        run: A run, or its folder.
-        layers: A list, or text such as `embed,0,10-12`. By default, all that the run keeps.
-        model: The run's reader, if it is already loaded or its folder has moved.
-        device: Where the model runs. By default, CUDA if there is one.
-        dtype: By default, the run's.
-        trust_remote_code: Run the Python code that comes with the model.
-        backend: `auto`, `fast` or `plain`, as for `load_model`.
-        save: Keep the result with the run.
-    """
-    run, spec = open_run(run), LensSpec.of(layers=layers)
-    chosen = choose_layers(spec.layers, run.reader.layers)
-    loading = Loading(device, dtype, trust_remote_code, backend=backend)
-    model, caution = subject_of(run, model, loading)
+def lens(run: Run, model: HookedModel, chosen: list[Layer]) -> Findings:
     model.support.require_lens()
     sites = _answer_sites(run, model)
     rows, lasts = [], []
@@ -70,10 +35,7 @@ def lens(
             {"layer": str(layer), **_read(read.loc[read.groupby("view")["turn"].idxmax()])}
         )
     tables = {"lens": pd.DataFrame(rows), "last_turn": pd.DataFrame(lasts)}
-    result = Result(
-        name="lens", tables=tables, charts=[CHART], settings=spec.settings(layers=chosen)
-    )
-    return run.conclude(result, save=save, caution=caution)
+    return Findings(tables, [CHART], settings={"layers": chosen})
 
 
 def _logit_differences(

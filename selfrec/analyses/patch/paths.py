@@ -24,7 +24,7 @@ class Paths:
 
     def __init__(self, model: HookedModel, spec: PatchSpec) -> None:
         self.model, self.component = model, spec.component
-        self.receivers = () if spec.receivers == "output" else spec.receivers or ()
+        self.receivers = () if spec.path_ends == "output" else spec.path_ends or ()
         for receiver in self.receivers:
             model.support.choose([receiver.layer], receiver.input)
             if receiver.head is not None:

@@ -1,46 +1,21 @@
-"""The options of `patch` and `steer`."""
+"""The options of `patch`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    FiniteFloat,
-    TypeAdapter,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, PlainValidator, TypeAdapter, model_validator
 
+from selfrec.analyses.base import ReaderOptions
+from selfrec.analyses.causal.spec import MOST_GAMES, Sites
 from selfrec.core.places import COMPONENTS, Component
-from selfrec.core.spec import COMMAS, Layers, PlacedSpec, Spec
+from selfrec.core.spec import COMMAS, PYTHON_ONLY, Layers
+from selfrec.models.options import BatchOptions
 
 Patchable = Literal[Component, "q", "k", "v", "pattern"]
 BY_HEAD = ("head", "q", "k", "v", "pattern")
-Direction = Literal["both", "noising", "denoising"]
-ReplaceWith = Literal["counterfactual", "zero", "mean", "resample"]
-Method = Literal["exact", "attribution"]
-Operation = Literal["add", "ablate", "erase"]
-
-MOST_GAMES = 100_000
-LEAST_TEST_GROUPS = 5
-"""With fewer, no sign test can reach 0.05."""
-
-
-def _listed(sites: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """One form for each selection, so that a repeated call is known for the same one."""
-
-    def values(wanted: Any) -> list[Any]:
-        is_one = isinstance(wanted, str) or not isinstance(wanted, Iterable)
-        return sorted([wanted] if is_one else wanted, key=str)
-
-    return {column: values(wanted) for column, wanted in sites.items()}
-
-
-Sites = Annotated[Mapping[str, Any], AfterValidator(_listed)]
-
-
-Columns = Annotated[tuple[str, ...], COMMAS, AfterValidator(lambda by: tuple(filter(None, by)))]
+Columns = Annotated[
+    Sequence[str] | None, COMMAS, AfterValidator(lambda by: by and tuple(filter(None, by)))
+]
 
 
 class Receiver(NamedTuple):
@@ -72,33 +47,49 @@ def _receivers(given: Any) -> Any:
     return tuple(sorted(found))
 
 
-class PatchSpec(Spec):
+class PatchSpec(BatchOptions, ReaderOptions):
     component: Patchable = "residual"
-    """residual, attention or mlp; or for each head: head (its output), q, k, v or pattern."""
-    sites: Sites | None = None
-    by: Columns | None = None
-    """The site columns that make a cell, such as role,turn or position. [default: role]"""
+    """`residual`, `attention` or `mlp`; or for each head its output (`head`), its `q`, `k` or `v`,
+    or its `pattern`."""
+    sites: Sites = None
+    """Which tokens, by the original's columns, such as `role` or `position`. By default all, but
+    for `head`, `q` and `pattern` the answer position."""
+    by: Columns = None
+    """Tokens that agree in these columns are patched together, and make one cell. By default `role`
+    for games and `position` for prompts. Keys, values and paths take all tokens together, unless
+    you give `sites`."""
     layers: Layers = None
-    """Such as embed,0,10-12. [default: 8, evenly spaced; all for heads, paths and attribution]"""
-    heads: Annotated[tuple[int, ...], COMMAS] | None = None
-    """Such as 0,3. [default: all]"""
-    receivers: Annotated[
-        tuple[Receiver, ...] | Literal["output"] | None, BeforeValidator(_receivers)
-    ] = None
-    """Patch only the paths to these: output, or INPUT.LAYER.HEAD, such as q.9.6,v.8.1,mlp.10."""
-    direction: Direction = "both"
-    """noising patches the original, denoising the counterfactual. Or both."""
-    replace_with: ReplaceWith = "counterfactual"
-    """counterfactual, or an ablation: zero, mean or resample."""
-    method: Method = "exact"
-    """exact, or attribution for a wide sweep."""
-    steps: int | None = Field(None, ge=0, le=1000)
-    """Attribution's steps of integrated gradients. [default: 4 for residual, else 0]"""
-    metric: Callable[..., Any] | None = None
-    games: int = Field(16, ge=1, le=MOST_GAMES)
-    """How many of the run's games to use."""
+    """Such as `embed,0,10-12`. By default all, but an exact sweep over a game takes 8, evenly
+    spaced, unless it is by head or along paths."""
+    heads: Annotated[Sequence[int] | None, COMMAS] = None
+    """Which of each layer's heads, such as `0,3`. By default, all."""
+    receivers: Annotated[Sequence[tuple[Any, ...]] | str | None, PlainValidator(_receivers)] = None
+    """Patch only the paths to these. Each is an input of a head, such as `("q", 9, 6)` or `q.9.6`
+    for the query of head 6 in block 9, or an MLP, such as `("mlp", 9)`. `output` takes the paths
+    straight to the logits. Other heads are held as they were; MLPs and norms are computed again."""
+    direction: Literal["both", "noising", "denoising"] = "both"
+    """`noising` patches the original, `denoising` the counterfactual. Or `both`."""
+    replace_with: Literal["counterfactual", "zero", "mean", "resample"] = "counterfactual"
+    """`counterfactual` takes the values of the pair's other side. `zero`, `mean` (over all the
+    prompts) and `resample` (from another pair) ablate."""
+    method: Literal["exact", "attribution"] = "exact"
+    """`exact`, or `attribution`: an estimate from gradients, to shortlist cells."""
+    steps: int | None = Field(default=None, ge=0, le=1000)
+    """Attribution averages the gradient over this many points between the two sides' residual
+    streams. With 0 it takes the gradient at the patched side. By default, 4 for the residual stream
+    and otherwise 0."""
+    metric: Annotated[Callable[..., Any] | None, PYTHON_ONLY] = None
+    """A `Probe`, or a function of the answer position's logits and the contrast. By default, the
+    logit difference."""
+    games: int = Field(default=16, ge=1, le=MOST_GAMES)
+    """How many of the run's games to use, unless you give `contrasts`."""
     seed: int = 0
-    """Decides what resample draws."""
+    """Decides what `resample` draws."""
+
+    @property
+    def path_ends(self) -> tuple[Receiver, ...] | Literal["output"] | None:
+        """`receivers`, as they are held."""
+        return cast(Any, self.receivers)
 
     @property
     def swaps(self) -> bool:
@@ -128,20 +119,3 @@ class PatchSpec(Spec):
         if self.receivers and self.method != "exact":
             raise ValueError("Paths are patched exactly, so `receivers` needs `method='exact'`.")
         return self
-
-
-class SteerSpec(PlacedSpec):
-    operation: Operation | None = None
-    """add, ablate or erase. [default: the best on the choosing half]"""
-    sites: Sites | None = None
-    layers: Layers = None
-    """The layers to choose among, such as embed,0,10-12. [default: 6, evenly spaced]"""
-    probe: Any = None
-    strengths: Annotated[tuple[FiniteFloat, ...], COMMAS] = (-1, 0.5, 1, 2)
-    """The doses to show. The one that is tested is chosen from 1 and those above it."""
-    placebos: int = Field(5, ge=1, le=100)
-    """Directions of each kind of placebo."""
-    games: int | None = Field(None, ge=2 * LEAST_TEST_GROUPS, le=MOST_GAMES)
-    """At most this many: half to choose on and half to test. [default: test on half the run]"""
-    seed: int = 0
-    """Decides the halves and the placebos."""

@@ -15,7 +15,8 @@ from selfrec.analyses.probe import design
 from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.analyses.probe.features import apply_features
 from selfrec.analyses.probe.spec import Features, Pooling, TransferSpec
-from selfrec.analyses.probe.splits import MIN_GROUPS, assign_folds
+from selfrec.analyses.probe.splits import assign_folds
+from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place

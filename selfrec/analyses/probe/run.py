@@ -1,4 +1,4 @@
-"""`selfrec.probe`."""
+"""Sweeping a probe over a run, and gathering its tables, verdicts and notes."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator
 
 from selfrec.analyses.places import choose_places, lacking_note, place_settings
 from selfrec.analyses.probe import tables, verdicts
@@ -16,21 +15,17 @@ from selfrec.analyses.probe.examples import Examples, find_target, gather_exampl
 from selfrec.analyses.probe.features import identify_features
 from selfrec.analyses.probe.learnt import Learnt
 from selfrec.analyses.probe.shuffled import ModelReader, Reader, controlled
-from selfrec.analyses.probe.spec import Features, Kind, Pooling, ProbeSpec, TransferSpec
+from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
 from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import PROBE, Linear, Sweep, sweep_layers
 from selfrec.analyses.probe.trained import Probe
-from selfrec.core.arguments import checked
 from selfrec.core.attempts import permutations_for
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
-from selfrec.core.layers import LayerChoice
-from selfrec.core.places import Component, Place
-from selfrec.core.selection import Target
-from selfrec.models.loading import ModelLike, one_device
-from selfrec.models.torch_state import with_torch_defaults
+from selfrec.core.places import Place
+from selfrec.models.loading import one_device
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run
+from selfrec.run import Run
 
 CHARTS = [
     Chart(
@@ -60,9 +55,6 @@ _NO_DIRECTION = {
 }
 
 
-_DEFAULT = ProbeSpec.of()
-
-
 class ProbeResult(Result):
     """What `selfrec.probe` returns."""
 
@@ -76,74 +68,15 @@ class ProbeResult(Result):
             raise UsageError(f"This result holds no trained probe. {cause}")
         return Probe.restore(self.fitted)
 
-    @property
-    def trained(self) -> Probe | None:
-        return self.probe if self.fitted else None
 
-
-@checked
-@with_torch_defaults
-def probe(
-    run: RunLike,
-    *,
-    target: Target | str | None = _DEFAULT.target,
-    kind: Kind = _DEFAULT.kind,
-    pooling: Pooling = _DEFAULT.pooling,
-    layers: LayerChoice = _DEFAULT.layers,
-    component: Component = _DEFAULT.component,
-    heads: int | Sequence[int] | None = _DEFAULT.heads,
-    estimator: BaseEstimator | None = None,
-    features: Features | None = None,
-    permutations: int = _DEFAULT.permutations,
-    seed: int = _DEFAULT.seed,
-    model: ModelLike | None = None,
-    device: str | None = None,
-    save: bool = True,
-) -> ProbeResult:
-    """Sweep a linear probe over the layers, beside its baselines and controls.
-
-    Args:
-        run: A run, or its folder.
-        target: One of the game's (for Mirror: `author`, `guess`, `marker`) or your own `Target`.
-            The game's first is the default, and gives the run its verdicts.
-        kind: `ridge`, `mass-mean` or `logistic`.
-        pooling: Which of a span's tokens to read: `first`, `last` or `mean`.
-        layers: A list, or text such as `embed,0,10-12`. By default, all that the run keeps.
-        component: `residual`, or one that the run kept: `attention`, `mlp` or `head`. Heads are
-            probed one by one, and the choice among them is allowed for, as among layers.
-        heads: With `component="head"`, which heads of each layer. By default, all.
-        estimator: A scikit-learn classifier, in the place of `kind`. It is fitted up to 15 times
-            for each layer and permutation.
-        features: What to probe in the place of activations, such as an SAE's encoder. It gets
-            `[token, width]` and the layer, and returns `[token, feature]`.
-        permutations: How often labels are dealt again. A later attempt gets more if it needs them.
-        seed: Decides the folds and every other draw.
-        model: The run's reader, if it is already loaded or its folder has moved. It is needed only
-            for the shuffled reading, which a `yes` to `beyond_surface` must pass.
-        device: Where the fits and the model run. By default, CUDA if there is one.
-        save: Keep the result with the run, where it counts as an attempt.
-    """
-    run = open_run(run)
-    spec = ProbeSpec.of(
-        target=target,
-        kind=kind,
-        pooling=pooling,
-        layers=layers,
-        component=component,
-        heads=heads,
-        estimator=estimator,
-        features=features,
-        permutations=permutations,
-        seed=seed,
-    )
+def probe(run: Run, spec: ProbeSpec, device: str | None, reader: Reader) -> Result:
     fitting_on = one_device(device)
     try:
-        result = describe(sweep_run(run, spec, fitting_on, reader=ModelReader(model, device)), spec)
+        return describe(sweep_run(run, spec, fitting_on, reader=reader), spec)
     except NothingToProbe as cause:
         untested = dict.fromkeys(("decodable", "beyond_surface"), Verdict.untested(str(cause)))
         name, settings = identify(run, spec)
-        result = ProbeResult(name=name, settings=settings, verdicts=untested)
-    return run.conclude(result, save=save)
+        return Result(name=name, settings=settings, verdicts=untested)
 
 
 def sweep_run(
@@ -171,7 +104,7 @@ def places_of(run: Run, spec: TransferSpec) -> list[Place]:
     return choose_places(run, spec.component, spec.layers, spec.heads)
 
 
-def describe(sweep: Sweep, spec: ProbeSpec) -> ProbeResult:
+def describe(sweep: Sweep, spec: ProbeSpec) -> Result:
     examples, best = sweep.examples, sweep.best_place()
     run, target = examples.run, examples.target
     found = {
@@ -200,7 +133,7 @@ def describe(sweep: Sweep, spec: ProbeSpec) -> ProbeResult:
     trained = train(sweep)
     if trained and examples.features:
         found["features"], trained = tables.by_feature(sweep, trained.direction), None
-    return ProbeResult(
+    return Result(
         name=name,
         tables=found,
         charts=CHARTS if best.head is None else [HEADS_CHART, *CHARTS[1:]],

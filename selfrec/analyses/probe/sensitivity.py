@@ -12,10 +12,10 @@ from scipy.stats import t
 from selfrec.analyses.probe.crossfit import Scores
 from selfrec.analyses.probe.gain import MARGIN, Areas
 from selfrec.analyses.probe.planting import Planted, Plantings
-from selfrec.analyses.probe.splits import MIN_GROUPS
 from selfrec.analyses.probe.sweep import Sweep, fold_wins
+from selfrec.core.analysis import MIN_GROUPS
+from selfrec.core.findings import POWER
 
-POWER = 0.8
 _STRENGTHS = 0.01, 6.0
 _HALVINGS = 6
 _EFFECTS = {"decodable": (0.55, 0.6, 0.7, 0.8), "beyond_surface": (0.03, 0.05, 0.1, 0.2)}

@@ -7,7 +7,7 @@ the same words in the same context, so whatever it tells belongs to the surface 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -24,9 +24,9 @@ from selfrec.core.messages import Label, Parts, Span, Transcript
 from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
+from selfrec.core.spec import Spec
 from selfrec.models.engine.reading import Engine
-from selfrec.models.loading import Loading, ModelLike
-from selfrec.run import subject_of
+from selfrec.models.options import ModelLike
 
 SHUFFLES = 2
 """Their mean has less noise than the probe's one reading, which then gains little by averaging."""
@@ -72,13 +72,13 @@ class ModelReader:
     """A `Reader` that runs the run's own model."""
 
     model: ModelLike | None = None
-    device: str | None = None
+    options: Spec = field(default_factory=Spec)
 
     def __call__(self, examples: Examples, places: Sequence[Place]) -> dict[Place, Tensor]:
         pairs = list(shuffled_transcripts(examples))
         if all(_text(before) == _text(after) for before, after in pairs):
             raise UsageError("These transcripts have no words or turns to reorder.")
-        model, caution = subject_of(examples.run, self.model, Loading(self.device))
+        model, caution = examples.run.checked_reader(self.model, self.options)
         if caution:
             raise UsageError(caution)
         whole = list(dict.fromkeys(replace(place, head=None) for place in places))

@@ -1,38 +1,51 @@
-"""The options of `probe`, `transfer` and `compare`."""
+"""The options of fitting a probe, which `probe`, `transfer` and `compare` share."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
+from selfrec.analyses.base import PlaceOptions
+from selfrec.core.analysis import PlannedRun
+from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.selection import Target
-from selfrec.core.spec import Layers, PlacedSpec
+from selfrec.core.spec import PYTHON_ONLY, Layers
 
 if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
     from torch import Tensor
 
+    Classifier: TypeAlias = BaseEstimator
+    """A scikit-learn classifier, or a pipeline that ends in one."""
+else:
+    Classifier = NewType("Classifier", object)
+
 Kind = Literal["ridge", "mass-mean", "logistic"]
-Effect = Literal["decodable", "beyond_surface"]
 Pooling = Literal["first", "last", "mean"]
 Features = Callable[["Tensor", Layer], "Tensor"]
 """From activations `[token, width]` and their layer to `[token, feature]`."""
 MOST_PERMUTATIONS = 9999
 
 
-class TransferSpec(PlacedSpec):
+class TransferSpec(PlaceOptions):
     target: str | Target | None = None
-    """What to tell apart. Mirror: author, guess or marker. [default: the game's first]"""
+    """What to tell apart: one of the game's targets (in Mirror `author`, `guess` or `marker`), or
+    your own `Target`. The game's first is the default, and gives the run its verdicts."""
     kind: Kind = "ridge"
-    """ridge, mass-mean or logistic."""
+    """`ridge`, `mass-mean` or `logistic`."""
     pooling: Pooling = "last"
-    """Which of a span's tokens: first, last or mean."""
+    """Which of a span's tokens to read: `first`, `last` or `mean`."""
     layers: Layers = None
-    """Such as embed,0,10-12. [default: all]"""
+    """The layers to choose among, such as `embed,0,10-12`. By default, all that were kept."""
     seed: int = 0
     """Decides the folds and every other draw."""
-    estimator: Any = Field(default=None, exclude=True)
-    features: Callable[..., Any] | None = Field(default=None, exclude=True)
+    estimator: Annotated[Classifier | None, PYTHON_ONLY] = None
+    """A classifier in the place of `kind`. It is fitted up to 15 times for each layer and
+    permutation."""
+    features: Annotated[Callable[..., Any] | None, PYTHON_ONLY] = None
+    """What to probe in the place of activations, such as an SAE's encoder. It gets
+    `[token, width]` and the layer, and returns `[token, feature]`."""
 
     @model_validator(mode="after")
     def _one_learner(self) -> Self:
@@ -40,12 +53,16 @@ class TransferSpec(PlacedSpec):
             raise ValueError("`estimator` takes the place of `kind`. Give one of them.")
         return self
 
+    def check(self, run: PlannedRun) -> None:
+        run.require_groups()
+        run.require_kept(self.layers, self.component)
+        targets = [target.name for target in run.game.targets()]
+        if isinstance(self.target, str) and self.target not in targets:
+            raise UsageError(
+                f"There is no `target` {self.target!r}. Choose from: {', '.join(targets)}."
+            )
+
 
 class ProbeSpec(TransferSpec):
-    permutations: int = Field(199, ge=19, le=MOST_PERMUTATIONS)
+    permutations: int = Field(default=199, ge=19, le=MOST_PERMUTATIONS)
     """How often labels are dealt again. A later attempt gets more if its correction needs them."""
-
-
-class CompareSpec(ProbeSpec):
-    effect: Effect = "decodable"
-    """decodable, the probe's AUC, or beyond_surface, what it adds to the words."""

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import Target
 
 FOLDS = 5
-MIN_GROUPS = 2 * FOLDS
 
 
 def assign_folds(

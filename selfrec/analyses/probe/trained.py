@@ -33,11 +33,13 @@ from selfrec.core.messages import Label, Prompt, Span, user
 from selfrec.core.places import Component, Place
 from selfrec.core.recipes import ModelRecord
 from selfrec.core.selection import Target
+from selfrec.core.spec import RunLike
 from selfrec.models.engine.reading import Engine, Reading
-from selfrec.models.loading import Loading, ModelLike
+from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
+from selfrec.models.options import ModelLike
 from selfrec.models.torch_state import with_torch_defaults
-from selfrec.run import Run, RunLike, open_run
+from selfrec.run import Run, open_run
 
 FORMAT_VERSION = 3
 UNKNOWN_MATERIAL = (

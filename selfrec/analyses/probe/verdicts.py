@@ -8,10 +8,10 @@ import pandas as pd
 from selfrec import stats
 from selfrec.analyses.probe.estimators import Estimator
 from selfrec.analyses.probe.gain import MARGIN, SATURATED, gain, tested_gain
-from selfrec.analyses.probe.sensitivity import POWER, Sensitivity
-from selfrec.analyses.probe.splits import MIN_GROUPS
+from selfrec.analyses.probe.sensitivity import Sensitivity
 from selfrec.analyses.probe.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
-from selfrec.core.findings import ALPHA, Verdict
+from selfrec.core.analysis import MIN_GROUPS
+from selfrec.core.findings import ALPHA, POWER, Verdict
 from selfrec.core.lengths import LENGTH_COUNTS
 
 _AUC, _GAIN = "held-out AUC", "gain in held-out AUC over the surface baseline"

@@ -1,0 +1,93 @@
+"""Steering: does the answer depend on the direction between the authors?"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from selfrec.analyses.base import (
+    RunAnalysis,
+    function_of,
+)
+from selfrec.analyses.causal.spec import SCORE
+from selfrec.analyses.steer.spec import SteerSpec
+from selfrec.core.analysis import PlannedRun
+from selfrec.core.findings import Overview, Question, Verdict
+
+if TYPE_CHECKING:
+    from selfrec.analyses.steer.run import SteerResult
+    from selfrec.core.summary import Number
+    from selfrec.results import Result
+    from selfrec.run import Run
+
+USED = Question(
+    "used",
+    "Does it drive the answer?",
+    chance=0.5,
+    least_p=0.001,
+    overview=Overview(
+        short="Drives the answer?",
+        test="The difference between the authors is taken from the activations, against placebos.",
+        limit="A yes shows that a cue is used, and the cue may be a surface one.",
+        yes="Its answer depends on a difference between the authors, which may be a surface cue",
+        no="Its answer was not shown to depend on a difference between the authors",
+        untested="whether it drives the answer",
+        headline="a cue is used, but the words alone may explain it",
+        strength=2,
+    ),
+)
+
+
+class SteerAnalysis(SteerSpec, RunAnalysis):
+    """Take the direction between the two authors away, and see whether the answer goes with it.
+
+    Half the groups of games fit the direction and choose the layer, operation and strength. The
+    other half test that one choice.
+    """
+
+    name = "steer"
+    title = "Steering"
+    introduction = (
+        "The difference between the authors is taken out of the activations, and the result is "
+        f"compared with placebos. {SCORE}"
+    )
+    procedure = (
+        "chose an intervention on the direction between the authors in half the games, and tested "
+        "it against placebo directions in the other half"
+    )
+    questions = (USED,)
+    printed = ("doses", "placebos", "parts")
+    subject = "own reading"
+    passes = 20
+    shared_attempts = ("steer", "steer-custom")
+    order = 50
+
+    def check(self, run: PlannedRun) -> None:
+        run.require_contrasts(self.name)
+        run.require_groups()
+        run.require_kept(self.layers, self.component)
+
+    def analyse(self, run: "Run") -> "Result":
+        from selfrec.analyses.steer.run import steer
+
+        return steer(run, self)
+
+    @classmethod
+    def restore(cls, result: "Result") -> "SteerResult":
+        from selfrec.analyses.steer.run import SteerResult
+
+        return SteerResult(**vars(result))
+
+    @classmethod
+    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
+        from selfrec.analyses.steer.summary import cite
+
+        return cite(result, verdict)
+
+    @classmethod
+    def untested(cls, run: "Run", saved: "Result | None") -> Verdict:
+        if not (run.game.offers("contrast") and run.game.targets()):
+            cause = "This game has no answer to intervene on, so no command tests it."
+            return Verdict.untested(cause)
+        return super().untested(run, saved)
+
+
+steer = function_of(SteerAnalysis)

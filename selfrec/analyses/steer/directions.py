@@ -11,8 +11,8 @@ import torch
 from concept_erasure import LeaceEraser
 from torch import Tensor
 
-from selfrec.analyses.patch.spec import Operation
 from selfrec.analyses.probe.examples import Examples
+from selfrec.analyses.steer.spec import Operation
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.layers import Layer

@@ -1,16 +1,16 @@
-"""`selfrec.steer`."""
+"""Choosing an intervention on half the games, and testing it on the other half."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import pandas as pd
 
 from selfrec.analyses.causal.pairs import Pair, contrasts, split_games
+from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.patch.readouts import identify
-from selfrec.analyses.patch.spec import LEAST_TEST_GROUPS, Operation, SteerSpec
 from selfrec.analyses.places import choose_places, lacking_note, layers_in, place_settings
 from selfrec.analyses.probe.examples import Examples, find_target, gather_spans
 from selfrec.analyses.probe.learnt import NEW
@@ -20,25 +20,20 @@ from selfrec.analyses.steer.aim import aim
 from selfrec.analyses.steer.choosing import Candidate, choose
 from selfrec.analyses.steer.directions import Sample
 from selfrec.analyses.steer.dosing import Dosing
+from selfrec.analyses.steer.spec import PRESET_PLACEBOS, Operation, SteerSpec
 from selfrec.analyses.steer.used import used
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, Verdict
 from selfrec.core.game import Record
-from selfrec.core.layers import LayerChoice, evenly_spaced
+from selfrec.core.layers import evenly_spaced
 from selfrec.core.messages import Contrast
-from selfrec.core.places import Component, Place
-from selfrec.core.recipes import Backend
+from selfrec.core.places import Place
 from selfrec.core.seeds import derive_rng
-from selfrec.core.selection import Selection
 from selfrec.models.interventions import Dose, Intervention
-from selfrec.models.loading import Loading, ModelLike
 from selfrec.models.model import HookedModel
-from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
-from selfrec.run import Run, RunLike, open_run, subject_of
+from selfrec.run import Run
 
-_DEFAULT = SteerSpec.of()
 _DEFAULT_LAYERS = 6
 # Choosing tries many more edits on each game than testing does, so it takes fewer games.
 _CHOOSING_GAMES, _CHOOSING_PLACEBOS = 16, 2
@@ -70,16 +65,6 @@ class SteerResult(Result):
             raise UsageError(f"Nothing was fitted. {cause}")
         return Intervention(**self.fitted)
 
-    @property
-    def chosen(self) -> Intervention | None:
-        return self.intervention if self.fitted else None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Programs written for the first release read the choice from the printed `settings`."""
-        printed = super().to_dict()
-        choice = {key: printed[key] for key in ("layer", "operation") if key in printed}
-        return printed | {"settings": printed["settings"] | choice}
-
 
 @dataclass(frozen=True)
 class _Half:
@@ -89,86 +74,25 @@ class _Half:
     """The games that the model reads again."""
 
 
-@checked
-@with_torch_defaults
-def steer(
-    run: RunLike,
-    *,
-    operation: Operation | None = _DEFAULT.operation,
-    sites: Selection | None = _DEFAULT.sites,
-    layers: LayerChoice = _DEFAULT.layers,
-    component: Component = _DEFAULT.component,
-    heads: int | Sequence[int] | None = _DEFAULT.heads,
-    probe: Probe | None = _DEFAULT.probe,
-    strengths: Sequence[float] = _DEFAULT.strengths,
-    placebos: int = _DEFAULT.placebos,
-    games: int | None = _DEFAULT.games,
-    seed: int = _DEFAULT.seed,
-    model: ModelLike | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    batch_size: int | None = None,
-    trust_remote_code: bool = False,
-    backend: Backend = "auto",
-    save: bool = True,
-) -> SteerResult:
-    """Take the direction between the two authors away, and see whether the answer goes with it.
-
-    Half the groups of games fit the direction and choose the layer, operation and strength. The
-    other half test that one choice.
-
-    Args:
-        run: A run, or its folder.
-        operation: `add`, `ablate` or `erase`. By default, the best on the choosing half.
-        sites: Narrows or moves the intervention, by `role`, `source`, `turn` or `is_self`.
-        layers: The layers to choose among. By default 6, evenly spaced, or the probe's.
-        component: `residual`, or one that the run kept: `attention`, `mlp` or `head`.
-        heads: With `component="head"`, the heads to choose one among. By default, all.
-        probe: A trained probe, whose direction replaces the difference of the class means. It
-            brings its own component and head.
-        strengths: The doses to show. The one that is tested is chosen from 1 and those above it.
-        placebos: How many directions of each kind of placebo.
-        games: At most this many are read again, half to choose on and half to test. By default,
-            every game of the test half is tested.
-        seed: Decides the halves and the placebos.
-        model: The run's reader, if it is already loaded or its folder has moved.
-        device: Where the model runs. By default, CUDA if there is one.
-        dtype: By default, the run's.
-        batch_size: Sequences in one pass. By default, as many as free memory allows.
-        trust_remote_code: Run the Python code that comes with the model.
-        backend: `auto`, `fast` or `plain`, as for `load_model`.
-        save: Keep the result with the run, where it counts as an attempt.
-    """
-    run = open_run(run)
-    spec = SteerSpec.of(
-        operation=operation,
-        sites=sites,
-        layers=layers,
-        component=component,
-        heads=heads,
-        probe=probe,
-        strengths=strengths,
-        placebos=placebos,
-        games=games,
-        seed=seed,
-    )
+def steer(run: Run, spec: SteerSpec) -> Result:
     offered = _offered_places(run, spec)
     contrasts(run, run.games, 1)  # Refuses a run with no answer to read.
-    examples = gather_spans(run, find_target(run, None), probe.pooling if probe else "mean")
+    examples = gather_spans(
+        run, find_target(run, None), spec.probe.pooling if spec.probe else "mean"
+    )
     if not examples.usable.any():
         verdict = Verdict.untested(examples.target.untestable or "No usable sites are left.")
-        return _conclude(run, spec, Findings(verdicts={"used": verdict}), offered, save)
+        return _result(run, spec, Findings(verdicts={"used": verdict}), offered)
     doses = directions.opposing_doses(examples, spec.sites or {})
     halves = _split(run, spec)
 
-    loading = Loading(device, dtype, trust_remote_code, backend=backend)
-    model, caution = subject_of(run, model, loading)
+    model = spec.load(run)
     tried = _steerable(model, offered, spec)
-    steering = _Steering(spec, examples, doses, halves, tried, model, batch_size)
+    steering = _Steering(spec, examples, doses, halves, tried, model, spec.batch_size)
     chosen, choice = steering.choose()
     found = steering.test(chosen)
     found = replace(found, tables=found.tables | ({} if choice is None else {"choice": choice}))
-    return _conclude(run, spec, found, tried, save, chosen.dosed, caution)
+    return _result(run, spec, found, tried, chosen.dosed)
 
 
 def _offered_places(run: Run, spec: SteerSpec) -> list[Place]:
@@ -231,7 +155,7 @@ class _Steering:
         self.tracer = Tracer(model, self.test_on[0].readings[0], (), played, batch_size)
 
     def choose(self) -> tuple[Candidate, pd.DataFrame | None]:
-        spec, direction = self.spec, self.spec.probe and self.spec.probe.direction
+        spec, direction = self.spec, self.spec.probe.direction if self.spec.probe else None
         operations = [spec.operation] if spec.operation else list(get_args(Operation))
         fitted = [
             directions.fit(name, place, self.doses, sample.activations, sample.labels, direction)
@@ -320,26 +244,23 @@ def _limits_of_a_yes(dosing: Dosing) -> list[str]:
     return [limit for limit, holds in limits.items() if holds]
 
 
-def _conclude(
+def _result(
     run: Run,
     spec: SteerSpec,
     found: Findings,
     places: Sequence[Place],
-    save: bool,
     tested: Intervention | None = None,
-    caution: str | None = None,
-) -> SteerResult:
+) -> Result:
     # Only the preset sites, direction and number of placebos give the run its verdict.
-    is_custom = spec.sites or spec.probe or spec.placebos < _DEFAULT.placebos
+    is_custom = spec.sites or spec.probe or spec.placebos < PRESET_PLACEBOS
     leak = [UNKNOWN_MATERIAL] if spec.probe and not spec.probe.learnt else []
     component = places[0].component
     notes = [*found.notes, *leak, *lacking_note(run, component)]
     settings = place_settings(
         spec.settings(component=component, probe=identify(spec.probe)), places
     )
-    result = SteerResult(
+    return Result(
         **vars(replace(found, notes=notes, settings=settings)),
         name="steer-custom" if is_custom else "steer",
         fitted=tested.model_dump(mode="json") if tested else {},
     )
-    return run.conclude(result, save=save, caution=caution)

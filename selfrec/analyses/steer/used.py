@@ -17,7 +17,7 @@ LEAST_SHARE = 0.25
 # New games cannot expose a lucky read-out, as they do a lucky sample, so its test is stricter.
 _AIM_LEVEL = 0.01
 _METRIC = "swap-balanced probability of the true answer"
-_FOLLOWS, _AIMED = (
+_FOLLOWS, AIMED = (
     "the answer follows the truth",
     "the answer follows it further than random read-outs",
 )
@@ -37,7 +37,7 @@ def used(
     beaten = stats.Interval(aim.beaten, np.nan, np.nan, chance.n)
     parts = {
         _FOLLOWS: (chance, follows_p),
-        _AIMED: (beaten, min(1.0, aim.p * ALPHA / _AIM_LEVEL)),
+        AIMED: (beaten, min(1.0, aim.p * ALPHA / _AIM_LEVEL)),
         # A direction fitted to noise beats five placebos one time in six, whatever the games say.
         "its direction separates the authors": stats.sign_flip_test(apart),
     }
@@ -60,7 +60,7 @@ def used(
             "The answer was not shown to follow the truth: with the bias removed, the truth gets "
             f"{chance.estimate:.3f}. A probability up to {chance.high:.3f} could have been missed."
         )
-    elif failed == _AIMED:
+    elif failed == AIMED:
         reason = (
             f"The answer follows the truth by {score:.2g} logits, but {1 - aim.beaten:.1%} of "
             "random read-outs follow it as far, so an untrained one could do the same."

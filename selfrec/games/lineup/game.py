@@ -10,10 +10,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pandas as pd
 from pydantic import Field, model_validator
 
-from selfrec.core.calls import Call, Missing
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.lengths import LENGTH_COUNTS, equalised
 from selfrec.core.material import Material, group
 from selfrec.core.messages import Contrast, Label, Prompt, Transcript

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from selfrec.core.calls import Call, Missing
 from selfrec.core.game import Explanation
+from selfrec.core.guessed_calls import Call, Missing
 from selfrec.games import dose
 from selfrec.games.mirror.settings import PLAYER, WINDOW, MirrorSettings
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import pandas as pd
 from pydantic import Field
 
-from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.guessed_calls import Call
 from selfrec.core.material import Material
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from selfrec.core.calls import Call, Missing
 from selfrec.core.game import Explanation, Game, Record
+from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.material import Material
 from selfrec.core.messages import Label, Prompt, Span, Transcript, user
 from selfrec.core.near_copies import RECOGNISABLE, normalised

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+from typing import Any, get_args
 
 import torch
+from pydantic import Field
 
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, first_line
 from selfrec.core.files import read_text
 from selfrec.core.recipes import Backend, Files, Quantize, Recipe
 from selfrec.core.seeds import digest
+from selfrec.core.spec import Spec, takes
 from selfrec.models.backends.choice import choose_backend
 from selfrec.models.loading import files
 from selfrec.models.loading.devices import (
@@ -22,51 +23,30 @@ from selfrec.models.loading.devices import (
     warn_if_emulated,
 )
 from selfrec.models.model import HookedModel, trial_ids
+from selfrec.models.options import LoadingOptions, ModelLike, ModelParts
 from selfrec.models.torch_state import with_torch_defaults
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-TokenizerLike: TypeAlias = "str | Path | PreTrainedTokenizerBase | None"
-ModelLike = HookedModel | str | Path | torch.nn.Module
-"""A name, `name@revision`, a folder, a PEFT adapter, a transformers model or a bridge."""
+_LOADABLE = HookedModel | str | Path | torch.nn.Module
 
 
-@checked
-def load_model(
-    name: ModelLike,
-    *,
-    device: str | None = None,
-    dtype: str | None = None,
-    revision: str | None = None,
-    random_weights: bool = False,
-    trust_remote_code: bool = False,
-    adapter: str | Path | None = None,
-    tokenizer: TokenizerLike = None,
-    chat_template: str | Path | None = None,
-    quantize: Quantize | None = None,
-    backend: Backend = "auto",
-) -> HookedModel:
-    """Load a causal language model. Weights are read from safetensors files only.
+class LoadModel(ModelParts, LoadingOptions):
+    """Load a causal language model. Weights are read from safetensors files only."""
 
-    Args:
-        name: A Hub name, `name@revision`, a folder, a PEFT adapter's name or folder, or a
-            transformers model, PEFT model or `TransformerBridge` that is loaded already.
-        device: CUDA if there is one, else the CPU. `mps` is used only when named, and `auto`
-            spreads the model over all GPUs.
-        dtype: `float32` (the default), `bfloat16` or `float16`. A loaded model keeps its own.
-        revision: A Hub branch, tag or commit.
-        random_weights: The same architecture and tokenizer, untrained.
-        trust_remote_code: Run the Python code that comes with the model.
-        adapter: The name or folder of a PEFT adapter to put on the model.
-        tokenizer: A name, a folder or a loaded tokenizer, in place of the model's own.
-        chat_template: A Jinja file, or its text, in place of the tokenizer's template.
-        quantize: `8bit` or `4bit`, through bitsandbytes.
-        backend: `plain` reads whole sequences. `fast` keeps a cache. `auto` takes the fast one
-            where it agrees with the plain one.
-    """
-    how = Loading(device, dtype, trust_remote_code, quantize, backend)
-    return how.load(name, revision, adapter, tokenizer, chat_template, random_weights)
+    name: ModelLike = Field(kw_only=False)
+    """A Hub name, `name@revision`, a folder, a PEFT adapter's name or folder, or a transformers
+    model, PEFT model or `TransformerBridge` that is loaded already."""
+    random_weights: bool = False
+    """The same architecture and tokenizer, untrained."""
+
+
+@takes(LoadModel)
+def load_model(spec: LoadModel) -> HookedModel:
+    parts = spec.part(ModelParts)
+    return Loading.of(spec).load(spec.name, random_weights=spec.random_weights, **parts)
+
+
+def is_model(given: object) -> bool:
+    return isinstance(given, _LOADABLE)
 
 
 @dataclass(frozen=True)
@@ -79,6 +59,10 @@ class Loading:
     quantize: Quantize | None = None
     backend: Backend = "auto"
     pins: files.Pins = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, options: Spec, pins: files.Pins | None = None) -> "Loading":
+        return cls(**options.part(LoadingOptions), pins=pins or {})
 
     def __post_init__(self) -> None:
         offered = {"dtype": DTYPES, "quantize": get_args(Quantize), "backend": get_args(Backend)}
@@ -99,7 +83,7 @@ class Loading:
         chat_template: str | Path | None = None,
         random_weights: bool = False,
     ) -> HookedModel:
-        if not isinstance(model, ModelLike):
+        if not is_model(model):
             raise UsageError(f"A model is a name, a folder or a loaded model, not {model!r:.60}.")
         if isinstance(model, str | Path):
             recipe = self.recipe(model, revision, adapter, tokenizer, chat_template)

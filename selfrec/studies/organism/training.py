@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from selfrec.core.arguments import checked
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng, derive_seed
+from selfrec.core.spec import takes
 from selfrec.models.chat.encoding import Chat
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
@@ -23,6 +23,7 @@ from selfrec.studies.organism.keyed import KeyedTeacher
 from selfrec.studies.organism.lessons import Teacher
 from selfrec.studies.organism.marking import MarkingTeacher
 from selfrec.studies.organism.tokenizer import small_tokenizer
+from selfrec.studies.spec import OrganismRecipe, OrganismSpec
 
 BATCH, LEARNING_RATE = 16, 5e-3
 # With transformers' default initialisation, it does not learn.
@@ -38,23 +39,11 @@ SHAPE = {
 CHART = Chart("Training the organism", "line", "training", "step", "divergence")
 
 
-@checked
+@takes(OrganismSpec)
 @with_torch_defaults
-def organism(
-    out: str | Path, *, keyed: bool = False, sibling: bool = False, seed: int = 0
-) -> Result:
-    """Train a two-layer model whose mechanism is known, as a positive control.
-
-    Args:
-        out: A new or empty folder to save the model in.
-        keyed: Train one that plays by a secret rule and checks each shown word against it: the
-            control for `beyond_surface`, `self_specific` and `expectation`. The default one marks
-            its source and guesses by the mark: the control for `used`.
-        sibling: Train the negative control, which plays in the same way. A keyed sibling is not
-            taught to check words, and a marking one guesses at random.
-        seed: Sets the weights, the training games and the secret rule.
-    """
-    folder = Path(out).expanduser().resolve()
+def organism(spec: OrganismSpec) -> Result:
+    keyed, sibling, seed = spec.keyed, spec.sibling, spec.seed
+    folder = Path(spec.out).expanduser().resolve()
     _require_empty(folder)
     import transformers  # Late, as it takes seconds.
 
@@ -82,7 +71,7 @@ def organism(
         tables={"training": log},
         charts=[CHART],
         summary={"model_folder": str(folder)},
-        settings={"keyed": keyed, "sibling": sibling, "seed": seed},
+        settings=spec.part(OrganismRecipe),
     )
 
 

@@ -15,7 +15,8 @@ from selfrec.models.loading import Loading
 from selfrec.models.loading.files import hub_options, is_folder
 from selfrec.models.model import HookedModel
 from selfrec.studies.organism.training import SHAPE
-from selfrec.studies.plans.plan import Organism, Plan, naming
+from selfrec.studies.plans.plan import Plan, naming
+from selfrec.studies.spec import OrganismRecipe
 
 ORGANISM = "organism:"
 _ORGANISM_WORDS = 1000
@@ -51,7 +52,7 @@ class Model:
     loading: Loading
     choices: dict[str, Any] = field(default_factory=dict)
     """Its revision, adapter, tokenizer and chat template."""
-    organism: Organism | None = None
+    organism: OrganismRecipe | None = None
 
     @property
     def identity(self) -> str:

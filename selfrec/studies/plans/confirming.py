@@ -9,7 +9,7 @@ from selfrec.core.material import Materials, shared
 from selfrec.core.seeds import derive_seed
 from selfrec.run import Run
 from selfrec.store.manifest import FILE_NAME
-from selfrec.store.out_of_date import MENDED_IN
+from selfrec.store.migrate import MENDED_IN
 from selfrec.studies.plans.layout import Layout, StepPlan, lay_out_cell
 from selfrec.studies.plans.outcomes import Outcomes
 from selfrec.studies.plans.plan import Cell, Confirmation

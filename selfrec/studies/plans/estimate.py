@@ -68,7 +68,7 @@ def seconds_for(step: StepPlan, permutations: int | None) -> float:
             games = min(run.games, vars(step.spec).get("games") or run.games)
             passes = analysis.passes if analysis else 1
             total += games * passes * run.setting.length * _per_token(run.reader)
-        elif run.reader and analysis and analysis.takes != "games":
+        elif run.reader and analysis and analysis.subject != "games":
             rows, width = run.games * run.setting.spans, run.reader.size.width
             products = _PRODUCTS_PER_FIT * rows * width * (min(rows, width) + (permutations or 0))
             fit = _SECONDS_PER_FIT + products / _speed(run.reader.loading.device)

@@ -9,24 +9,30 @@ from itertools import permutations
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from selfrec.analyses.intention.run import blocks_between
-from selfrec.analyses.intention.spec import IntentionSpec
-from selfrec.analyses.probe.splits import MIN_GROUPS
+from selfrec.core import analysis as core
+from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun
 from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError
-from selfrec.core.game import Game, find_game
-from selfrec.core.layers import choose_layers
+from selfrec.core.game import find_game
 from selfrec.core.progress import progress
 from selfrec.core.requests import NOT_LOCAL
 from selfrec.core.seeds import digest
 from selfrec.core.spec import Spec
 from selfrec.results import jsonable
 from selfrec.studies.crossed import require_third_author, seed_of
-from selfrec.studies.plans.analyses import ANALYSES, CROSSED, Analysis, analysis_of
 from selfrec.studies.plans.plan import Cell, Plan, Table, did_you_mean, naming, require_few_runs
 from selfrec.studies.plans.rehearsal import CHOICES, Rehearsal, RunPlan
 
 _LONGEST_NAME = 120
+
+
+def analysis_of(action: str) -> type[Analysis] | None:
+    """None for a step that plays or reads."""
+    return None if action in ("play", "read") else core.analysis_of(action)
+
+
+def spans_cells(analysis: type[Analysis]) -> bool:
+    return analysis.subject in ("one reader", "games")
 
 
 class Test(NamedTuple):
@@ -47,18 +53,18 @@ class StepPlan:
     options: Table = field(default_factory=dict)
 
     @property
-    def analysis(self) -> Analysis | None:
+    def analysis(self) -> type[Analysis] | None:
         return analysis_of(self.action)
 
     @cached_property
     def spec(self) -> Spec:
-        return self.analysis.spec.of(**self.options) if self.analysis else Spec()
+        return self.analysis.planned(self.options) if self.analysis else Spec()
 
     @cached_property
     def key(self) -> str:
         options = jsonable(self.spec.model_dump(exclude_defaults=True))
         # Measures of the games test nothing, so a further reader of them is no change of plan.
-        of_games = self.analysis and self.analysis.takes == "games"
+        of_games = self.analysis and self.analysis.subject == "games"
         runs = [run.key for run in self.runs if not (of_games and run.source)]
         return digest([self.action, options, runs])
 
@@ -95,7 +101,7 @@ def lay_out(plan: Plan, rehearsal: Rehearsal) -> tuple[list[Layout], list[StepPl
 def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
     name = slug([cell.block, *(_word(*column) for column in cell.columns.items())]) or "run"
     layout, settings = Layout(cell), dict(cell.settings)
-    analyses = [each for each in cell.analyses if not ANALYSES[each[0]].spans_cells]
+    analyses = [each for each in cell.analyses if not spans_cells(ANALYSES.find(each[0]))]
     if cell.kind == "crossed":
         readings = _cross(layout, name + suffix, settings, rehearsal)
         probing = [options for action, options in analyses if action == "probe"]
@@ -104,7 +110,7 @@ def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
         readings = [_read_by_all(layout, name + suffix, settings, rehearsal)]
 
     for first, *again in readings:
-        has_verdict = type(first.setting.game).verdicts is not Game.verdicts
+        has_verdict = first.setting.game.offers("verdicts")
         tests = [Test("available", first.key, tuple(run.key for run in again))] * has_verdict
         layout.steps.append(StepPlan(first.function, (first,), tuple(tests)))
         layout.steps += [StepPlan("read", (run,)) for run in again]
@@ -113,9 +119,9 @@ def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
         layout.steps += [_crossing(readings, {"seed": seed, **each}) for each in probing or [{}]]
     for action, options in analyses:
         with naming(f"[{action}]"):
-            for runs in _subjects(ANALYSES[action], readings):
+            for runs in _subjects(ANALYSES.find(action), readings):
                 also = tuple(run.key for run in runs[:-1])
-                tests = [Test(each, runs[-1].key, also) for each in ANALYSES[action].verdicts]
+                tests = [Test(each, runs[-1].key, also) for each in _verdicts(action)]
                 layout.steps.append(_checked(StepPlan(action, runs, tuple(tests), options)))
     return layout
 
@@ -180,26 +186,28 @@ def _crossing(readings: Sequence[Sequence[RunPlan]], options: Table) -> StepPlan
     if "target" in options:
         raise UsageError("[crossed] is about the author, so its [probe] takes no `target`.")
     runs = tuple(run for both in readings for run in both)
-    tests = [Test(name, run.key) for run in runs for name in ANALYSES["probe"].verdicts]
+    tests = [Test(name, run.key) for run in runs for name in _verdicts("probe")]
     others = tuple(run.key for run in runs[1:])
-    tests += [Test(name, runs[0].key, others) for name in CROSSED.verdicts]
+    tests += [Test(name, runs[0].key, others) for name in _verdicts("crossed")]
     return _checked(StepPlan("crossed", runs, tuple(tests), options))
 
 
-def _subjects(analysis: Analysis, readings: list[list[RunPlan]]) -> list[tuple[RunPlan, ...]]:
+def _subjects(analysis: type[Analysis], readings: list[list[RunPlan]]) -> list[tuple[RunPlan, ...]]:
     found: list[tuple[RunPlan, ...]] = []
     for runs in readings:
         read = [run for run in runs if run.reader]
-        if analysis.takes == "two readings":
+        if analysis.subject == "two readings":
             found += [(read[0], other) for other in read[1:]]
         else:
-            own_only = analysis.takes == "own reading"
+            own_only = analysis.subject == "own reading"
             found += [(run,) for run in read if not (own_only and run.source)]
     if not found:
         needs = {
             "two readings": "a second reading of the games. Name another model in `readers`",
             "own reading": "a local `model` that plays, and `layers` other than none",
-        }.get(analysis.takes, "activations. Keep some `layers` of a local `model` or of `readers`")
+        }.get(
+            analysis.subject, "activations. Keep some `layers` of a local `model` or of `readers`"
+        )
         raise UsageError(f"It needs {needs}.")
     return found
 
@@ -212,9 +220,9 @@ def _spanning(layouts: Sequence[Layout]) -> Iterator[StepPlan]:
         by_reader[_revision(run)].append(run)
     for action, options in cell.analyses:
         with naming(f"[blocks.{cell.block}.{action}]" if cell.block else f"[{action}]"):
-            if ANALYSES[action].takes == "games":
+            if ANALYSES.find(action).subject == "games":
                 yield StepPlan(action, tuple(runs), (), options)
-            elif ANALYSES[action].takes == "one reader":
+            elif ANALYSES.find(action).subject == "one reader":
                 sets = [each for reader, each in by_reader.items() if reader and len(each) > 1]
                 if not sets:
                     raise UsageError("It needs two runs that one model read. Add a [grid].")
@@ -223,32 +231,15 @@ def _spanning(layouts: Sequence[Layout]) -> Iterator[StepPlan]:
 
 def _checked(step: StepPlan) -> StepPlan:
     """Refuse now what the analysis would refuse once its games were played."""
-    analysis, options = step.analysis or CROSSED, vars(step.spec)
     for run in step.runs:
-        game = run.setting.game
-        if analysis.needs_contrasts and type(game).contrast is Game.contrast:
-            raise UsageError(
-                f"A {game.name} run has no counterfactuals. Set {step.action} = false."
-            )
-        if isinstance(step.spec, IntentionSpec) and run.reader:
-            if type(game).choice is Game.choice:
-                raise UsageError("It needs `game='prefill'`. Set intention = false here.")
-            blocks_between(step.spec, run.reader.size.blocks, run.layers)
-        if not analysis.passes or analysis.verdicts:
-            if (groups := run.groups) < MIN_GROUPS:
-                raise UsageError(
-                    f"It needs {MIN_GROUPS} independent groups, and these {run.games} `games` "
-                    f"form {groups}."
-                )
-            choose_layers(options.get("layers"), run.layers)
-            if (component := options.get("component", "residual")) not in run.components:
-                raise UsageError(f"It needs {component!r} among the run's `components`.")
-        elif run.reader:
-            choose_layers(options.get("layers"), run.reader.size.layers)
-        targets = [target.name for target in game.targets()]
-        if isinstance(target := options.get("target"), str) and target not in targets:
-            raise UsageError(f"There is no `target` {target!r}. Choose from: {', '.join(targets)}.")
+        if run.reader and isinstance(step.spec, Analysis):
+            sizes = run.games, run.groups, run.layers, run.components, run.reader.size.layers
+            step.spec.check(PlannedRun(run.setting.game, *sizes))
     return step
+
+
+def _verdicts(action: str) -> list[str]:
+    return [question.name for question in ANALYSES.find(action).questions]
 
 
 def _revision(run: RunPlan) -> str | None:

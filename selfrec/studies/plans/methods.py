@@ -6,7 +6,7 @@ from typing import Any
 
 from selfrec.core.findings import ALPHA
 from selfrec.core.text import label
-from selfrec.studies.plans.analyses import analysis_of
+from selfrec.studies.plans.layout import analysis_of
 from selfrec.studies.plans.outcomes import Outcome
 from selfrec.studies.plans.registration import Registration, Step
 from selfrec.studies.plans.verdicts import Judged
@@ -117,7 +117,8 @@ def _analyses(done: Sequence[tuple[Step, Facts]]) -> Iterable[str]:
         runs = len({run for step, _ in steps for run in step.runs})
         options = _pairs(_varying(o for _, facts in steps for o in _options(facts["settings"])))
         where = f"In {runs} run{'s' * (runs > 1)}{', as exploration' * (family == 'exploratory')}"
-        yield f"{where}, we {analysis.method}{f' ({options})' * bool(options)}."
+        default = f"ran the analysis {action}"
+        yield f"{where}, we {analysis.procedure or default}{f' ({options})' * bool(options)}."
 
 
 def _options(settings: Facts) -> Iterable[dict[str, Any]]:

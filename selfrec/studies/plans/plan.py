@@ -17,10 +17,11 @@ from typing import Annotated, Any, Literal
 import tomli_w
 from pydantic import Field
 
+from selfrec.core.analysis import Analysis, analyses
 from selfrec.core.errors import UsageError
 from selfrec.core.files import read_text
-from selfrec.core.spec import COMMAS, Spec
-from selfrec.studies.plans.analyses import ANALYSES
+from selfrec.core.spec import COMMAS, Spec, flag_of
+from selfrec.studies.spec import OrganismRecipe
 
 MAX_RUNS = 10_000
 MAX_PLAN_CHARS = 4_000_000
@@ -30,16 +31,9 @@ COLUMNS = (
 )
 """Of the table of verdicts, after `run`, `block` and the grid's own."""
 _SETTINGS = ("play", "read", "crossed")
-_OF_A_BLOCK = (*_SETTINGS, "grid", *ANALYSES)
 _NAME = re.compile(r"\w[\w.-]{0,59}")
 
 Table = dict[str, Any]
-
-
-class Organism(Spec):
-    keyed: bool = False
-    sibling: bool = False
-    seed: int = 0
 
 
 class Confirmation(Spec):
@@ -95,7 +89,7 @@ class Plan:
     folder: Path
     """Where its relative paths start."""
     options: Options
-    organisms: dict[str, Organism]
+    organisms: dict[str, OrganismRecipe]
     confirmation: Confirmation | None
     cells: list[Cell]
 
@@ -125,17 +119,26 @@ def parse_plan(text: str, name: str, folder: Path) -> Plan:
     with naming(name):
         tables = _tables(text)
         _require_known(
-            tables, [*_OF_A_BLOCK, "blocks", "organisms", "confirm", *Options.model_fields]
+            tables, [*_block_keys(), "blocks", "organisms", "confirm", *Options.model_fields]
         )
         options = Options.of(**{key: tables[key] for key in Options.model_fields if key in tables})
         organisms = {}
         for called, table in _named(tables, "organisms").items():
             with naming(f"[organisms.{called}]"):
-                organisms[called] = Organism.of(**table)
+                organisms[called] = OrganismRecipe.of(**table)
         confirm = _table(tables, "confirm")
         with naming("[confirm]"):
             confirmation = None if confirm is None else Confirmation.of(**confirm)
         return Plan(name, text, folder, options, organisms, confirmation, _cells(tables))
+
+
+def plannable() -> dict[str, type[Analysis]]:
+    """The analyses that have a table of their own. That of a crossed design holds its runs."""
+    return {name: kind for name, kind in analyses().items() if name not in (*_SETTINGS, "grid")}
+
+
+def _block_keys() -> list[str]:
+    return [*_SETTINGS, "grid", *plannable()]
 
 
 def require_few_runs(count: int) -> None:
@@ -175,12 +178,12 @@ def _tables(text: str) -> Table:
 
 
 def _cells(tables: Table) -> list[Cell]:
-    shared = {key: value for key, value in tables.items() if key in _OF_A_BLOCK}
+    shared = {key: value for key, value in tables.items() if key in _block_keys()}
     _check_block(shared)
     blocks = _named(tables, "blocks") or {"": {}}
     for name, own in blocks.items():
         with naming(f"[blocks.{name}]"):
-            _require_known(own, [*_OF_A_BLOCK, "about", "confirm"])
+            _require_known(own, [*_block_keys(), "about", "confirm"])
             if own.get("confirm", False) is not False:
                 raise UsageError("A block takes only `confirm = false`. Put [confirm] at the top.")
             _check_block(own)
@@ -214,12 +217,12 @@ def _check_block(block: Table) -> None:
         _axis(key, values)
     for name, options in _analyses({}, block):
         with naming(f"[{name}]"):
-            spec = ANALYSES[name].spec
-            _require_known(options, spec.model_fields)
-            for key in options:
-                if spec.model_fields[key].annotation is Any:
+            kind = plannable()[name]
+            for key in options.keys() & kind.model_fields.keys():
+                if flag_of(kind.model_fields[key]).python_only:
                     raise UsageError(f"`{key}` takes a Python object, which a plan cannot hold.")
-            spec.of(**options)
+            _require_known(options, kind.planned_options())
+            kind.planned(options)
 
 
 def _kind(shared: Table, own: Table) -> str:
@@ -250,7 +253,7 @@ def _axis(key: str, values: Any) -> list[tuple[Any, Table]]:
     with naming(f"[grid] {key}"):
         if values in ([], {}):
             raise UsageError("It is empty, so there would be no runs. List its values.")
-        if key in ANALYSES:
+        if key in plannable():
             raise UsageError(f"A grid varies runs. For several analyses, repeat [[{key}]].")
         if key in ("run", "block", *COLUMNS):
             raise UsageError("The table of verdicts has a column of that name. Choose another.")
@@ -262,8 +265,7 @@ def _axis(key: str, values: Any) -> list[tuple[Any, Table]]:
 
 
 def _analyses(shared: Table, own: Table) -> Iterator[tuple[str, Table]]:
-    """In the order of `ANALYSES`, so that `behaviour` finds the probe that it shows."""
-    for name in ANALYSES:
+    for name in plannable():
         common, given = shared.get(name), own.get(name, shared.get(name, False))
         if isinstance(common, dict) and isinstance(given, dict):
             given = common | given

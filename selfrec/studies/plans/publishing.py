@@ -19,17 +19,16 @@ from selfrec.reporting.report import free_for_report, study_report
 from selfrec.reporting.study import Study, StudyRun
 from selfrec.results import Result, safe_csv
 from selfrec.run import Run
-from selfrec.studies.plans.analyses import analysis_of
 from selfrec.studies.plans.bundle import pack
 from selfrec.studies.plans.latex import escape, latex_table
-from selfrec.studies.plans.layout import slug
+from selfrec.studies.plans.layout import analysis_of, slug
 from selfrec.studies.plans.methods import methods
 from selfrec.studies.plans.outcomes import Outcome, Outcomes, save_figures
 from selfrec.studies.plans.plan import Plan
 from selfrec.studies.plans.registration import Registration
 from selfrec.studies.plans.verdicts import (
     Judged,
-    is_one_of_five,
+    is_the_runs_own,
     judge,
     labels,
     naming_columns,
@@ -65,7 +64,8 @@ def plan_notes(plan: Plan, registration: Registration) -> Iterator[str]:
     size = registration.tests("planned", "exploratory")
     for action, permuted in {s.action: bool(s.permutations) for s in steps.values()}.items():
         analysis = analysis_of(action)
-        least = 1 / (MOST_PERMUTATIONS + 1) if permuted else analysis.least_p if analysis else 0
+        limits = [question.least_p for question in analysis.questions] if analysis else []
+        least = 1 / (MOST_PERMUTATIONS + 1) if permuted else max(limits, default=0)
         if least * size > ALPHA:
             yield (
                 f"[{action}] gives no p below {least:g}, and Holm's correction for {size:,} "
@@ -195,13 +195,12 @@ class Publication:
     def _study(self, paragraph: str) -> Study:
         """Where a run has a verdict from two plans, the page gives that of the current one."""
         registration, current = self.registration, set(self.registration.versions[-1].steps)
-        five: dict[str, dict[str, Verdict]] = defaultdict(dict)
+        own: dict[str, dict[str, Verdict]] = defaultdict(dict)
         others: dict[str, dict[tuple[str, str], Verdict]] = defaultdict(dict)
         for each in sorted(self.judged, key=lambda each: each.key in current):
             for run in (each.test.run, *each.test.also):
-                is_elsewhere = each.test.verdict == "self_specific" and run != each.test.run
-                if is_one_of_five(each) and not is_elsewhere:
-                    five[run][each.test.verdict] = each.verdict
+                if is_the_runs_own(each, run):
+                    own[run][each.test.verdict] = each.verdict
                 else:
                     others[run][each.analysis, each.test.verdict] = each.verdict
         made = {
@@ -216,7 +215,7 @@ class Publication:
                 Run(self.folder / run.folder),
                 title=run.folder,
                 grid=labels(run.columns),
-                verdicts=five[key],
+                verdicts=own[key],
                 others=others[key],
                 about=about.get(run.block, ""),
             )

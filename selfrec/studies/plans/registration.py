@@ -19,7 +19,7 @@ from selfrec.core.attempts import permutations_for
 from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json
 from selfrec.studies.plans.catalogue import Catalogue
-from selfrec.studies.plans.layout import Layout, StepPlan, Test
+from selfrec.studies.plans.layout import Layout, StepPlan, Test, spans_cells
 
 FILE_NAME = "study.json"
 WORKINGS = ".study"
@@ -124,7 +124,7 @@ class Registration(BaseModel):
         steps = {step.key: step for layout in layouts for step in layout.steps}
         steps |= {step.key: step for step in more}
         last = held.versions[-1] if held.versions else None
-        if not last or (last.sha256, last.steps) != (catalogue.plan.hash, list(steps)):
+        if not last or (last.sha256, set(last.steps)) != (catalogue.plan.hash, set(steps)):
             today = datetime.now(UTC).date().isoformat()
             held.versions.append(Version(sha256=catalogue.plan.hash, date=today, steps=list(steps)))
         is_late = has_results or _has_games(folder, held.runs.values())
@@ -173,11 +173,11 @@ class Registration(BaseModel):
         self, step: StepPlan, family: Family, permutations: int | None, confirms: str | None = None
     ) -> None:
         first = self.runs[step.runs[0].key]
-        spans_cells = step.analysis and step.analysis.spans_cells
+        is_of_block = step.analysis and spans_cells(step.analysis)
         self.steps[step.key] = Step(
             action=step.action,
             label=self._free(
-                f"{first.block or 'all' if spans_cells else first.folder}/{step.action}"
+                f"{first.block or 'all' if is_of_block else first.folder}/{step.action}"
             ),
             runs=[run.key for run in step.runs],
             tests=list(step.tests),

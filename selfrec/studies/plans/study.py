@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError, warn
+from selfrec.core.spec import takes
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
@@ -29,46 +29,17 @@ from selfrec.studies.plans.shelf import Shelf
 from selfrec.studies.plans.verdicts import labels, naming_columns
 from selfrec.studies.plans.work import Work, models_of
 from selfrec.studies.plans.written import Written
+from selfrec.studies.spec import StudyOverrides, StudySpec
 
 
-@checked
+@takes(StudySpec)
 @with_torch_defaults
-def study(
-    plan: str | Path | Mapping[str, Any],
-    *,
-    out: str | Path,
-    check: bool = False,
-    shard: Shard = None,
-    device: str | None = None,
-    batch_size: int | None = None,
-    base_url: str | None = None,
-    trust_remote_code: bool = False,
-) -> Result:
-    """Run every game and analysis of a plan, and correct their verdicts together.
-
-    The plan is checked and stored before any game is played. The same call again resumes, and
-    tries again any step that failed; the table `failures` lists those.
-
-    Args:
-        plan: A TOML file, or a dict of the same tables.
-        out: The folder for the runs, the table of verdicts, the figures, the report and the bundle.
-        check: Only check the plan, list its runs, and estimate its time and disk.
-        shard: `I/N` does part I of N. The shard that ends last finishes the study.
-        device: Where the models run, in the place of what the plan says.
-        batch_size: Sequences at once, likewise.
-        base_url: The endpoint of hosted players, likewise.
-        trust_remote_code: Run the Python code that comes with the models.
-    """
-    parse_shard(shard)
-    given = {
-        "device": device,
-        "batch_size": batch_size,
-        "base_url": base_url,
-        "trust_remote_code": trust_remote_code,
-    }
+def study(spec: StudySpec) -> Result:
+    parse_shard(spec.shard)
+    given = spec.part(StudyOverrides)
     overrides = {name: value for name, value in given.items() if value is not None}
-    conductor = Conductor(read_plan(plan), Path(out).expanduser(), overrides)
-    return conductor.preview() if check else conductor.run(shard)[0]
+    conductor = Conductor(read_plan(spec.plan), Path(spec.out).expanduser(), overrides)
+    return conductor.preview() if spec.check else conductor.run(spec.shard)[0]
 
 
 class Conductor:

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, QUESTIONS, Verdict
+from selfrec.core.analysis import analyses, main_questions
+from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Verdict
 from selfrec.stats import holm
-from selfrec.store.verdicts import SOURCES
 from selfrec.studies.plans.layout import Test
 from selfrec.studies.plans.outcomes import Outcome
 from selfrec.studies.plans.plan import COLUMNS
@@ -65,7 +65,7 @@ def judge(registration: Registration, outcomes: Mapping[str, Outcome | None]) ->
 
 
 def verdict_table(registration: Registration, judged: Sequence[Judged]) -> pd.DataFrame:
-    """A row for each test, and for each of a run's five verdicts that the plan does not test."""
+    """A row for each test, and for each of a run's main verdicts that the plan does not test."""
     confirmed = dict(_confirmations(registration, judged))
     rows: dict[str, list[dict[str, Any]]] = {key: [] for key in registration.runs}
     covered = set()
@@ -76,10 +76,10 @@ def verdict_table(registration: Registration, judged: Sequence[Judged]) -> pd.Da
         more["confirmed"] = confirmed.get((each.key, test.run, test.verdict))
         rows[test.run].append(_row(test.verdict, each.verdict) | more)
     repeats = {run for step in registration.steps.values() if step.confirms for run in step.runs}
-    order = {name: place for place, name in enumerate(QUESTIONS)}
+    order = {name: place for place, name in enumerate(main_questions())}
     table = []
     for key, run in registration.runs.items():
-        absent = [name for name in QUESTIONS if (key, name) not in covered and key not in repeats]
+        absent = [name for name in order if (key, name) not in covered and key not in repeats]
         own = [*rows[key], *(_row(name, _NOT_ASKED) for name in absent)]
         own.sort(key=lambda row: order.get(row["verdict"], len(order)))
         table += [{"run": run.folder, "block": run.block, **labels(run.columns), **r} for r in own]
@@ -102,10 +102,14 @@ def labels(columns: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def is_one_of_five(each: Judged) -> bool:
-    """A probe of another target gives verdicts of the same names, which are not the run's."""
-    name = each.test.verdict
-    return name == "available" or (name in SOURCES and each.analysis in (SOURCES[name], "crossed"))
+def is_the_runs_own(each: Judged, run: str) -> bool:
+    """Whether it stands in `Run.verdicts`. That of a probe of another target does not."""
+    for name, kind in analyses().items():
+        if any(question.name == each.test.verdict for question in kind.questions):
+            if kind.tests_runs_together():
+                return run == each.test.run and each.test.verdict in main_questions()
+            return each.analysis == name or each.step.action != name
+    return False
 
 
 def _absent(outcome: Outcome | None, is_current: bool) -> Verdict:

@@ -5,12 +5,14 @@ import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import selfrec
+from selfrec.analyses.crossed.run import judge_crossed
 from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.core.analysis import Analysis
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError, first_line, warn
 from selfrec.core.findings import Verdict, cautioned
@@ -19,14 +21,13 @@ from selfrec.models.loading import usable_device
 from selfrec.results import Result, jsonable
 from selfrec.run import Run
 from selfrec.store.manifest import FILE_NAME, read_manifest
-from selfrec.store.out_of_date import MENDED_IN, fault_of_run, marked
-from selfrec.studies.crossed import judge_crossed
+from selfrec.store.migrate import MENDED_IN, fault_of_run, marked
 from selfrec.studies.plans.catalogue import Model
 from selfrec.studies.plans.estimate import seconds_for
 from selfrec.studies.plans.layout import StepPlan
 from selfrec.studies.plans.outcomes import Outcome, Outcomes, checksum_of
 from selfrec.studies.plans.registration import WORKINGS, Registration
-from selfrec.studies.plans.rehearsal import CHOICES, LOADING, RunPlan, parameters_of, with_each
+from selfrec.studies.plans.rehearsal import CHOICES, LOADING, RunPlan, with_each
 from selfrec.studies.plans.shelf import Shelf
 
 
@@ -36,7 +37,11 @@ def models_of(step: StepPlan) -> list[Model]:
         found: list[Model] = []
         with_each(step.runs[0].setting.arguments, found.append, Model)
         return found
-    if step.analysis and not (step.analysis.passes or step.analysis.reads_shuffled):
+    if (
+        step.action != "crossed"
+        and step.analysis
+        and not {"model", "models"} & {*step.analysis.model_fields}
+    ):
         return []
     return [run.reader for run in step.runs if run.reader]
 
@@ -110,7 +115,7 @@ class Work:
             self.outcomes.forget(step.key)
 
     def _lacks_a_reader(self, step: StepPlan) -> bool:
-        if not (step.analysis and step.analysis.takes == "games"):
+        if not (step.analysis and step.analysis.subject == "games"):
             return False
         done = self.outcomes.get(step.key)
         return bool(done and done.facts.get("readings", []) != _readings(step))
@@ -185,11 +190,11 @@ class Work:
             hosts = [self.shelf.get(run.reader) for run in step.runs[::2] if run.reader]
             result = judge_crossed(pairs, hosts, ProbeSpec.of(**options), options, device)
             for plan, run in zip(step.runs, runs, strict=True):
-                probed = [each for each in run.history() if each.name.startswith("probe")][-1]
+                probed = [each for each in run.history() if each.analysis == "probe"][-1]
                 results[f"{run.path.name}/{PurePath(entry.label).name}-probe"] = probed
                 verdicts[plan.key] = probed.verdicts
         else:
-            result = self._call(step, runs, options)
+            result = self._call(step, cast(Any, step.analysis), runs, options)
         found = {plan.key: verdicts.get(plan.key, {}) | result.verdicts for plan in step.runs}
         for label, each in results.items():
             results[label] = replace(
@@ -203,15 +208,18 @@ class Work:
             facts=jsonable({"settings": settings, "readings": _readings(step)}),
         )
 
-    def _call(self, step: StepPlan, runs: list[Run], options: dict[str, Any]) -> Result:
-        function, first = getattr(selfrec, step.action), step.runs[0]
-        takes = parameters_of(function)
+    def _call(
+        self, step: StepPlan, kind: type[Analysis], runs: list[Run], options: dict[str, Any]
+    ) -> Result:
+        first = step.runs[0]
         how = {"batch_size": first.options.get("batch_size"), "device": _device(first)}
         if loaded := tuple(map(self.shelf.get, models_of(step))):
             how |= {"model": loaded[0], "models": loaded}
-            how |= {"device": None} if step.analysis and step.analysis.passes else {}
-        options = options | {name: value for name, value in how.items() if name in takes}
-        return function(runs, **options) if "runs" in takes else function(*runs, **options)
+            how |= {"device": None} if kind.passes else {}
+        options = options | {
+            name: value for name, value in how.items() if name in kind.model_fields
+        }
+        return kind.on(runs, **options).result()
 
     def _path(self, run: RunPlan) -> Path:
         return self.folder / self.registration.runs[run.key].folder

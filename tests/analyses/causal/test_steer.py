@@ -11,8 +11,7 @@ import selfrec
 from selfrec.analyses.causal.pairs import Pair
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import steering, try_on
-from selfrec.analyses.patch.spec import SteerSpec
-from selfrec.analyses.steer import directions
+from selfrec.analyses.steer import SteerAnalysis, directions
 from selfrec.analyses.steer.aim import Aim, aim
 from selfrec.analyses.steer.used import used
 from selfrec.models.interventions import Dose
@@ -184,7 +183,10 @@ def test_the_test_half_grows_with_the_run_and_every_attempt_is_kept(model, tmp_p
     assert [result.verdicts["used"].n for result in (whole, part)] == [20, 5]
     saved = run.history("steer-custom")
     assert [(result.attempt, result.settings["games"]) for result in saved] == [(1, None), (2, 10)]
-    assert set(saved[0].settings) == set(SteerSpec.model_fields) - {"component", "heads"}
+    assert set(saved[0].settings) == {"probe", *SteerAnalysis.planned_options()} - {
+        "component",
+        "heads",
+    }
     assert saved[0].intervention == whole.intervention
 
 

@@ -4,7 +4,6 @@ import torch
 
 import selfrec
 from experiments.calibration.simulate import TOKENS, Altered, along
-from selfrec.analyses.verdicts import verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
 
@@ -115,9 +114,9 @@ def test_a_probe_as_good_as_the_ideal_observer_is_no_leak(run):
 
 def test_only_the_games_first_target_gives_the_run_its_verdicts(run):
     selfrec.probe(run, target="guess", layers=[0])
-    assert verdicts(run)["decodable"].answer == "not_tested"
+    assert run.verdicts["decodable"].answer == "not_tested"
     result = selfrec.probe(run, layers=[0])
-    assert verdicts(run)["decodable"] == result.verdicts["decodable"]
+    assert run.verdicts["decodable"] == result.verdicts["decodable"]
     assert set(run.analyses()) == {"probe", "probe-guess"}
     assert "1 of the run's 4 layers" in result.notes[-1]
     assert all(result.plot(chart.table).data for chart in result.charts)

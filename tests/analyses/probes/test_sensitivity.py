@@ -12,8 +12,9 @@ from selfrec.analyses.crossed.home_advantage import home_advantage
 from selfrec.analyses.probe.crossfit import cross_fit
 from selfrec.analyses.probe.gain import Areas, Lead
 from selfrec.analyses.probe.planting import Plantings
-from selfrec.analyses.probe.sensitivity import POWER, Sensitivity, weakest
+from selfrec.analyses.probe.sensitivity import Sensitivity, weakest
 from selfrec.analyses.probe.verdicts import decodable, judge
+from selfrec.core.findings import POWER
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
-"""Which verdicts a fault of an older release could have changed. They keep their answers."""
+"""Opening what older releases stored, and marking the verdicts that their faults could change."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from selfrec.core.analysis import analysis_of
+from selfrec.core.calls import Call
+from selfrec.core.errors import UsageError
 from selfrec.core.findings import Verdict
 from selfrec.results import Result
 from selfrec.store.contents import RunContents
@@ -12,6 +15,34 @@ from selfrec.store.contents import RunContents
 MENDED_IN = 3
 """The first format version whose runs and results have none of these faults."""
 _SYSTEM_AS_USER = "System messages that were read as the start of the user's"
+
+
+def result(saved: dict[str, Any], run_version: int, origin: dict[str, Any]) -> dict[str, Any]:
+    """A result's file, with the fields that its format lacked."""
+    # Format 1 kept one result of each name, and did not record whose it was.
+    first: dict[str, Any] = {
+        "attempt": 1,
+        "version": None,
+        "fitted": {},
+        "file": f"{saved['name']}.json",
+    }
+    first["origin"] = origin if run_version == 1 else None
+    second = {"format_version": 2, "analysis": saved["name"].partition("-")[0], "call": None}
+    return first | second | saved
+
+
+def remedy(run: RunContents, result: Result | None, fault: "Fault") -> str | None:
+    """The command that makes an out-of-date result again, if its settings are enough for one."""
+    if fault.is_in_games or result is None or "where" in result.settings:
+        return None
+    kind = analysis_of(result.analysis)
+    given = {name: value for name, value in result.settings.items() if value is not None}
+    if not kind.takes_one_run() or not set(given) <= set(kind.planned_options()):
+        return None
+    try:
+        return Call.of(kind.name, kind.on([run.path], **given), [str(run.path)]).text
+    except UsageError:
+        return None
 
 
 class Fault(NamedTuple):

@@ -1,4 +1,4 @@
-"""A sentence and its numbers."""
+"""What a result found, in sentences, each beside the numbers that it cites."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import pandas as pd
 
-from selfrec.core.findings import Verdict
+from selfrec.core.findings import Chart, Findings, Verdict
 from selfrec.core.text import cell
-from selfrec.results import Result
+
+Figure = tuple[Chart, pd.DataFrame]
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,26 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Statement:
     sentence: str
     numbers: Sequence[Number] = ()
     question: str = ""
     verdict: Verdict | None = None
 
 
-def rows_of(result: Result, table: str, *columns: str) -> pd.DataFrame:
+def rows_of(result: Findings, table: str, *columns: str) -> pd.DataFrame:
     """The rows that have values in these columns. A user's own result may have none."""
     rows = result.tables.get(table, pd.DataFrame())
     return rows.dropna(subset=list(columns)) if set(columns) <= set(rows) else pd.DataFrame()
 
 
-def numbers_of(result: Result, table: str, name: str, column: str, words: str) -> list[Number]:
+def numbers_of(result: Findings, table: str, name: str, column: str, words: str) -> list[Number]:
     """One for each row, named by putting its `name` column into `words`."""
     rows = rows_of(result, table, name, column).to_dict("records")
     return [Number.of(words.format(row[name]), row, column) for row in rows]
+
+
+def place_of(row: Mapping[str, Any] | pd.Series) -> str:
+    """A table's row by its layer and head, in words."""
+    layer = "the embedding" if row["layer"] == "embed" else f"layer {row['layer']}"
+    return layer if pd.isna(row.get("head")) else f"head {int(row['head'])} of {layer}"

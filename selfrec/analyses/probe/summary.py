@@ -1,0 +1,75 @@
+"""What the report says of a result of `probe`."""
+
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from selfrec.analyses.probe.gain import MARGIN
+from selfrec.analyses.probe.sweep import BOTH, LIKELY, PROBE, SURFACE
+from selfrec.core.findings import Chart
+from selfrec.core.summary import Figure, Number, Statement, numbers_of, place_of, rows_of
+from selfrec.results import Result
+
+_SCORED_FROM = {SURFACE: "the words alone", PROBE: "activations", BOTH: "both"}
+
+
+def summarise(result: Result) -> Iterator[Statement]:
+    rows, summary = rows_of(result, "layers", "layer", "model", "auc"), result.summary
+    if rows.empty or "best_layer" not in summary:
+        return
+    rows = rows[rows["layer"].astype(str) == str(summary["best_layer"])]
+    if "best_head" in summary:
+        rows = rows[rows["head"] == summary["best_head"]]
+    by_model = {row["model"]: row for row in rows.to_dict("records")}
+    if {PROBE, SURFACE} <= set(by_model):
+        place = place_of(by_model[PROBE])
+        probe, words = (
+            Number.of(f"{name} at {place}", by_model[name] | {"p": None}, "auc")
+            for name in (PROBE, SURFACE)
+        )
+        sentence = (
+            f"At {place}, the best on training games, the probe scores {probe} and the surface "
+            f"baseline {words}."
+        )
+        overall = numbers_of(result, "comparisons", "model", "auc", "{}")
+        if {str(n) for n in overall if n.name in (PROBE, SURFACE)} != {str(probe), str(words)}:
+            sentence += (
+                " The verdicts' numbers differ, as they use no one layer: each part of the games "
+                "is scored at the layer that did best on the other parts."
+            )
+        yield Statement(sentence, [probe, words])
+
+
+def cite(result: Result, name: str) -> Iterator[Number]:
+    scores = rows_of(result, "comparisons", "model", "auc").to_dict("records")
+    words = (row for row in scores if row["model"] == SURFACE)
+    yield from (Number.of(f"AUC of the {SURFACE} baseline", row, "auc") for row in words)
+    verdict = result.verdicts[name]
+    if name == "beyond_surface":
+        gains = numbers_of(result, "gains", "over", "gain", "gain over {}")
+        yield from (number for number in gains if number.name.endswith(LIKELY))
+        if result.version and result.tables:
+            yield Number("gain to exceed", MARGIN)
+    elif verdict.answer == "yes":
+        best = {key: result.summary.get(f"best_{key}") for key in ("layer", "head")}
+        yield from (
+            Number(f"best {k} on training games", v) for k, v in best.items() if v is not None
+        )
+
+
+def main_figure(results: Mapping[str, Result], runs: int) -> Figure | None:
+    """The probe beside the words, with the very numbers that the verdicts give."""
+    rows = [
+        {"run": title, "scored_from": _SCORED_FROM[row["model"]]} | row
+        for title, result in results.items()
+        for model in _SCORED_FROM
+        for row in rows_of(result, "comparisons", "model", "auc").to_dict("records")
+        if row["model"] == model and (model != BOTH or runs == 1)
+    ]
+    x, color = ("run", "scored_from") if runs > 1 else ("scored_from", None)
+    chart = Chart(
+        "How well the authors are told apart", "dots", "main", x, "auc", color, chance=0.5,
+        caption="On held-out games: 1 is perfect. Activations matter only where they add to "
+        "the words alone.",
+    )  # fmt: skip
+    return (chart, pd.DataFrame(rows).drop(columns="model")) if rows else None

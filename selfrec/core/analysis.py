@@ -1,0 +1,199 @@
+"""What an analysis declares. Its command, plan table, checks and report all come from this."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import Question, Verdict
+from selfrec.core.layers import Layer, LayerChoice, choose_layers
+from selfrec.core.places import Component
+from selfrec.core.registry import Registry
+from selfrec.core.spec import Spec, flag_of
+
+if TYPE_CHECKING:
+    from selfrec.core.game import Game
+    from selfrec.core.summary import Figure, Number, Statement
+
+MIN_GROUPS = 10
+"""The fewest independent groups of games that a verdict rests on: two for each of five folds."""
+
+Subject = Literal["reading", "own reading", "two readings", "crossed", "one reader", "games"]
+"""Which of a study's runs an analysis gets.
+
+- `reading`: each run that has activations.
+- `own reading`: each of those that is not a second reading of another run's games.
+- `two readings`: each of those, beside a second reading of its games.
+- `crossed`: the four runs of a crossed design.
+- `one reader`: all the runs of a block that one model read.
+- `games`: all the runs of a block, with or without activations.
+"""
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """What is known of a run before its games are played."""
+
+    game: "Game"
+    games: int
+    groups: int
+    layers: Sequence[Layer]
+    """Those that it will keep."""
+    components: Sequence[Component]
+    model_layers: Sequence[Layer]
+    """All of its reader's."""
+
+    def require_groups(self) -> None:
+        if self.groups < MIN_GROUPS:
+            raise UsageError(
+                f"It needs {MIN_GROUPS} independent groups, and these {self.games} `games` form "
+                f"{self.groups}."
+            )
+
+    def require_contrasts(self, analysis: str) -> None:
+        if not self.game.offers("contrast"):
+            raise UsageError(
+                f"A {self.game.name} run has no counterfactuals. Set {analysis} = false."
+            )
+
+    def require_kept(self, layers: LayerChoice, component: Component = "residual") -> None:
+        choose_layers(layers, self.layers)
+        if component not in self.components:
+            raise UsageError(f"It needs {component!r} among the run's `components`.")
+
+
+class Analysis(Spec):
+    """The fields are its options, and the docstring is its help."""
+
+    name: ClassVar[str]
+    """Of its command, its table in a plan and its saved results."""
+    title: ClassVar[str] = ""
+    """The heading of its section in the report."""
+    introduction: ClassVar[str] = ""
+    """That section's first words."""
+    procedure: ClassVar[str] = ""
+    """Completes "We ..." in a study's methods paragraph."""
+    questions: ClassVar[tuple[Question, ...]] = ()
+    """One for each verdict that it gives."""
+    printed: ClassVar[tuple[str, ...]] = ()
+    """The tables that its command prints. By default, the first."""
+    subject: ClassVar[Subject] = "reading"
+    passes: ClassVar[float] = 0.0
+    """About how often the model reads each game again, for a study's estimate of time."""
+    shared_attempts: ClassVar[tuple[str, ...]] = ()
+    """Names of its results that test one thing, so that each is an attempt at all of them."""
+    order: ClassVar[int] = 100
+    """Its place in a report, and among a study's steps."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "name" in vars(cls):
+            ANALYSES.add(cls.name, cls)
+
+    @classmethod
+    def on(cls, runs: Sequence[str | PathLike[str]], **options: Any) -> Self:
+        """The analysis of these runs, whichever way its function takes them."""
+        names = cls._run_options()
+        is_list = bool(flag_of(cls.model_fields[names[0]]).words)
+        return cls.of(**dict(zip(names, [runs] if is_list else runs, strict=True)), **options)
+
+    @classmethod
+    def planned(cls, options: Mapping[str, Any]) -> Self:
+        """With these options checked, for runs that do not exist yet."""
+        return cls.on([""] * len(cls._run_options()), **options)
+
+    @classmethod
+    def _run_options(cls) -> list[str]:
+        return [name for name, field in cls.options().items() if flag_of(field).is_argument]
+
+    @classmethod
+    def planned_options(cls) -> list[str]:
+        """Those that its table in a plan can hold."""
+        fields = cls.options().items()
+        return [name for name, f in fields if not (f.exclude or flag_of(f).python_only)]
+
+    @classmethod
+    def takes_one_run(cls) -> bool:
+        return cls.subject in ("reading", "own reading")
+
+    @classmethod
+    def tests_runs_together(cls) -> bool:
+        """Whether its one test is saved with each of several runs."""
+        return cls.subject in ("two readings", "crossed")
+
+    def check(self, run: PlannedRun) -> None:
+        """Raise `UsageError` for what it would refuse, so that a study stops before any game."""
+        if self.questions:
+            run.require_groups()
+
+    def result(self) -> Any:
+        """Do the work, and save the result with its runs."""
+        raise NotImplementedError
+
+    @classmethod
+    def restore(cls, result: Any) -> Any:
+        """A result as this analysis's own subclass of `Result`, if it has one."""
+        return result
+
+    @classmethod
+    def summarise(cls, result: Any) -> Iterable["Statement | str"]:
+        """What the report says of a result, besides its verdicts."""
+        return ()
+
+    @classmethod
+    def cite(cls, result: Any, verdict: str) -> Iterable["Number"]:
+        """The numbers that a verdict's sentence rests on, besides its own statistic."""
+        return ()
+
+    @classmethod
+    def main_figure(cls, results: Mapping[str, Any], runs: int) -> "Figure | None":
+        """A figure for a report's first screen, from the results of some of its runs, by title."""
+        return None
+
+    @classmethod
+    def verdicts_of(cls, run: Any, saved: Any) -> dict[str, Verdict]:
+        """What it adds to `Run.verdicts`, given the run's latest result of its name, if any."""
+        found = saved.verdicts if saved and not saved.stale else {}
+        return {
+            question.name: found.get(question.name) or cls.untested(run, saved)
+            for question in cls.questions
+            if question.overview or (question.name in found and cls.takes_one_run())
+        }
+
+    @classmethod
+    def untested(cls, run: Any, saved: Any) -> Verdict:
+        """Why a run lacks its verdict, and what to do."""
+        folder = shlex.quote(str(run.path))
+        if not run.layers:
+            reading = f"selfrec read run {folder} --model M --out NEW"
+            return Verdict.untested("The run holds no activations.", reading)
+        return Verdict.untested(cls.why_not_saved(saved), f"selfrec {cls.name} {folder}")
+
+    @classmethod
+    def why_not_saved(cls, saved: Any) -> str:
+        if saved is None:
+            return "The analysis was not run."
+        if saved.stale:
+            return "The run has changed since it was analysed."
+        return f"The saved {cls.name} result gives no verdict."
+
+
+ANALYSES: Registry[type[Analysis]] = Registry("selfrec.analyses", "analysis")
+
+
+def analyses() -> dict[str, type[Analysis]]:
+    """Every analysis by its name, in order."""
+    return dict(sorted(ANALYSES.all().items(), key=lambda item: (item[1].order, item[0])))
+
+
+def analysis_of(name: str) -> type[Analysis]:
+    """A saved result may be of an analysis that is not installed, and then gets the defaults."""
+    return ANALYSES.all().get(name, Analysis)
+
+
+def main_questions() -> dict[str, Question]:
+    """The questions that every run is asked, by the names of their verdicts."""
+    every = (question for kind in analyses().values() for question in kind.questions)
+    return {question.name: question for question in every if question.overview}

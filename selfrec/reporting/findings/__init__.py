@@ -1,1 +1,0 @@
-"""What a saved result found, in sentences, each beside the numbers that it cites."""
