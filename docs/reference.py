@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -211,16 +211,19 @@ def _aliases(items: dict[str, Item]) -> Iterator[str]:
                 found[named.path] = named
                 left.append(_bare(named.value))
     for alias in sorted(found.values(), key=lambda alias: (alias.name, alias.path)):
-        yield f"- `{alias.name}` is `{_bare(alias.value)}`. {' '.join(_prose(alias).split())}".strip()
+        about = " ".join(_prose(alias).split())
+        yield f"- `{alias.name}` is `{_bare(alias.value)}`. {about}".strip()
 
 
 def _bare(annotation: Any) -> Annotation:
-    """Without what `Annotated` and `SkipValidation` add, which only selfrec reads."""
+    """Without what `Annotated` and `InstanceOf` add, which only selfrec reads."""
     if isinstance(annotation, griffe.ExprSubscript):
         if str(annotation.left) == "Annotated":
             return _bare(annotation.slice.elements[0])
-        if str(annotation.left) == "SkipValidation":
+        if str(annotation.left) == "InstanceOf":
             return _bare(annotation.slice)
+    if isinstance(annotation, griffe.ExprBinOp):
+        return replace(annotation, left=_bare(annotation.left), right=_bare(annotation.right))
     if isinstance(annotation, griffe.ExprName) and annotation.name in (
         "RunArgument",
         "RunsArgument",

@@ -13,7 +13,7 @@ import torch
 
 import selfrec
 from selfrec import UsageError
-from selfrec.cli.options import parse_sites
+from selfrec.core.selection import CONDITIONS
 
 SCRIPTED = {"model": "scripted:random", "turns": 2, "games": 2}
 PUSH = selfrec.Intervention.adding([1.0] * 32, 1)
@@ -65,9 +65,8 @@ def test_a_bad_argument_is_refused_before_any_work(slip, said, model, tmp_path):
 )
 def test_every_function_refuses_an_argument_of_no_use_by_its_name(name):
     function = getattr(selfrec, name)
-    for given in inspect.signature(inspect.unwrap(function)).parameters.values():
-        # A tokenizer is checked as it is loaded, and a game checks its own settings.
-        if given.name != "tokenizer" and given.kind is not given.VAR_KEYWORD:
+    for given in inspect.signature(function).parameters.values():
+        if given.kind is not given.VAR_KEYWORD:
             with pytest.raises(UsageError, match=rf"{given.name}`? (cannot be )?<object"):
                 function(**{given.name: object()})
 
@@ -104,7 +103,7 @@ def test_a_target_is_checked_when_it_is_made_and_against_the_run(run):
 
 def test_repeated_site_flags_add_up():
     conditions = ["role=mirror", "turn=1,2", "role=window"]
-    assert parse_sites(conditions) == {"role": ["mirror", "window"], "turn": [1, 2]}
+    assert CONDITIONS.read(conditions) == {"role": ["mirror", "window"], "turn": [1, 2]}
 
 
 def test_a_shell_is_told_of_flags_and_python_of_arguments(cli, tmp_path):

@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from selfrec.core.analysis import main_questions
 from selfrec.core.text import answer, cells, evidence, heading, label, visible
 
 if TYPE_CHECKING:
@@ -150,7 +149,7 @@ def _overview(runs: list[dict[str, Any]]) -> Iterator[Text]:
         return Text.assemble("  ", *(part + " " * max(15 - len(part), 1) for part in parts))
 
     yield Text("Side by side", "bold")
-    names = list(main_questions())
+    names = [name for name in runs[0]["verdicts"] if all(name in run["verdicts"] for run in runs)]
     yield row(map(Text, names))
     for run in runs:
         yield plain(run["title"]) + plain(" (see its notes above)" * bool(run["notes"]), "yellow")

@@ -7,7 +7,7 @@ from functools import cache, wraps
 from os import PathLike
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, ParamSpec, TypeVar, Union, Unpack, get_args, get_origin
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, Unpack, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -93,8 +93,9 @@ def plain(value: Any) -> Any:
 
 
 def explain_fields(error: ValidationError, fields: Mapping[str, Any]) -> UsageError:
-    """A pydantic model's first complaint, in plain words."""
-    fault = error.errors()[0]
+    """A pydantic model's complaint, in plain words."""
+    # What is missing may only be misspelt, so any other complaint comes first.
+    fault = min(error.errors(), key=lambda each: each["type"] == "missing")
     if not fault["loc"]:
         return UsageError(f"{_message(fault)}.")
     if (name := str(fault["loc"][0])) not in fields:
@@ -131,6 +132,8 @@ def _is_of_kind(value: Any, annotation: Any) -> bool:
     kind = get_origin(annotation) or annotation
     if kind in (Union, UnionType):
         return any(_is_of_kind(value, part) for part in get_args(annotation))
+    if kind is Annotated:
+        return _is_of_kind(value, get_args(annotation)[0])
     if kind is Literal:
         return isinstance(value, str)
     if kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type):

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from os import PathLike
-from typing import Annotated, Any, ParamSpec, Self, TypeVar
+from typing import Annotated, Any, NewType, ParamSpec, Self, TypeVar, cast
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    SkipValidation,
+    InstanceOf,
+    PlainValidator,
     ValidationError,
 )
 from pydantic.fields import FieldInfo
@@ -147,6 +148,18 @@ def docstring_of(spec: type[Spec]) -> str:
     return "\n".join([inspect.cleandoc(spec.__doc__ or ""), "", "Args:", *arguments])
 
 
+def unimported(name: str, *classes: str) -> Any:
+    """A type for classes that take seconds to import. A value is checked by its class's name."""
+
+    def check(value: Any) -> Any:
+        if not any(kind.__name__ in classes for kind in type(value).__mro__):
+            hint = " Give an instance, not its class." if isinstance(value, type) else ""
+            raise ValueError(f"It takes one of: {', '.join(classes)}.{hint}")
+        return value
+
+    return Annotated[cast(Any, NewType)(name, object), PlainValidator(check)]
+
+
 def _items(value: Any) -> Any:
     if isinstance(value, str):
         return tuple(part.strip() for part in value.split(","))
@@ -154,9 +167,9 @@ def _items(value: Any) -> Any:
 
 
 def _layer_text(choice: Any) -> Any:
-    if choice is None or isinstance(choice, str):
-        return choice
-    return ",".join(map(str, choice)) if isinstance(choice, Iterable) else str(choice)
+    if isinstance(choice, Iterable) and not isinstance(choice, str):
+        return ",".join(map(str, choice))
+    return str(choice) if isinstance(choice, int) else choice
 
 
 COMMAS = BeforeValidator(_items)
@@ -165,12 +178,12 @@ COMMAS = BeforeValidator(_items)
 Layers = Annotated[LayerChoice, BeforeValidator(_layer_text)]
 """A list of layers, or text such as `embed,0,10-12` or `all`."""
 
-RunLike = SkipValidation[str | PathLike[str]]
+RunLike = str | InstanceOf[PathLike[str]]
 """A `Run`, or its folder."""
 
 RunArgument = Annotated[RunLike, Flag(metavar="RUN", is_argument=True), INCIDENTAL]
 RunsArgument = Annotated[
-    SkipValidation[RunLike | Sequence[RunLike]],
+    RunLike | Annotated[Sequence[RunLike], COMMAS],
     Flag(metavar="RUN...", is_argument=True, words=list[str]),
     INCIDENTAL,
 ]

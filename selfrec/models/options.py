@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NewType, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from selfrec.core.errors import UsageError
 from selfrec.core.recipes import Backend, Quantize
-from selfrec.core.spec import INCIDENTAL, Flag, Spec
+from selfrec.core.spec import INCIDENTAL, Flag, Spec, unimported
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     TokenizerLike: TypeAlias = str | Path | PreTrainedTokenizerBase
     """A name, a folder or a loaded tokenizer."""
 else:
-    # These classes take seconds to import. The loader checks what it is given.
-    ModelLike = NewType("ModelLike", object)
-    PlayerLike = NewType("PlayerLike", object)
-    TokenizerLike = NewType("TokenizerLike", object)
+    _LOADABLE = "str", "Path", "HookedModel", "Module"
+    ModelLike = unimported("ModelLike", *_LOADABLE)
+    PlayerLike = unimported("PlayerLike", *_LOADABLE, "Player")
+    TokenizerLike = unimported("TokenizerLike", "str", "Path", "PreTrainedTokenizerBase")
 
 
 class DeviceOptions(Spec):
@@ -90,12 +90,12 @@ def _read_fields(items: list[str]) -> dict[str, Any]:
         name, _, text = item.partition("=")
         model, _, field = name.strip().rpartition(":")
         if not text.strip():
-            raise UsageError("--request-option takes FIELD=VALUE, or FIELD=null to leave one out.")
+            raise UsageError("`request_options` takes FIELD=VALUE, or FIELD=null to omit one.")
         try:
             value = json.loads(text)
         except ValueError:
             if text.lstrip()[0] in '{["':
-                raise UsageError(f"The value of --request-option {field} is not JSON.") from None
+                raise UsageError(f"The value of `request_options` {field} is not JSON.") from None
             value = text
         if model and not model.startswith("openai:"):
             raise UsageError("For one model's option, write openai:NAME:FIELD=VALUE.")

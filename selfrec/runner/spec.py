@@ -15,7 +15,7 @@ def _read_sbatch(items: list[str]) -> dict[str, str]:
     for item in items:
         name, _, value = item.partition("=")
         if not name.strip("-") or not value:
-            raise UsageError(f"--sbatch takes OPTION=VALUE, such as partition=gpu, not {item!r}.")
+            raise UsageError(f"`sbatch` takes OPTION=VALUE, such as partition=gpu, not {item!r}.")
         options[name.lstrip("-")] = value
     return options
 

@@ -108,7 +108,7 @@ class AnalysisStore:
         }
         content = jsonable(content)
         repeats = [saved for saved in self._read(result.name) if _call(saved) == _call(content)]
-        if repeats and content.items() <= repeats[-1].items():
+        if repeats and content.items() <= (repeats[-1] | {"call": content["call"]}).items():
             return
         last = max(map(_place, self._files(result.name)), default=0)
         names = (f"{result.name}{f'.{n}' if n > 1 else ''}.json" for n in count(last + 1))

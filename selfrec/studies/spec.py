@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SkipValidation
+from pydantic import Field, InstanceOf
 
 from selfrec.core.spec import INCIDENTAL, Flag, Layers, RunArgument, Spec
 from selfrec.models.options import (
@@ -20,7 +20,7 @@ from selfrec.models.options import (
     RemoteCodeOptions,
 )
 
-TwoModels = Annotated[SkipValidation[Sequence[ModelLike]], Flag("--model", words=list[str])]
+TwoModels = Annotated[InstanceOf[Sequence[ModelLike]], Flag("--model", words=list[str])]
 
 
 class DemoSpec(BatchOptions, DeviceOptions, PrecisionOptions):
@@ -92,9 +92,7 @@ class CrossedSpec(HostedOptions, PairOptions):
 class AuthorshipSpec(PairOptions):
     """Two models answer each prompt, say which answer is their own, and read both answers."""
 
-    prompts: Annotated[SkipValidation[str | Path | Sequence[str]], Flag(is_argument=True)] = Field(
-        kw_only=False
-    )
+    prompts: Annotated[str | Path | Sequence[str], Flag(is_argument=True)] = Field(kw_only=False)
     """A list, or a text file with one on each line."""
     models: TwoModels
     """Two local models."""

@@ -7,15 +7,14 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import selfrec
-from selfrec.analyses.attend import knockout
+from selfrec.analyses.attend import AttendAnalysis, knockout
 from selfrec.analyses.attend.matching import match_controls
 from selfrec.analyses.attend.spans import SpanAttention
-from selfrec.analyses.attend.spec import AttendSpec
 from selfrec.analyses.causal.edits import Cut
 from selfrec.analyses.causal.tracer import Tracer, Variant
 from selfrec.analyses.causal.trials import UNCHANGED
 from selfrec.analyses.lens import LensAnalysis
-from selfrec.analyses.patch.spec import PatchSpec
+from selfrec.analyses.patch import PatchAnalysis
 from selfrec.core.selection import select
 from selfrec.models.engine.reading import Reading
 from tests import tiny
@@ -128,7 +127,7 @@ def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
 def test_heads_can_be_named_in_a_shell(run, cli):
     found = cli("attend", run.path, "--games", 4, "--heads", "2.1,0.3", "--json")
     assert found["top_heads"] == [[2, 1], [0, 3]]
-    assert "cannot read '2'" in cli("attend", run.path, "--heads", "2", status=2)
+    assert "LAYER.HEAD" in cli("attend", run.path, "--heads", "2", status=2)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +147,8 @@ def test_a_head_or_layer_out_of_range_gets_a_message(options, message, run, mode
 @pytest.mark.parametrize(
     ("analysis", "spec", "options"),
     [
-        ("patch", PatchSpec, {"games": 1}),
-        ("attend", AttendSpec, {"games": 4, "top": 1}),
+        ("patch", PatchAnalysis, {"games": 1}),
+        ("attend", AttendAnalysis, {"games": 4, "top": 1}),
         ("lens", LensAnalysis, {}),
     ],
 )
@@ -158,7 +157,7 @@ def test_every_call_is_kept_with_all_its_options(analysis, spec, options, run, m
         getattr(selfrec, analysis)(run, layers=layers, model=model, **options)
     saved = run.history(analysis)
     assert [result.settings["layers"] for result in saved] == [[0], [1]]
-    assert set(saved[0].settings) >= set(spec.model_fields)
+    assert set(saved[0].settings) >= set(spec.planned_options())
 
 
 def test_the_lens_at_the_last_layer_is_the_models_own_guess(run, model):

@@ -109,7 +109,9 @@ def test_a_study_shows_its_corrected_answer_beside_the_attempt_that_it_judged(pr
     planned = probed.conclude(replace(saved, verdicts={"decodable": yes}, settings={"seed": 1}))
     later = {"decodable": replace(yes, estimate=0.9)}
     probed.conclude(replace(saved, verdicts=later, settings={"seed": 2}, notes=["A later look."]))
-    probed.conclude(selfrec.Result(name="probe-guess", verdicts={"decodable": yes}))
+    probed.conclude(
+        selfrec.Result(name="probe-guess", analysis="probe", verdicts={"decodable": yes})
+    )
     lost = replace(planned.verdicts["decodable"], answer="not_detected", reason="Lost.", p=0.2)
     cell = StudyRun(probed, "cell", verdicts={"decodable": lost})
     page = study_report(

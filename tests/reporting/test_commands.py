@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import selfrec
-from selfrec.core.guessed_calls import Call
+from selfrec.analyses.patch import PatchAnalysis
+from selfrec.core.calls import Call
 from selfrec.core.recipes import Files
 from selfrec.models.loading import Loading
-from selfrec.reporting.commands import analysis_command, run_command
+from selfrec.reporting.commands import run_command
 from tests.reporting.reading import markup
 
 
@@ -127,12 +128,15 @@ def test_a_hub_model_is_pinned_and_an_edited_one_is_never_named_by_its_files(ana
 def test_a_probe_of_your_own_target_is_repeated(probed, follow):
     target = selfrec.Target("turn", {"role": ["mirror", "window"]}, {"source": 1}, controlled=False)
     result = selfrec.probe(probed, target=target, layers=0, permutations=19, save=False)
-    follow(analysis_command(result, [probed]).text)
+    follow(result.call.text)
     again = probed.analyses()["probe-turn"]
     assert again.to_frame().equals(result.to_frame())
 
 
 @pytest.mark.parametrize("text", ["a,b", "1", "true", " a"])
 def test_a_site_that_a_flag_would_misread_is_given_in_python(text):
-    assert Call("patch", (), {"sites": {"text": ["cat"]}}).shell().endswith("--sites text=cat")
-    assert Call("patch", (), {"sites": {"text": [text]}}).shell() is None
+    def command(word):
+        return Call.of("patch", PatchAnalysis.of(sites={"text": [word]}), ["run"]).text
+
+    assert command("cat") == "selfrec patch run --sites text=cat"
+    assert command(text).endswith(f"selfrec.patch('run', sites={{'text': [{text!r}]}})")

@@ -47,7 +47,7 @@ def test_a_stale_yes_is_never_shown(probed, model):
 def test_a_probe_of_another_target_does_not_give_the_run_its_verdict(probed):
     (probed.path / "analyses" / "probe.json").unlink()
     yes = {"decodable": selfrec.Verdict("yes", "It was found.")}
-    probed.conclude(selfrec.Result(name="probe-guess", verdicts=yes))
+    probed.conclude(selfrec.Result(name="probe-guess", analysis="probe", verdicts=yes))
     result = selfrec.report(probed)
     assert "Not tested yet." in words(result)
     assert "They are not the run's" in words(result, "analysis-probe")

@@ -136,7 +136,7 @@ def test_what_slurm_says_when_it_refuses_is_passed_on(sbatch, cli):
         ("--shards 2 -- play", "Say which game"),
         ("--shards 2 -- play mirror --modle m --out r", "No such option: --modle"),
         ("--shards 2 -- read run a --model m --out r --shard 0/2", "Leave --shard out"),
-        ("--shards 0 -- play mirror --model m --out r", "--shards must be from 1"),
+        ("--shards 0 -- play mirror --model m --out r", "--shards cannot be 0"),
         ("--shards 2 --sbatch gpu -- play mirror --model m --out r", "OPTION=VALUE"),
     ],
 )

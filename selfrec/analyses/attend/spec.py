@@ -15,6 +15,8 @@ RankBy = Literal["marker", "author"]
 
 
 def _layer_and_head(head: Any) -> Any:
+    if isinstance(head, str) and head.count(".") != 1:
+        raise ValueError("Give each head as LAYER.HEAD, such as 9.3")
     return head.split(".") if isinstance(head, str) else head
 
 

@@ -18,8 +18,8 @@ def summarise(result: Result) -> Iterator[Statement]:
     )
     does = "leaves out" if last.differs_from(0.5) else "includes"
     sentence = (
-        f"At the last turn, the answer as read from {place_of(rows.iloc[-1])} follows the truth with "
-        f"an AUC of {last}, and its interval {does} chance."
+        f"At the last turn, the answer as read from {place_of(rows.iloc[-1])} follows the truth "
+        f"with an AUC of {last}, and its interval {does} chance."
     )
     if best != last:
         sentence += (

@@ -1,10 +1,9 @@
 """Activation patching: which places carry the answer?"""
 
-from collections.abc import Iterable, Sequence
-from os import PathLike
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, SkipValidation
+from pydantic import Field, InstanceOf, field_validator
 
 from selfrec.analyses.base import (
     BaseAnalysis,
@@ -14,7 +13,6 @@ from selfrec.analyses.base import (
 from selfrec.analyses.causal.spec import SCORE
 from selfrec.analyses.patch.spec import PatchSpec
 from selfrec.core.analysis import PlannedRun
-from selfrec.core.errors import UsageError
 from selfrec.core.layers import choose_layers
 from selfrec.core.messages import Contrast
 from selfrec.core.spec import INCIDENTAL, PYTHON_ONLY, Flag, RunLike
@@ -23,6 +21,8 @@ if TYPE_CHECKING:
     from selfrec.core.summary import Statement
     from selfrec.results import Result
     from selfrec.run import Run
+
+Contrasts = InstanceOf[Contrast] | InstanceOf[Iterable[Contrast]]
 
 
 class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
@@ -43,10 +43,17 @@ class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
         default=None, kw_only=False
     )
     """A run, or its folder. With none, give `contrasts` and `model`."""
-    contrasts: Annotated[SkipValidation[Contrast | Sequence[Contrast] | None], PYTHON_ONLY] = Field(
-        default=None, kw_only=False
-    )
+    contrasts: Annotated[
+        InstanceOf[Contrast] | InstanceOf[Iterable[Contrast]] | None, PYTHON_ONLY
+    ] = Field(default=None, kw_only=False)
     """From `selfrec.contrast` or `run.counterfactual`. By default, each game's usual one."""
+
+    @field_validator("run", mode="before")
+    @classmethod
+    def _is_no_contrast(cls, run: Any) -> Any:
+        if isinstance(run, Contrast | list):
+            raise ValueError("The first argument is a run. For prompts, use `patch(contrasts=...)`")
+        return run
 
     def check(self, run: PlannedRun) -> None:
         run.require_contrasts(self.name)
@@ -55,10 +62,6 @@ class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
     def open(self) -> list["Run"]:
         from selfrec.run import open_run
 
-        if not isinstance(self.run, str | PathLike | None):
-            raise UsageError(
-                "The first argument is a run. For prompts, use `patch(contrasts=...)`."
-            )
         return [] if self.run is None else [open_run(self.run)]
 
     def analyse(self, run: "Run | None" = None) -> "Result":

@@ -1,6 +1,6 @@
 """From a run or a pair of prompts to the effects of patching them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -29,7 +29,7 @@ from selfrec.run import Run
 
 
 def patch(
-    run: Run | None, contrasts: Contrast | Sequence[Contrast] | None, spec: PatchSpec
+    run: Run | None, contrasts: Contrast | Iterable[Contrast] | None, spec: PatchSpec
 ) -> Result:
     chosen = _contrasts(run, spec, contrasts)
     model = _load(run, spec)
@@ -51,7 +51,7 @@ def patch(
 
 
 def _contrasts(
-    run: Run | None, spec: PatchSpec, own: Contrast | Sequence[Contrast] | None
+    run: Run | None, spec: PatchSpec, own: Contrast | Iterable[Contrast] | None
 ) -> list[Contrast]:
     if own is not None:
         chosen = list(own) if isinstance(own, Iterable) else [own]

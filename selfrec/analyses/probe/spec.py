@@ -1,7 +1,7 @@
 """The options of fitting a probe, which `probe`, `transfer` and `compare` share."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ from selfrec.core.analysis import PlannedRun
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.selection import Target
-from selfrec.core.spec import PYTHON_ONLY, Layers
+from selfrec.core.spec import PYTHON_ONLY, Layers, unimported
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     Classifier: TypeAlias = BaseEstimator
     """A scikit-learn classifier, or a pipeline that ends in one."""
 else:
-    Classifier = NewType("Classifier", object)
+    Classifier = unimported("Classifier", "BaseEstimator")
 
 Kind = Literal["ridge", "mass-mean", "logistic"]
 Pooling = Literal["first", "last", "mean"]

@@ -140,10 +140,7 @@ def judge(sweep: Sweep, level: float = ALPHA) -> tuple[dict[str, Verdict], pd.Da
 
 def with_sensitivity(verdict: Verdict, weakest: float | None, planted: str) -> Verdict:
     if weakest is None:
-        sentence = (
-            f"No planted effect, however strong, is found {POWER:.0%} of the time here, so this "
-            "says little: add games."
-        )
+        sentence = "No planted effect, however strong, is reliably found here. Add games."
     else:
         sentence = (
             f"{planted.format(weakest)} is found {POWER:.0%} of the time here, and a weaker one "

@@ -14,7 +14,7 @@ from selfrec.analyses.patch.readouts import identify
 from selfrec.analyses.places import choose_places, lacking_note, layers_in, place_settings
 from selfrec.analyses.probe.examples import Examples, find_target, gather_spans
 from selfrec.analyses.probe.learnt import NEW
-from selfrec.analyses.probe.trained import UNKNOWN_MATERIAL, Probe
+from selfrec.analyses.probe.trained import UNKNOWN_MATERIAL
 from selfrec.analyses.steer import directions
 from selfrec.analyses.steer.aim import aim
 from selfrec.analyses.steer.choosing import Candidate, choose
@@ -98,8 +98,6 @@ def steer(run: Run, spec: SteerSpec) -> Result:
 def _offered_places(run: Run, spec: SteerSpec) -> list[Place]:
     if (probe := spec.probe) is None:
         return choose_places(run, spec.component, spec.layers, spec.heads)
-    if not isinstance(probe, Probe):
-        raise UsageError("`probe` takes a trained probe, such as selfrec.load_probe(path) gives.")
     probe.require_model(run.manifest.reader_name, run.reader.revision)
     if spec.operation == "erase":
         raise UsageError("Erasing fits a direction of its own, so it takes no `probe`.")

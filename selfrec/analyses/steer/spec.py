@@ -1,19 +1,19 @@
 """The options of `steer`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, NewType
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, FiniteFloat
 
 from selfrec.analyses.base import PlaceOptions, ReaderOptions
 from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS, MOST_GAMES, Sites
-from selfrec.core.spec import COMMAS, PYTHON_ONLY, Layers
+from selfrec.core.spec import COMMAS, PYTHON_ONLY, Layers, unimported
 from selfrec.models.options import BatchOptions
 
 if TYPE_CHECKING:
     from selfrec.analyses.probe.trained import Probe
 else:
-    Probe = NewType("Probe", object)
+    Probe = unimported("Probe", "Probe")
 
 Operation = Literal["add", "ablate", "erase"]
 PRESET_PLACEBOS = 5

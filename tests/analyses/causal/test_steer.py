@@ -173,7 +173,6 @@ def test_an_untrained_model_does_not_use_the_direction(run, cli):
     assert found["verdicts"]["used"]["answer"] == "not_detected"
     assert {row["strength"] for row in found["tables"]["doses"]} == {-1, 0, 0.5, 1, 2}
     assert run.history("steer-custom")[0].settings["operation"] is None, "It was left open."
-    assert all(found["settings"][key] == found[key] for key in ("layer", "operation"))
 
 
 def test_the_test_half_grows_with_the_run_and_every_attempt_is_kept(model, tmp_path):

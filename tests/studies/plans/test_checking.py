@@ -113,7 +113,7 @@ def test_blocks_take_the_shared_tables_and_change_them(written, cli, tmp_path):
     )
     found = cli("study", plan, "--out", tmp_path / "out", "--check", "--json")
     assert {row["run"]: row["steps"] for row in found["tables"]["runs"]} == {
-        "fixed": "play, probe, steer, expectation",
+        "fixed": "play, probe, expectation, steer",
         "fixed-read-by-smollm-1": "read, probe, expectation",
         "named-seed-0-told": "play",
         "named-seed-1-told": "play",
