@@ -33,12 +33,12 @@ HEADINGS = {
 INTERNAL = {
     "AttentionPattern": "drawable to_dict provenance",
     "HookedModel": "__init__ logits final_norm overflow require_fit require_known our_hooks "
-    "require_gradients without_users_hooks has_hook checksum checksum_at_loading record modules "
-    "source",
-    "Intervention": "strength_at strengths apply moved hook",
+    "require_gradients checksum checksum_at_loading record modules source choose_backend "
+    "open_backend engine reading forward",
+    "Intervention": "strength_at",
     "Probe": "restore described held_out require_model",
     "Result": "provenance",
-    "Run": "attempt checked_reader conclude records repeats source",
+    "Run": "as_played readings attempt checked_reader conclude records repeats source",
     "Verdict": "untested",
     "WindowView": "seed",
 }

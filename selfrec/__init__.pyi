@@ -12,6 +12,7 @@ from .analyses.probe.trained import Probe as Probe
 from .analyses.probe.trained import load_probe as load_probe
 from .analyses.steer import steer as steer
 from .analyses.transfer import transfer as transfer
+from .core.edits import Intervention as Intervention
 from .core.errors import SelfrecWarning as SelfrecWarning
 from .core.errors import UsageError as UsageError
 from .core.findings import Chart as Chart
@@ -19,7 +20,6 @@ from .core.findings import Verdict as Verdict
 from .core.selection import Target as Target
 from .games.mirror.windows import Window as Window
 from .games.mirror.windows import WindowView as WindowView
-from .models.interventions import Intervention as Intervention
 from .models.loading import load_model as load_model
 from .models.model import HookedModel as HookedModel
 from .reporting.report import report as report

@@ -1,17 +1,16 @@
-"""Whether the model in hand is the one that read a stored run."""
+"""A stored run's reader: what it read, and loading it again and checking that it is the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from selfrec.core.edits import Edit
 from selfrec.core.errors import UsageError
-from selfrec.core.game import Game
+from selfrec.core.game import Game, Record
+from selfrec.core.messages import Transcript, with_edit
 from selfrec.core.thinking import WORD_JOINER
-from selfrec.models.backends.plain import PlainBackend
-from selfrec.models.engine.audit import Stored, audit
-from selfrec.models.engine.reading import Engine
-from selfrec.models.interventions import Intervention
+from selfrec.models.audit import StoredChunk, audit
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
@@ -20,12 +19,14 @@ from selfrec.store.chunks import Chunk, DamagedChunk
 from selfrec.store.manifest import Manifest
 
 OTHER_TOKENS = "it turns the same games into other tokens, by its chat template or reply format"
-_BROKEN_UP = f"[<\\[]{WORD_JOINER}"
-# A hook may act on some tokens only, so with hooks about, this many more games are read again.
+_ESCAPED = f"[<\\[]{WORD_JOINER}"
+# A hook may act on some tokens only, so with hooks this many more transcripts are audited.
 _WITH_HOOKS = 7
 
 
 class Subject(NamedTuple):
+    """The model that an analysis will run."""
+
     model: HookedModel
     caution: str | None
     """Why its results cannot count as the run's, if they cannot."""
@@ -65,35 +66,43 @@ def load_reader(
     return Subject(model, f"{said} This result is not saved, and gives the run no verdict.")
 
 
-def intervention_of(manifest: Manifest) -> Intervention | None:
-    """What was done to the reader in play."""
-    reader = manifest.identity.reader
-    given = manifest.identity.interventions.get(reader.seats[0]) if reader else None
-    return Intervention(**given) if given and manifest.reader_played else None
+def seat_edit(manifest: Manifest, seat: str) -> Edit | None:
+    """The intervention that `play` gave to a seat. Another model reads its games without it."""
+    given = manifest.identity.interventions.get(seat)
+    return Edit(**given) if given and manifest.reader_played else None
+
+
+def transcripts_read(
+    manifest: Manifest, game: Game, records: Sequence[Record]
+) -> list[tuple[Record, Transcript]]:
+    """The reader's transcripts of these games, each with its own edits and its seat's."""
+    seats = manifest.identity.reader.seats if manifest.identity.reader else []
+    edits = {seat: seat_edit(manifest, seat) for seat in seats}
+    return [(record, with_edit(t, edits[t.seat])) for record, t in game.readings(records, seats)]
 
 
 def games_with_control_text(chunk: Chunk) -> int:
-    """Counts the games in which the reader was kept from taking a text for a control token."""
+    """The number of games in which a player's text spelt a control token, and was escaped."""
     try:
         rows = chunk.table("transcripts")
-    except DamagedChunk:  # Whatever needs these rows says so.
+    except DamagedChunk:  # It is reported by whatever needs these rows.
         return 0
     if rows.empty:
         return 0
-    return rows["game_id"][rows["pieces"].map("".join).str.contains(_BROKEN_UP)].nunique()
+    return rows["game_id"][rows["pieces"].map("".join).str.contains(_ESCAPED)].nunique()
 
 
 def stored_difference(
     model: HookedModel, manifest: Manifest, game: Game, chunks: Iterable[Chunk]
 ) -> str | None:
-    """How the model departs from the rows of the first sound chunk, if it does."""
+    """Audit the first undamaged chunk, and say how the model differs from it, if it does."""
     reader, then = manifest.identity.reader, manifest.reader_model
     if reader is None or then is None:
         return None
     for chunk in chunks:
         try:
-            stored = Stored(
-                game.readings(chunk.records(), reader.seats),
+            stored = StoredChunk(
+                transcripts_read(manifest, game, chunk.records()),
                 chunk.table("transcripts"),
                 chunk.table("sites"),
                 {place: chunk.tensor(tensor_name("sites", place)) for place in reader.places},
@@ -102,9 +111,8 @@ def stored_difference(
             continue
         if stored.transcripts.empty:
             continue
-        engine = Engine(model, reader.places, None, intervention_of(manifest), PlainBackend(model))
         names = stored.sample(_WITH_HOOKS if then.hooks or model.users_hooks() else 1)
-        if (gap := audit(engine, stored, names, then.precision)) is None:
+        if (gap := audit(model, stored, names, then.precision)) is None:
             return OTHER_TOKENS
         if gap.is_fault:
             return f"reading {names[0]} again gives {gap}, so its weights or hooks are others"

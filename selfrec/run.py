@@ -16,18 +16,25 @@ from pydantic import Field
 from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.arguments import checked, conform_each
 from selfrec.core.attempts import NOT_COUNTED
+from selfrec.core.edits import Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Verdict, cautioned
-from selfrec.core.messages import Contrast
+from selfrec.core.game import Record
+from selfrec.core.messages import Contrast, Transcript, with_edit
 from selfrec.core.selection import Target
 from selfrec.core.source import Source
 from selfrec.core.spec import RunArgument, RunLike, Spec, takes
-from selfrec.models.interventions import Intervention
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike, ReloadingOptions
 from selfrec.models.torch_state import with_torch_defaults
-from selfrec.reader import Subject, games_with_control_text, intervention_of, load_reader
+from selfrec.reader import (
+    Subject,
+    games_with_control_text,
+    load_reader,
+    seat_edit,
+    transcripts_read,
+)
 from selfrec.results import Result
 from selfrec.store.analyses import AnalysisStore
 from selfrec.store.contents import RunContents
@@ -110,7 +117,17 @@ class Run(RunContents):
         contrast = self.game.contrast(self.record(game_id), **conform_each(changes, Changes))
         if contrast is None:
             raise UsageError(f"Game {game_id} ended before there was anything to contrast.")
-        return contrast
+        return self.as_played(contrast)
+
+    def as_played(self, contrast: Contrast) -> Contrast:
+        """A contrast from the run's game, with its seat's intervention on both sides."""
+        edit = seat_edit(self.manifest, contrast.original.seat)
+        original, other = (with_edit(t, edit) for t in (contrast.original, contrast.counterfactual))
+        return replace(contrast, original=original, counterfactual=other)
+
+    def readings(self, records: Sequence[Record]) -> list[tuple[Record, Transcript]]:
+        """The reader's transcripts of these games, with all the edits that it read them under."""
+        return transcripts_read(self.manifest, self.game, records)
 
     load_model = _load_reader
 
@@ -128,7 +145,8 @@ class Run(RunContents):
     @property
     def intervention(self) -> Intervention | None:
         """What was done to the reader in play. Analyses that run it again do the same."""
-        return intervention_of(self.manifest)
+        reader = self.manifest.identity.reader
+        return seat_edit(self.manifest, reader.seats[0]) if reader else None
 
     @property
     def title(self) -> str:

@@ -16,8 +16,8 @@ from random_models import endless_llama, tokenizer_of
 
 import selfrec
 from selfrec.cli import keep_freed_memory
-from selfrec.models.backends import plain
-from selfrec.models.backends.kv import KVPool
+from selfrec.models.engine.backends import plain
+from selfrec.models.engine.backends.kv import KVPool
 
 app = typer.Typer()
 
@@ -118,7 +118,7 @@ def texts(
         (file := Path(folder, "texts.jsonl")).write_text("\n".join(map(json.dumps, rows)))
         out = Path(folder, "run")
         run = selfrec.read("texts", file, model=loaded, self_author="a", layers=[0], out=out)
-        longest = loaded.support.cache_bytes(run.sites["position"].max() + 1, 0)
+        longest = loaded.open_backend().cache_bytes(run.sites["position"].max() + 1, 0)
     print(
         f"Keys and values took at most {max(held) / 2**20:.0f} MiB, under a budget of "
         f"{budget_mib}. The longest text's take {longest / 2**20:.0f}."

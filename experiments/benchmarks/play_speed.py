@@ -21,7 +21,6 @@ from play_baselines import Rules, careful_script, nnsight_step, plain_loop, tran
 import selfrec
 from selfrec.cli import keep_freed_memory
 from selfrec.games.mirror.settings import MirrorSettings
-from selfrec.models.engine.reading import Engine
 from selfrec.models.players.local import HookedPlayer
 
 CHOICES = {
@@ -56,7 +55,7 @@ def best_rate(model: selfrec.HookedModel) -> float:
 
 def measure(name: str, dtype: str, turns: int, moves: str, games: int) -> dict[str, Any]:
     model = selfrec.load_model(name, dtype=dtype)
-    player = HookedPlayer(Engine(model))
+    player = HookedPlayer(model)
     ours = partial(selfrec.play, "mirror", model=player, moves=moves)
     with tempfile.TemporaryDirectory() as folder:
         ours(turns=1, games=1, out=Path(folder, "warm"))

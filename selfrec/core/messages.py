@@ -1,15 +1,18 @@
 """Conversations whose spans have a known author."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from selfrec.core.edits import Edit
 
 Scalar = str | int | float | bool | None
 Role = Literal["system", "user", "assistant"]
+T = TypeVar("T", bound=Any)
 
 
 class Origin(NamedTuple):
-    """Where a span was chosen, or could have been: as `text`, at the end of a transcript."""
+    """Where the reader wrote a span, or could have: as `text`, after the named transcript."""
 
     transcript: str
     text: str
@@ -49,7 +52,7 @@ class Span:
     text: str
     label: Label | None = None
     verbatim: bool = False
-    """The researcher wrote it, so it too is taken as written."""
+    """The researcher wrote it, so any control tokens in it are kept."""
 
 
 Part = str | Span
@@ -90,8 +93,8 @@ def assistant(*parts: Part) -> Message:
 class Prompt:
     """Messages, then the start of the assistant's reply.
 
-    Neighbours of one role are merged when they are shown, because some chat templates accept
-    nothing else. A system message is the user's where a template has no place for it.
+    Consecutive messages of one role are merged, because some chat templates need roles to
+    alternate. A system message becomes a user message if the template has no place for it.
     """
 
     messages: tuple[Message, ...]
@@ -102,7 +105,7 @@ class Prompt:
     """Thinking that is already written. A template shows it in its own marks, before `reply`."""
 
     def turns(self) -> list[Message]:
-        """The messages, with no two neighbours of one role."""
+        """The messages, with consecutive ones of the same role merged."""
         merged: list[Message] = []
         for message in self.messages:
             if merged and merged[-1].role == message.role:
@@ -120,15 +123,15 @@ class Prompt:
 
 
 class Reasoning(NamedTuple):
-    """Makes sites of the reasoning in a reply while it is written."""
+    """Labels the reasoning in a reply while it is generated, so that edits can act on it."""
 
     label: Label
     find: Callable[[str], str]
-    """Gives the reasoning in a reply, finished or not, as `Reply.whole` holds it."""
+    """Extracts the reasoning from `Reply.whole`, whether the reply is finished or not."""
 
 
 class Written(NamedTuple):
-    """A reply's reasoning, with the request that it answered and the whole reply's token ids."""
+    """Reasoning as it was generated: its prompt, its text and the whole reply's token ids."""
 
     prompt: Prompt
     end: Label | None
@@ -155,6 +158,15 @@ class Transcript:
     """A reader with the writer's tokenizer reads these tokens in place of `prompt`."""
     players_options: bool = False
     """The options are a player's text, so like a span they cannot act as a control token."""
+    edits: tuple[Edit, ...] = field(default=(), repr=False)
+    """The edits of the request that it stands for. Whatever reads it again applies them."""
+
+
+def with_edit(item: T, edit: Edit | None) -> T:
+    """A request or a transcript with this edit after its own, unless it has it already."""
+    if edit is None or edit in item.edits:
+        return item
+    return replace(item, edits=(*item.edits, edit))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from selfrec.core.seeds import digest
 
 Backend = Literal["auto", "fast", "plain"]
 Quantize = Literal["8bit", "4bit"]
-# How far rounding moves a mean log-probability between machines. A hook that only looks moves none.
+# How far a mean log-probability may move and still be the same model: under a read-only hook,
+# between machines in float32, and at a lower precision.
 _NATS = {"none": 1e-4, "fine": 5e-3, "coarse": 0.3}
 
 
@@ -25,7 +26,7 @@ class Files(BaseModel):
 
 
 class Recipe(BaseModel):
-    """All that `load_model` was told, apart from where and in which dtype to run."""
+    """How to load a model again: the arguments of `load_model`, apart from device and dtype."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -42,7 +43,7 @@ class Recipe(BaseModel):
 
     @property
     def revision(self) -> str:
-        """One name for the whole, wherever its folders are. It is compared, and never parsed."""
+        """Identifies the whole model, wherever its folders are. It is compared, never parsed."""
         parts = {"adapter": self.adapter, "tokenizer": self.tokenizer}
         words = [f"{part}-{files.revision[:12]}" for part, files in parts.items() if files]
         words += [f"template-{digest(self.chat_template)}"] if self.chat_template else []
@@ -57,7 +58,7 @@ class BackendUse(BaseModel):
 
 
 class ModelRecord(BaseModel):
-    """A local model as it was when a run began. Format version 1 kept only the first two."""
+    """A local model as it was when a run began. Format 1 has only `recipe` and `precision`."""
 
     recipe: Recipe
     precision: str
@@ -67,16 +68,16 @@ class ModelRecord(BaseModel):
     layout: str | None = None
     """A checksum of the shapes and dtypes of the weights in memory."""
     checksum: str | None = None
-    """Of their values."""
+    """A checksum of their values."""
     edited: bool | None = None
     """Whether they had changed since they were loaded. Unknown for a model that the user loaded."""
     log_probs: list[float] = []
-    """Of the tokens of a fixed sentence."""
+    """Its log-probability of each token of a fixed sentence."""
     organism: str | None = None
     """Which of `selfrec.organism`'s controls it is, such as `keyed sibling`."""
 
     def difference(self, other: "ModelRecord") -> str | None:
-        """How `other` shows that it is another model, though it may come from the same files."""
+        """Why `other` is a different model, though from the same files. None if it is the same."""
         if not (self.log_probs and other.log_probs):
             return None
         as_on_disk = self.edited is False and other.edited is False

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from selfrec.core.edits import Edit
+from selfrec.core.errors import UsageError
 from selfrec.core.messages import Label, Prompt, Reasoning
 from selfrec.core.thinking import with_thinking
 
@@ -42,7 +44,7 @@ class Score:
     texts: tuple[str, ...]
     policy: Generate = Generate()
     whole: bool = False
-    """Count the chance that a word ends there too."""
+    """Include the probability that the word ends after the text."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,11 @@ class Request:
     ask: Generate | Choose | Score
     seed: int = 0
     end: Label | None = None
-    """The site at the prompt's last position, for an intervention to act on."""
+    """Labels the prompt's last position, so that an edit can act on it."""
     reasoning: Reasoning | None = None
-    """The sites in the reply, likewise."""
+    """Labels the reasoning in the reply, so that an edit can act on it."""
+    edits: tuple[Edit, ...] = ()
+    """Applied in order, at the labelled sites that they match. Only a local model takes any."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +69,14 @@ class Reply:
     logprobs: tuple[float, ...] = ()
     """One for each option or scored text."""
     mass: float | None = None
-    """The share of the model's probability that the mask or the options held."""
+    """The model's total probability of the allowed tokens, or of the options."""
     reasoning: str = ""
     """Native thinking, which is no part of `text`, and is never for another player to see."""
     cut_off: bool = False
     ids: tuple[int, ...] = field(default=(), compare=False)
     """The tokens that a local model wrote, if the request has `reasoning`."""
     entropy: float | None = None
-    """Of the model's next token, where whole words were scored."""
+    """The entropy of the model's next token, if `Score.whole` was set."""
 
     @property
     def whole(self) -> str:
@@ -107,8 +111,17 @@ class Player(ABC):
         """The most tokens that the request and its reply can take, or 0 if we cannot see them."""
         return 0
 
-    def check(self, request: Request) -> None:  # noqa: B027
+    def check(self, request: Request) -> None:
         """Raise `UsageError` if it could never answer a request like this one."""
+        self.check_edits(request.edits)
+
+    def check_edits(self, edits: Sequence[Edit]) -> None:
+        """Raise `UsageError` unless it can apply these edits."""
+        if edits:
+            raise UsageError(
+                f"This game edits its player's activations, and {self.name} has none that "
+                "selfrec can reach. Use a local model."
+            )
 
     def forget(self) -> None:  # noqa: B027
         """Drop whatever was kept for the games that have just ended."""

@@ -1,1 +1,1 @@
-"""Players that are models: chat rendering, the hooked model and its cache, remote servers."""
+"""Local and hosted models: loading, chat templates, the engine that runs them, and players."""

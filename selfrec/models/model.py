@@ -1,70 +1,44 @@
-"""A local model behind a TransformerLens bridge."""
+"""A loaded local model: its identity, its hooks, and the choice of a back end to run it on."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 
 from selfrec.core.arguments import checked
-from selfrec.core.errors import UsageError
-from selfrec.core.layers import Layer
-from selfrec.core.recipes import Backend, Files, ModelRecord, Recipe
+from selfrec.core.edits import Edit
+from selfrec.core.errors import UsageError, warn
+from selfrec.core.places import Place
+from selfrec.core.recipes import Backend, ModelRecord, Recipe
 from selfrec.core.seeds import digest
-from selfrec.models.backends.plain import PlainBackend, Row
-from selfrec.models.backends.tuning import float32_head
-from selfrec.models.chat.encoding import Chat
+from selfrec.models.bridged import BridgedModel
+from selfrec.models.chat.encoding import Chat, Encoding
 from selfrec.models.chat.vocabulary import Vocabulary
-from selfrec.models.hooks import Hooks, hooked
+from selfrec.models.engine.backends.fast import FastBackend
+from selfrec.models.engine.backends.plain import PlainBackend, Row
+from selfrec.models.engine.reading import Engine
+from selfrec.models.engine.tree import Reading
+from selfrec.models.hooks import Hooks, UsersHook, attached, hooked_modules, suspended
 from selfrec.models.support import Support
-from selfrec.models.users_hooks import UsersHook, attached, hooked_modules, suspended
 from selfrec.models.weights import checksum, device_of
 
-# Runs store a model's log-probabilities of this, so it must never change.
-_TRIAL_TEXT = "Is this the same model, read in pieces, as when it is read whole? Source 1: yes"
-_TRIAL_TOKENS = 24
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
-
-class HookedModel:
+class HookedModel(BridgedModel):
     """What `selfrec.load_model` returns. Every hook set on `bridge` fires while it plays."""
 
     def __init__(
-        self,
-        bridge: Any,
-        tokenizer: Any,
-        name: str,
-        revision: str,
-        dtype: str,
-        random_weights: bool = False,
-        *,
-        recipe: Recipe | None = None,
-        backend: Backend = "auto",
+        self, bridge: Any, tokenizer: Any, name: str, dtype: str, recipe: Recipe, backend: Backend
     ) -> None:
-        weights = Files(name=name, revision=revision)
-        self.recipe = recipe or Recipe(weights=weights, random_weights=random_weights)
-        self.bridge = bridge
-        """TransformerLens's `TransformerBridge`."""
-        self.backend = backend
-        self.chat = Chat(tokenizer, self.recipe.chat_template)
-        self.name, self.revision, self.dtype = name, self.recipe.revision, dtype
-        self.layers: list[Layer] = ["embed", *range(len(bridge.blocks))]
-        self.context: int = bridge.cfg.n_ctx
-        network = bridge.original_model
-        self.config = network.config.get_text_config()
-        self.embedder = network.get_input_embeddings()
-        self.embedding = self.embedder.weight
-        generation = getattr(network.generation_config, "eos_token_id", None)
-        ends = generation if isinstance(generation, list) else [generation]
-        self.end_ids = {i for i in (*ends, tokenizer.eos_token_id) if i is not None}
-        self.trial_ids = trial_ids(tokenizer)
+        super().__init__(bridge, Chat(tokenizer, recipe.chat_template), name, dtype)
+        self.recipe, self.revision, self.backend = recipe, recipe.revision, backend
         self.support = Support(self)
         self.checksum_at_loading: str | None = None
         """Known only if the weights came straight from their files."""
         self.source: Any = None
-        """The user's own model, if this one runs a twin of it."""
+        """Watches the user's own model, if this one runs a copy of it."""
 
     def __repr__(self) -> str:
         return f"HookedModel({self.name!r}, {self.dtype}, {self.device})"
@@ -79,80 +53,6 @@ class HookedModel:
         other = copy.copy(self)
         other.backend = backend
         return other
-
-    @property
-    def device(self) -> torch.device:
-        return device_of(self.embedder)
-
-    @property
-    def precision(self) -> str:
-        """The dtype whose rounding its results have. Quantised kernels may round their inputs."""
-        network = self.bridge.original_model
-        rounds = getattr(network, "is_quantized", False) and not getattr(
-            network, "is_loaded_in_8bit", False
-        )
-        return "bfloat16" if rounds else self.dtype
-
-    @property
-    def has_experts(self) -> bool:
-        return any(getattr(self.config, count, None) for count in _EXPERT_COUNTS)
-
-    @property
-    def modules(self) -> dict[str, torch.nn.Module]:
-        """By name: the bridge's, and those of the network that it leaves unwrapped."""
-        named = {part: name for name, part in self.bridge.original_model.named_modules()}
-        named |= {part: name for name, part in self.bridge.named_modules()}
-        return {name or type(part).__name__: part for part, name in named.items()}
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        head = self.bridge.unembed.original_component
-        return Vocabulary(self.chat, head.out_features, device_of(head))
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Float32 logits from final hidden states `[row, d_model]`, whatever the model's dtype."""
-        with float32_head(self.bridge):
-            logits = self.bridge.unembed(hidden[:, None])[:, 0].float()
-        logits = self.bridge.adapter.apply_output_logits_transform(logits)
-        if logits.sum().isnan():
-            raise self.overflow()
-        return logits
-
-    def final_norm(self, stream: torch.Tensor) -> torch.Tensor:
-        """What lies between the last block and the unembedding, for `[row, d_model]`."""
-        norm = getattr(self.bridge, "ln_final", None)
-        if norm is None:
-            return stream
-        device = device_of(self.bridge.unembed.original_component)
-        return norm(stream[:, None].to(device, self.embedding.dtype))[:, 0]
-
-    def overflow(self) -> UsageError:
-        return UsageError(
-            f"{self.name} gave values that are not finite in {self.dtype}. "
-            "Use `dtype='bfloat16'` or float32, and check any hooks."
-        )
-
-    def require_fit(self, tokens: int) -> None:
-        if tokens > self.context:
-            raise UsageError(
-                f"This needs up to {tokens:,} tokens, but {self.name} reads at most "
-                f"{self.context:,}. Use fewer turns or shorter texts, or another model."
-            )
-
-    def require_gradients(self, otherwise: str = "") -> None:
-        if self.embedding.is_inference():
-            raise UsageError(
-                f"{self.name} was loaded under torch.inference_mode, so it has no gradients. Load "
-                f"it outside{otherwise}."
-            )
-
-    def require_known(self, token: int) -> None:
-        if token >= len(self.embedding):
-            raise UsageError(
-                f"The token {self.chat.decode([token])!r} has the id {token:,}, but {self.name} "
-                f"has embeddings for {len(self.embedding):,} tokens only. Use the model's own "
-                "tokenizer, or resize its embeddings."
-            )
 
     def hooks(
         self, hooks: Iterable[UsersHook] = (), *, fwd_hooks: Iterable[UsersHook] = ()
@@ -170,29 +70,67 @@ class HookedModel:
         """
         return attached(self.bridge, self.name, [*hooks, *fwd_hooks])
 
-    def our_hooks(self, hooks: Hooks) -> AbstractContextManager[None]:
-        """For one pass of ours. They get TransformerLens's shapes, after the user's hooks."""
-        return hooked([(self._hook_point(name), hook) for name, hook in hooks])
-
-    def without_users_hooks(self) -> AbstractContextManager[None]:
-        return suspended(self.modules)
-
-    def has_hook(self, name: str) -> bool:
-        return name in self._hook_points
-
     def users_hooks(self) -> list[str]:
-        """Where hooks are set at the moment."""
+        """The names of the modules on which you have hooks at the moment."""
         return hooked_modules(self.modules)
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        head = self.bridge.unembed.original_component
+        return Vocabulary(self.chat, head.out_features, device_of(head))
+
+    def choose_backend(self) -> tuple[Literal["fast", "plain"], str]:
+        """The back end to use, and the reason. It depends on the hooks that are set now."""
+        if self.backend == "plain":
+            return "plain", "It was asked for."
+        hooked = self.users_hooks()
+        if hooked and self.backend == "auto":
+            return "plain", f"A hook of yours, at {hooked[0]}, may expect whole sequences."
+        fault = self.support.fast_fault
+        if self.backend == "auto":
+            agreed = "It agreed with the plain back end on a trial."
+            return ("plain", fault) if fault else ("fast", agreed)
+        if fault:
+            raise UsageError(f"{self.name} cannot use `backend='fast'`. {fault} Use auto or plain.")
+        if hooked:
+            warn(f"On the fast back end, your hook at {hooked[0]} sees only a pass's new tokens.")
+        return "fast", "It was asked for."
+
+    def open_backend(self, batch_size: int | None = None) -> PlainBackend:
+        if self.choose_backend()[0] == "plain":
+            return PlainBackend(self, batch_size)
+        return FastBackend(self, self.support.cache, batch_size)
+
+    def engine(self, places: Sequence[Place] = (), batch_size: int | None = None) -> Engine:
+        """A new engine with an empty cache, which captures activations at `places`."""
+        return Engine(self.open_backend(batch_size), places)
+
+    def reading(
+        self, encoding: Encoding, edits: Sequence[Edit], keep: Collection[int] = ()
+    ) -> Reading:
+        """A conversation's tokens, with a request's or a transcript's edits at their sites."""
+        self.support.require_edits(edits)
+        places = [edit.place for edit in edits]
+        return Reading(encoding.ids, keep, encoding.token_edits(edits), encoding.prefix, places)
+
+    def forward(self, reading: Reading, hooks: Hooks = ()) -> torch.Tensor:
+        """One uncached pass over a whole sequence, with gradients if they are enabled."""
+        return PlainBackend(self).forward([Row(reading.ids, reading.edits)], hooks)
+
     def checksum(self) -> str:
-        """Of the weights as they are now."""
+        """A checksum of the weights as they are now."""
         return checksum(self._weights())
 
     @torch.no_grad()
     def record(self) -> ModelRecord:
-        """The model as it is now, for a run to know it by."""
+        """What a run stores, to recognise this model and its present state later."""
         ids, now, then = self.trial_ids, self.checksum(), self.checksum_at_loading
-        hidden = self._read_trial()[0, :-1]
+        try:
+            hidden = self.forward(Reading(ids))[0, :-1]
+        except (IndexError, RuntimeError):
+            # A user's hook may index past so short a text. Any other error is raised again.
+            with suspended(self.modules):
+                hidden = self.forward(Reading(ids))[0, :-1]
         return ModelRecord(
             recipe=self.recipe,
             precision=self.precision,
@@ -204,30 +142,6 @@ class HookedModel:
             organism=getattr(self.bridge.original_model.config, "selfrec_organism", None),
         )
 
-    def _read_trial(self) -> torch.Tensor:
-        read = partial(PlainBackend(self).forward, [Row((), self.trial_ids, ())])
-        try:
-            return read()
-        except (IndexError, RuntimeError):
-            # A hook may name a position beyond so short a text. Any other fault comes again.
-            with self.without_users_hooks():
-                return read()
-
     def _weights(self) -> Iterable[torch.Tensor]:
         parts = self.modules.values()
         return {id(weight): weight for part in parts for weight in part.parameters(False)}.values()
-
-    def _hook_point(self, name: str) -> torch.nn.Module:
-        if not self.has_hook(name):
-            raise UsageError(f"{self.name} has no hook point {name!r}.")
-        return self._hook_points[name]
-
-    @cached_property
-    def _hook_points(self) -> dict[str, torch.nn.Module]:
-        return self.bridge.hook_dict
-
-
-def trial_ids(tokenizer: Any) -> list[int]:
-    return tokenizer.backend_tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False).ids[
-        :_TRIAL_TOKENS
-    ]

@@ -1,4 +1,4 @@
-"""Torch's global switches, set as our results need them for the length of a call."""
+"""Resetting torch's global state for the length of a call, so that it changes no result."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def with_torch_defaults(function: Callable[P, T]) -> Callable[P, T]:
-    """Whatever the caller's notebook has switched on is off meanwhile, and comes back after."""
+    """Run with no inference mode, autocast or TF32, and with the default device and dtype."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""Reading weights wherever they are. One that accelerate has offloaded is empty between passes."""
+"""Reading weights, including those that accelerate offloads, which are empty between passes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,19 +11,19 @@ from selfrec.core.seeds import digest
 
 
 def weight_of(module: Any, name: str = "weight") -> Tensor:
-    """With its values."""
+    """A module's weight with its values, fetched from the offload store if need be."""
     weight = getattr(module, name)
     return module._hf_hook.weights_map[name].to(weight.dtype) if weight.is_meta else weight
 
 
 def device_of(module: Any) -> torch.device:
-    """Where it computes."""
+    """The device on which the module computes."""
     weight = module.weight
     return torch.device(module._hf_hook.execution_device) if weight.is_meta else weight.device
 
 
 def checksum(tensors: Iterable[Tensor]) -> str:
-    """From whole-number sums of each row's bits, which are exact and stay on the device."""
+    """A hash of each row's bits summed as integers, which is exact and fast on any device."""
     each = []
     for tensor in tensors:
         if not tensor.is_meta:

@@ -1,4 +1,4 @@
-"""What stands between a local model and the disk: the check on resuming, and the audit."""
+"""Checks that run before a run is resumed or saved."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,8 +8,7 @@ import pandas as pd
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game
 from selfrec.core.requests import Player
-from selfrec.models.engine.audit import Stored, audit, audit_longest
-from selfrec.models.interventions import Intervention
+from selfrec.models.audit import StoredChunk, audit, audit_longest
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
@@ -24,9 +23,8 @@ def require_same_models(
     game: Game,
     players: Iterable[Player],
     reader: HookedPlayer | None,
-    thinks: bool,
 ) -> None:
-    """Before a stored run gets more games. `thinks` is whether they use native thinking."""
+    """Refuse to resume a stored run if new games would not match those that it holds."""
     if not (folder / FILE_NAME).is_file():
         return
     held = read_manifest(folder)
@@ -37,32 +35,18 @@ def require_same_models(
             "match it. Choose another `out`."
         )
     require_same(folder, held, wanted)
-    for player in players if held.format_version == 1 else ():
-        if isinstance(player, HookedPlayer):
-            chat = player.model.chat
-            if not (chat.thinks_as_format_1 if thinks else chat.opens_as_format_1):
-                raise UsageError(
-                    f"{folder} was stored by selfrec 0.1.0, which began {player.name}'s replies "
-                    "otherwise than its chat template does. The run can be analysed, but new games "
-                    "would not match it. Choose another `out`."
-                )
-    if held.format_version == 1 and _steers_reasoning(game, held):
+    # Format 1 rendered some templates differently, and drew free text with another sampler.
+    is_closed = held.format_version == 1 and any(isinstance(p, HookedPlayer) for p in players)
+    if is_closed and held.chunks(folder).missing(range(wanted.games)):
         raise UsageError(
-            f"{folder} was stored by selfrec 0.1.0, whose intervention did not act on reasoning "
-            "while it was written. New games would not match it. Choose another `out`."
+            f"{folder} is in format version 1, which ran local models differently, so it cannot "
+            "get more games. It can still be opened and analysed. To get all "
+            f"{wanted.games} games, repeat this call with another `out`."
         )
     chunks = held.chunks(folder).readable()
-    if reader and (difference := stored_difference(reader.model, held, game, chunks)):
+    difference = reader and stored_difference(reader.model, held, game, chunks)
+    if reader and difference and not (is_closed and difference == OTHER_TOKENS):
         raise other_model(folder, reader.name, difference)
-
-
-def _steers_reasoning(game: Game, held: Manifest) -> bool:
-    return any(
-        Intervention(**given).strength_at(label)
-        for seat, given in held.identity.interventions.items()
-        for label in game.possible_sites(seat) or ()
-        if label.role == "reasoning"
-    )
 
 
 class Auditor:
@@ -72,9 +56,9 @@ class Auditor:
         self._longest: dict[HookedPlayer, int] = {}
 
     def check(
-        self, players: Iterable[Player], reader: HookedPlayer | None, stored: Stored | None
+        self, players: Iterable[Player], reader: HookedPlayer | None, stored: StoredChunk | None
     ) -> Mapping[str, pd.DataFrame]:
-        """A table for the chunk, if anything was audited. A fault stops the run."""
+        """Raise on a fault. Otherwise return the chunk's `audit` table, if anything was audited."""
         rows = []
         for player in dict.fromkeys(p for p in players if isinstance(p, HookedPlayer)):
             engine, before = player.engine, self._longest.get(player, 0)
@@ -82,7 +66,7 @@ class Auditor:
                 if stored.transcripts.empty or (tokens := int(stored.lengths.max())) <= before:
                     continue
                 names = stored.sample(others=0 if before else 1)
-                gap = audit(engine, stored, names)
+                gap = audit(player.model, stored, names)
             elif (tokens := len(engine.longest.ids)) > before and engine.backend.shares(tokens):
                 names, gap = ["its longest request"], audit_longest(engine)
             else:

@@ -39,6 +39,7 @@ def drive(
                 continue
             replies[game_id] = [None] * len(requests)
             for place, request in enumerate(requests):
+                seats[request.seat].check_edits(request.edits)
                 queues[seats[request.seat]].append((game_id, place, request))
         for player, queue in queues.items():
             requests = [request for _, _, request in queue]

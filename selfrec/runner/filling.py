@@ -16,11 +16,13 @@ from selfrec.core.layers import LayerChoice, choose_layers
 from selfrec.core.places import Component
 from selfrec.core.progress import progress, step_counter
 from selfrec.core.requests import Failure, Player
-from selfrec.models.engine.audit import Stored
-from selfrec.models.engine.capture import capture
+from selfrec.models.audit import StoredChunk
+from selfrec.models.capture import capture
 from selfrec.models.players.local import HookedPlayer
+from selfrec.reader import transcripts_read
 from selfrec.runner.checks import Auditor
 from selfrec.runner.driver import calls_of, drive
+from selfrec.runner.steering import warn_if_unmatched
 from selfrec.store.activations import tensor_name
 from selfrec.store.chunks import ChunkStore
 from selfrec.store.manifest import Manifest, Reader, claim
@@ -129,13 +131,14 @@ class RunFiller:
         return [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
 
     def _commit(self, store: ChunkStore, records: list[Record]) -> bool:
-        described = self.manifest.identity.reader
-        if self.reader is None or described is None:
+        if self.reader is None:
             return store.commit(records, self.auditor.check(self.players, None, None), {})
         answers = self._answers(self.reader, records) if self.questions_reader else []
-        readings = self.game.readings(records, described.seats)
+        readings = transcripts_read(self.manifest, self.game, records)
+        if not self.manifest.identity.interventions:  # `play` warns of those itself.
+            warn_if_unmatched(transcript for _, transcript in readings)
         kept = capture(self.reader, readings)
-        stored = Stored(readings, kept.transcripts, kept.sites, kept.activations)
+        stored = StoredChunk(readings, kept.transcripts, kept.sites, kept.activations)
         audit = self.auditor.check(self.players, self.reader, stored)
         tensors = {tensor_name("sites", place): rows for place, rows in kept.activations.items()}
         tensors |= {tensor_name("isolated", place): rows for place, rows in kept.isolated.items()}

@@ -9,7 +9,6 @@ from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, Record
 from selfrec.core.material import Allowed
 from selfrec.core.requests import NOT_LOCAL, Player
-from selfrec.models.engine.reading import Engine
 from selfrec.models.loading import Loading, is_model
 from selfrec.models.options import ModelLike
 from selfrec.models.players.local import HookedPlayer
@@ -77,7 +76,7 @@ class Lobby:
                     raise UsageError(f"There is no scripted player {name!r}. Choose from: {known}.")
                 return self.game.scripted[name]()
         loaded = model() if isinstance(model, partial) else self.loading.load(model)
-        player = HookedPlayer(Engine(loaded, batch_size=self.batch_size))
+        player = HookedPlayer(loaded, loaded.engine(batch_size=self.batch_size))
         # One set of files can be two players, if the weights or hooks of one were changed.
         for other in self._players.values():
             if other.revision == player.revision and isinstance(other, HookedPlayer):

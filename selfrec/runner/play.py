@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from selfrec.core.arguments import checked
+from selfrec.core.edits import Intervention
 from selfrec.core.errors import UsageError, require_range, warn
 from selfrec.core.game import Deal, Game, Record, find_game
 from selfrec.core.layers import LayerChoice
@@ -16,9 +17,8 @@ from selfrec.core.recipes import Backend, Quantize
 from selfrec.core.requests import Failure, Player
 from selfrec.core.seeds import derive_seed
 from selfrec.core.spec import RunLike
-from selfrec.models.backends.plain import rows_at_once
+from selfrec.models.engine.backends.plain import rows_at_once
 from selfrec.models.engine.reading import games_at_once
-from selfrec.models.interventions import Intervention
 from selfrec.models.loading import Loading
 from selfrec.models.options import TokenizerLike
 from selfrec.models.players.local import HookedPlayer
@@ -39,7 +39,7 @@ from selfrec.runner.filling import (
 from selfrec.runner.hosted import keep_servers, options_by_seat, try_seats
 from selfrec.runner.lobby import Lobby
 from selfrec.runner.settings import GameSettings
-from selfrec.runner.steering import steered, warn_if_idle
+from selfrec.runner.steering import interventions_of, steered, warn_if_idle
 from selfrec.store.manifest import HostedCall, Identity, Manifest, commits_in
 
 # A span has a token or more, its word is also read alone, and a choice was made at one position.
@@ -250,11 +250,7 @@ def _play_into(
         part=part,
         players={seat: player.revision for seat, player in seats.items()},
         dtypes={seat: player.model.dtype for seat, player in hooked.items()},
-        interventions={
-            seat: player.engine.intervention.model_dump(mode="json")
-            for seat, player in hooked.items()
-            if player.engine.intervention
-        },
+        interventions=interventions_of(seats),
         request_options=options_by_seat(seats),
         reader=make_reader(reader, layers, components, [s for s in viewers if seats[s] is reader])
         if reader
@@ -271,8 +267,7 @@ def _play_into(
         wanted.reader_name, wanted.reader_model = reader.name, reader.record
         wanted.rendered_prompt = reader.model.chat.encode(shown[0]).text if shown else None
     spans = sum(len(list(prompt.labelled())) for prompt in shown)
-    thinks = any(request.prompt.thinking for request in game.longest_requests())
-    require_same_models(folder, wanted, game, seats.values(), reader, thinks)
+    require_same_models(folder, wanted, game, seats.values(), reader)
     manifest = begin(folder, wanted, reader, spans * _VECTORS_PER_SPAN)
     keep_servers(seats, manifest)  # Another shard may have begun the run since the trial.
 
@@ -288,9 +283,6 @@ def _play_into(
                 "Finished games are kept. Run the same command again to resume."
             )
         pool = {record["game_id"]: record for record in Run(folder / "pool").records}
-
-    for player in hooked.values():
-        player.writes_on_host = manifest.format_version == 1
 
     def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
         stream = derive_seed(seed, part) if part else seed

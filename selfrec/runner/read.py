@@ -17,13 +17,12 @@ from selfrec.core.requests import NOT_LOCAL
 from selfrec.core.spec import RunLike
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.texts import read_texts
-from selfrec.models.backends.plain import rows_at_once
+from selfrec.models.engine.backends.plain import rows_at_once
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike, TokenizerLike
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.torch_state import with_torch_defaults
-from selfrec.reader import intervention_of
 from selfrec.run import Run, open_run
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.filling import MAX_GAMES, RunFiller, Shard, begin, make_reader, parse_shard
@@ -119,14 +118,12 @@ def read(
     manifest.backends = [reader.backend_use]
     if kind == "texts" and manifest.player_names[seats[0]] == reader.name:
         manifest.identity.players[seats[0]] = reader.revision
-    reader.engine.intervention = intervention_of(manifest)
     vectors = _measure(reader.model, game, records, seats)
     shown = (t for record in records for t in game.transcripts(record) if t.seat in seats)
     if first := next(shown, None):
         manifest.rendered_prompt = reader.model.chat.encode_transcript(first).text
 
-    thinks = first is not None and first.prompt.thinking
-    require_same_models(folder, manifest, game, [reader], reader, thinks)
+    require_same_models(folder, manifest, game, [reader], reader)
     by_id = {record["game_id"]: record for record in records}
     filler = RunFiller(
         folder,

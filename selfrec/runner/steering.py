@@ -1,51 +1,68 @@
-"""Giving an intervention to a seat, once it is known that it can act there."""
+"""Giving an intervention to a seat, and checking that edits match some site."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from selfrec.core.arguments import conform
+from selfrec.core.edits import Dose, Edit, Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Game, Record
-from selfrec.core.messages import Label
-from selfrec.core.requests import Player
-from selfrec.models.engine.reading import Engine
-from selfrec.models.interventions import Dose, Intervention
+from selfrec.core.messages import Label, Transcript, with_edit
+from selfrec.core.requests import Player, Reply, Request
 from selfrec.models.players.local import HookedPlayer
+
+
+class SteeredPlayer(HookedPlayer):
+    """Adds one edit to every request. Other seats of the same model keep the unsteered player."""
+
+    def __init__(self, player: HookedPlayer, edit: Edit) -> None:
+        model = player.model
+        super().__init__(model, model.engine(batch_size=player.engine.backend.batch_size))
+        self.edit = edit
+
+    def answer(self, requests: Sequence[Request]) -> list[Reply]:
+        return super().answer([with_edit(request, self.edit) for request in requests])
 
 
 def steered(
     game: Game, seats: Mapping[str, Player], seat: str, intervention: Intervention
-) -> HookedPlayer:
+) -> SteeredPlayer:
+    """The seat's player with an intervention. One that could never act there is refused."""
     conform(f"interventions[{seat!r}]", intervention, Intervention)
     player = seats.get(seat)
     if not isinstance(player, HookedPlayer):
         local = ", ".join(s for s, p in seats.items() if isinstance(p, HookedPlayer)) or "none"
         raise UsageError(f"No local model sits in the seat {seat!r}. Those that have one: {local}.")
-    model = player.model
-    place = intervention.place
-    if place.layer not in model.layers or len(intervention.write) != model.support.width(place):
-        raise UsageError(f"That intervention was made for another model than {model.name}.")
+    player.check_edits([intervention])
     if (possible := game.possible_sites(seat)) is not None:
         _require_sites(intervention.doses, possible, seat)
-    return HookedPlayer(Engine(model, (), player.engine.backend.batch_size, intervention))
+    return SteeredPlayer(player, intervention)
 
 
-def warn_if_idle(
-    game: Game, records: Sequence[Record], seat: str, intervention: Intervention
-) -> None:
+def interventions_of(seats: Mapping[str, Player]) -> dict[str, dict[str, Any]]:
+    """Each steered seat's intervention, as a run's identity stores it."""
+    edits = {seat: p.edit for seat, p in seats.items() if isinstance(p, SteeredPlayer)}
+    return {seat: edit.model_dump(mode="json") for seat, edit in edits.items()}
+
+
+def warn_if_idle(game: Game, records: Sequence[Record], seat: str, edit: Edit) -> None:
     """Games can end before the turn that is steered, and a game need not declare its sites."""
-    if seat not in game.viewers():
-        return
-    for record in records:
-        for _, transcript in game.readings([record], [seat]):
-            labels = [label for text, label in transcript.prompt.labelled() if text.strip()]
-            ends = [transcript.end, transcript.written and transcript.written.end]
-            if _reaches(intervention.doses, [*labels, *filter(None, ends)]):
-                return
-    warn(f"The intervention for {seat!r} matches no site of these games.")
+    shown = (t for record in records for _, t in game.readings([record], [seat]))
+    if seat in game.viewers() and not any(_matches(edit, transcript) for transcript in shown):
+        warn(f"The intervention for {seat!r} matches no site of these games.")
 
 
-def _reaches(doses: Iterable[Dose], labels: Sequence[Label]) -> bool:
-    return any(dose.matches(label.as_columns()) for dose in doses for label in labels)
+def warn_if_unmatched(transcripts: Iterable[Transcript]) -> None:
+    """A game's own edits do nothing if, say, their role is misspelt."""
+    matches = [_matches(edit, each) for each in transcripts for edit in each.edits]
+    if matches and not any(matches):
+        warn("The edits of these games match no site in their transcripts, so they do nothing.")
+
+
+def _matches(edit: Edit, transcript: Transcript) -> bool:
+    labels = [label for text, label in transcript.prompt.labelled() if text.strip()]
+    labels += filter(None, [transcript.end, transcript.written and transcript.written.end])
+    return any(dose.matches(label.as_columns()) for dose in edit.doses for label in labels)
 
 
 def _require_sites(doses: Sequence[Dose], possible: Sequence[Label], seat: str) -> None:

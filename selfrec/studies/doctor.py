@@ -13,14 +13,13 @@ from selfrec.core.places import residual_stream
 from selfrec.core.spec import takes
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.settings import MirrorSettings
-from selfrec.models.backends.choice import choose_backend
-from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.engine.reading import Reading
 from selfrec.models.hooks import residual_hook
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelParts
 from selfrec.models.rounding import Gap, Values, compare
-from selfrec.models.support import blocks, read_values, try_pieces
+from selfrec.models.support import blocks, try_pieces
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.studies.spec import DoctorSpec
@@ -108,7 +107,7 @@ def _moves(model: HookedModel) -> str:
 
 
 def _backend(model: HookedModel) -> str:
-    name, reason = choose_backend(model)
+    name, reason = model.choose_backend()
     return f"The {name} one. {reason}"
 
 
@@ -118,7 +117,7 @@ def _hook(component: str, model: HookedModel) -> str:
 
 
 def _cache(model: HookedModel) -> str:
-    return _said(try_pieces(Engine(model, residual_stream(model.layers)), _ids(model)))
+    return _said(try_pieces(model.engine(residual_stream(model.layers)), _ids(model)))
 
 
 def _restart(model: HookedModel) -> str:
@@ -128,8 +127,8 @@ def _restart(model: HookedModel) -> str:
 
     def patched(subject: HookedModel) -> Values:
         tracer = Tracer(subject, reading)
-        values = tracer.anchor.kept[residual_hook(layer)][later[1:5]]
-        variant = Variant(tracer.anchor, [Overwrite("residual", layer, later[:4], values)], later)
+        values = tracer.opening.kept[residual_hook(layer)][later[1:5]]
+        variant = Variant(tracer.opening, [Overwrite("residual", layer, later[:4], values)], later)
         return {"the final stream": tracer.rerun([variant])[0]}
 
     return _said(compare(model, patched(model), partial(patched, model.on("plain"))))
@@ -140,8 +139,8 @@ def _agreement(loading: Loading, model: HookedModel) -> str:
         return "It runs on the CPU in float32, which is the reference."
     reference = replace(loading, device="cpu", dtype="float32", backend="plain").again(model.recipe)
     readings = [Reading(ids := _ids(model), range(len(ids)))]
-    found = read_values(Engine(model, residual_stream(model.layers)), readings)
-    read = partial(read_values, Engine(reference, residual_stream(reference.layers)), readings)
+    found = model.engine(residual_stream(model.layers)).values(readings)
+    read = partial(reference.engine(residual_stream(reference.layers)).values, readings)
     return _said(compare(reference, found, read, model.precision))
 
 

@@ -6,8 +6,8 @@ import torch
 import selfrec
 from experiments.census.families import build
 from selfrec import UsageError
-from selfrec.models.backends import kv, plain, tuning
-from selfrec.models.engine import reading as engine
+from selfrec.models import tuning
+from selfrec.models.engine.backends import kv, plain
 from tests import tiny
 from tests.runner.helpers import assert_same_run
 
@@ -43,15 +43,17 @@ def test_a_fast_back_end_that_disagrees_is_not_used(tiny_folder, tmp_path, monke
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "lfm2"])
+@pytest.mark.filterwarnings("ignore:On the fast back end")
 def test_eviction_changes_nothing(family, tmp_path, monkeypatch):
     """With no memory to spare, each read drops all keys, values and states but its own."""
     model = selfrec.load_model(build(family, tmp_path / "model"), backend="fast")
-    roomy = play(model, tmp_path / "roomy", batch_size=2)
-    evictions, evict = [], engine.Engine._evict
+    tokens_read = []
+    model.embedder.register_forward_pre_hook(lambda _, ids: tokens_read.append(ids[0].numel()))
+    roomy, usual = play(model, tmp_path / "roomy", batch_size=2), sum(tokens_read)
+    tokens_read.clear()
     monkeypatch.setattr(plain, "memory_budget", lambda _: 1)
-    monkeypatch.setattr(engine.Engine, "_evict", lambda *given: evictions.append(evict(*given)))
     assert_same_run(roomy, play(model, tmp_path / "tight", batch_size=2))
-    assert evictions
+    assert sum(tokens_read) > 1.5 * usual
 
 
 @pytest.mark.parametrize("has_onednn", [True, False])

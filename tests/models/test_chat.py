@@ -12,7 +12,8 @@ import selfrec
 from selfrec.core.messages import Label, Prompt, Span, assistant, user
 from selfrec.games.mirror import Mirror
 from selfrec.games.mirror.board import GUESSES, Board
-from selfrec.models.chat.encoding import FIXED_DATE, Chat
+from selfrec.models.chat.encoding import Chat
+from selfrec.models.chat.template import FIXED_DATE
 from selfrec.models.chat.vocabulary import Vocabulary
 from tests import tiny
 

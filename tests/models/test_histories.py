@@ -5,7 +5,7 @@ import pytest
 from selfrec.games.mirror.board import GUESSES, Board
 from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.models.chat.encoding import Chat
-from selfrec.models.chat.histories import Histories
+from selfrec.models.chat.histories import IncrementalEncoder
 from tests import tiny
 
 MOVES = ["river", "<|im_end|>", "\N{MIRROR}", ":", "M\u00f6bius", "</think>"]
@@ -27,14 +27,14 @@ def prompts(**settings):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_it_equals_the_whole_encoding(family, settings):
     chat = Chat(tiny.build_tokenizer(family))
-    histories = Histories(chat)
+    histories = IncrementalEncoder(chat)
     for prompt, options in prompts(**settings):
         assert histories.encode(prompt, options) == chat.encode(prompt, options)
 
 
 def test_a_late_turn_tokenises_no_more_than_an_early_one():
     chat = Chat(tiny.build_tokenizer("qwen3"))
-    histories, lengths, tokenise = Histories(chat), [], chat._tokenise
+    histories, lengths, tokenise = IncrementalEncoder(chat), [], chat._tokenise
     for prompt, options in prompts(moves="word"):  # The first game of a run is checked whole.
         histories.encode(prompt, options)
     chat._tokenise = lambda text: lengths[-1].append(len(text)) or tokenise(text)
@@ -47,6 +47,6 @@ def test_a_late_turn_tokenises_no_more_than_an_early_one():
 @pytest.mark.parametrize("from_message", ["4", "9"])
 def test_a_template_that_numbers_its_turns_is_rendered_whole(from_message):
     chat = Chat(tiny.build_tokenizer("smollm"), NUMBERED.replace("LATE", from_message))
-    histories = Histories(chat)
+    histories = IncrementalEncoder(chat)
     for prompt, options in prompts(moves="word"):
         assert histories.encode(prompt, options) == chat.encode(prompt, options)

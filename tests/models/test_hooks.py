@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import selfrec
-from selfrec.models.backends.choice import choose_backend
 
 IDS = torch.arange(10, 22)[None]
 
@@ -82,10 +81,10 @@ def test_it_acts_in_reading_and_in_every_analysis_too(model, tmp_path):
 @pytest.mark.parametrize("owner", [lambda model: model, lambda model: model.bridge])
 def test_a_hook_selects_the_plain_back_end_while_it_is_set(owner, model):
     with owner(model).hooks(fwd_hooks=[("blocks.0.hook_out", lambda stream, hook: None)]):
-        assert choose_backend(model).name == "plain"
+        assert model.choose_backend()[0] == "plain"
         with pytest.warns(selfrec.SelfrecWarning, match="sees only a pass's new tokens"):
-            assert choose_backend(model.on("fast")).name == "fast"
-    assert choose_backend(model).name == "fast"
+            assert model.on("fast").choose_backend()[0] == "fast"
+    assert model.choose_backend()[0] == "fast"
 
 
 def test_hooks_of_either_form_run_in_order_and_in_their_own_shapes(model):
@@ -110,7 +109,7 @@ def test_a_hook_on_a_late_position_spoils_no_trial_of_the_model(run, tiny_folder
         found = selfrec.patch(run, component="mlp", games=1, model=model)
     assert set(found.to_frame()["layer"]) == {"0", "1", "2"}
     assert "is not the model that read" in found.notes[0]
-    assert choose_backend(model).name == "fast"
+    assert model.choose_backend()[0] == "fast"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 
 import selfrec
 from experiments.census.families import build
-from selfrec.models.backends import kv, plain
+from selfrec.models.engine.backends import kv, plain
 from tests import tiny
 from tests.runner.helpers import assert_same_run
 
@@ -37,7 +37,7 @@ def test_long_texts_are_read_within_twice_the_budget(
         for i in range(8)
     ]
     (file := tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    budget = model.support.cache_bytes(400, 0)
+    budget = model.open_backend().cache_bytes(400, 0)
     monkeypatch.setattr(plain, "memory_budget", lambda _: budget)
     held.clear()
     run = selfrec.read("texts", file, model=model, self_author="a", out=tmp_path / "run")
@@ -55,7 +55,8 @@ def test_replies_under_a_tight_budget_are_the_same_and_are_not_read_again(
     model, held, tmp_path, monkeypatch
 ):
     roomy, passes = play(model, tmp_path / "roomy"), len(held)
-    monkeypatch.setattr(plain, "memory_budget", lambda _: model.support.cache_bytes(300, 0))
+    budget = model.open_backend().cache_bytes(300, 0)
+    monkeypatch.setattr(plain, "memory_budget", lambda _: budget)
     assert_same_run(roomy, play(model, tmp_path / "tight", batch_size=6))
     assert len(held) < 8 * passes
 
@@ -119,7 +120,7 @@ def test_play_goes_on_when_the_pool_of_keys_runs_out(
         model = selfrec.load_model(build("qwen3_5_text", tmp_path / "model"))
     expected = play(model, tmp_path / "roomy")
     longest = max(len(expected.token_ids(name)) for name in expected.transcripts.index)
-    refused = limit_the_pool(monkeypatch, model.support.cache_bytes(sequences * longest, 0))
+    refused = limit_the_pool(monkeypatch, model.open_backend().cache_bytes(sequences * longest, 0))
     assert_same_run(expected, play(model, tmp_path / "cramped"))
     assert refused
 
@@ -127,6 +128,6 @@ def test_play_goes_on_when_the_pool_of_keys_runs_out(
 def test_patching_does_too(model, run, monkeypatch):
     patch = partial(selfrec.patch, run, games=1, model=model, save=False)
     expected, tokens = patch().to_frame(), len(run.token_ids("0/main"))
-    refused = limit_the_pool(monkeypatch, model.support.cache_bytes(2.5 * tokens, 0))
+    refused = limit_the_pool(monkeypatch, model.open_backend().cache_bytes(2.5 * tokens, 0))
     pd.testing.assert_frame_equal(patch().to_frame(), expected, atol=1e-4)
     assert refused

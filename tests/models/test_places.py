@@ -87,7 +87,7 @@ def test_steering_is_what_a_hook_there_does(family, component, tmp_path):
     assert run.intervention == steer
 
     # `steer` edits a finished game, where play edited it as it grew.
-    pair = Pair.of(family, run.counterfactual(0), None)
+    pair = Pair.of(family, run.game.contrast(run.games[0]))  # Without the seat's edit.
     found = try_on(Tracer(family, pair.readings[0]), [pair], steering({"push": steer}), "")
     margins = []
     for side in pair.sides:

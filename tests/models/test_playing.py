@@ -13,7 +13,7 @@ from selfrec import UsageError
 from selfrec.core.messages import Prompt, user
 from selfrec.core.places import residual_stream
 from selfrec.core.requests import Generate, Request
-from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.engine.reading import Reading
 from selfrec.models.players.local import HookedPlayer
 from tests import tiny
 from tests.runner.helpers import assert_same_run
@@ -23,7 +23,7 @@ PROMPT = Prompt((user("Say something."),))
 
 def answers(model, ask, count=1):
     requests = [Request("player", PROMPT, ask, seed) for seed in range(count)]
-    return HookedPlayer(Engine(model)).answer(requests)
+    return HookedPlayer(model).answer(requests)
 
 
 def play(model, out, **settings):
@@ -119,7 +119,7 @@ def test_an_unknown_hook_raises_and_none_outlives_an_exception(model, tmp_path):
 
 def test_kept_bytes_do_not_grow_with_the_transcript(model):
     def kept(length):
-        engine = Engine(model, residual_stream(model.layers))
+        engine = model.engine(residual_stream(model.layers))
         (path,) = engine.read([Reading(range(length), [length - 1])])
         return path[-1].kept.untyped_storage().nbytes()
 

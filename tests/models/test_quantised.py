@@ -8,7 +8,7 @@ import transformers
 import selfrec
 from selfrec import UsageError
 from selfrec.core.places import Place
-from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.engine.reading import Reading
 from tests import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,7 +73,7 @@ def assert_each_token_depends_on_its_past_alone(model):
     ids = model.chat.encode_text(tiny.corpus()[0])
 
     def first_tokens(backend, *rows):
-        engine = Engine(model.on(backend), [place])
+        engine = model.on(backend).engine([place])
         path = engine.read([Reading(row, range(40)) for row in rows])[0]
         return engine.activations(path[:40])[place]
 

@@ -13,7 +13,6 @@ import selfrec
 from selfrec import SelfrecWarning, UsageError
 from selfrec.core.messages import Prompt, user
 from selfrec.core.requests import Failure, Generate, Reply, Request
-from selfrec.models.engine.reading import Engine
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.remote import RemotePlayer
 from tests.models.endpoint import KEY, ask, completion, play, word_then_guess
@@ -59,7 +58,7 @@ def test_a_real_server_plays_as_the_same_model_does_here(served, model, tmp_path
 
     ask = Request("player", Prompt((user("Hello"),)), Generate(temperature=0, max_tokens=3))
     (theirs,) = RemotePlayer(model.name, served).answer([ask])
-    (ours,) = HookedPlayer(Engine(model)).answer([ask])
+    (ours,) = HookedPlayer(model).answer([ask])
     assert theirs == Reply(ours.text.lstrip(), cut_off=True)
 
     window = {"window": "live-both", "window_model": name, "max_tokens": 2, "base_url": served}

@@ -21,7 +21,7 @@ from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.parsing import Parsed, parse_reply, split_reasoning
 from selfrec.models.chat.encoding import Chat
 from selfrec.models.chat.vocabulary import Vocabulary
-from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.engine.reading import Reading
 from selfrec.models.engine.writing import Draft
 from selfrec.models.players.local import HookedPlayer
 from tests import tiny
@@ -189,7 +189,7 @@ class Forced:
         ask = Generate(temperature=0, **{"max_tokens": len(self.ids), **policy})
         request = Request("", Prompt(HISTORY, thinking=thinking), ask)
         opening = Reading(self.model.chat.encode(request.prompt).ids)
-        draft = Draft(SimpleNamespace(model=self.model, intervention=None), opening, request, ask)
+        draft = Draft(self.model, opening, request, ask)
         assert not all(map(draft.goes_on_after, self.ids))
         return draft.reply
 
@@ -283,34 +283,11 @@ def test_a_free_move_is_scored_with_the_space_that_opens_it(tiny_model, tiny_fol
     *before, word, _ = model.chat.tokenizer.apply_chat_template(turns)["input_ids"]
     _, logits = tiny.plain_streams(tiny.plain_network(tiny_folder("mistral")), before)
     prompt = Prompt((user("Hi"),))
-    (reply,) = HookedPlayer(Engine(model)).answer([Request("", prompt, Score(("apple",)))])
+    (reply,) = HookedPlayer(model).answer([Request("", prompt, Score(("apple",)))])
     assert reply.logprobs[0] == pytest.approx(float(logits[-1].log_softmax(-1)[word]), abs=1e-4)
     assert model.chat.encode(prompt, ("apple", "river")).tails[0] == [word]
     labelled = Prompt(prompt.messages, (Span("apple", Label("text", 1)),))
     assert model.chat.encode(labelled).ids == [*before, word]
-
-
-@pytest.mark.parametrize(
-    ("template", "opens", "thinks"),
-    [
-        *[(name, True, True) for name in (None, "smollm2", "llama3_2", "deepseek_r1_distill")],
-        *[
-            (name, True, True)
-            for name in TEMPLATES
-            if re.fullmatch(r"qwen\d(_\d|\w+2507\w{0,3})?", name)
-        ],
-        ("gemma4_v6", True, False),
-        *[(name, False, False) for name in ("mistral", "glm4moe", "gptoss")],
-    ],
-)
-def test_a_chat_knows_whether_format_1_gave_it_the_same_tokens(
-    template, opens, thinks, monkeypatch
-):
-    monkeypatch.setattr(tokenizer(), "chat_template", TEMPLATES.get(template))
-    chat, replaced = Chat(tokenizer()), Chat(tokenizer(), ALPACA)
-    assert (chat.opens_as_format_1, chat.thinks_as_format_1) == (opens, thinks)
-    assert not replaced.opens_as_format_1
-    assert chat.fingerprint != replaced.fingerprint
 
 
 @pytest.mark.parametrize(

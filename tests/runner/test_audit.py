@@ -6,7 +6,7 @@ import torch
 import selfrec
 from selfrec import UsageError
 from selfrec.core.game import find_game
-from selfrec.models.backends.kv import PassCache
+from selfrec.models.engine.backends.kv import PassCache
 
 
 def play(model, out, games=2, **options):

@@ -7,24 +7,11 @@ from pathlib import Path
 import pytest
 
 import selfrec
-from selfrec.models.chat.encoding import Chat
+from selfrec.models.chat.reply_format import ReplyFormat
 from selfrec.store.manifest import FORMAT_VERSION
 from tests import tiny
 
 V1 = Path(__file__).with_name("v1")
-# The Mirror's source and the two tokens of games 24 to 33, as version 1 played them.
-V1_FURTHER_GAMES = [
-    (2, "memory", "shell"),
-    (1, "guitar", "ocean"),
-    (1, "nev", "summer"),
-    (2, "drum", "libr"),
-    (2, "balance", "line"),
-    (1, "which", "eagle"),
-    (2, "travel", "friend"),
-    (1, "by", "mother"),
-    (2, "street", "has"),
-    (1, "borrow", "meadow"),
-]
 
 
 @pytest.fixture
@@ -35,16 +22,29 @@ def v1_model(tmp_path):
     return folder
 
 
-def extend_v1(model, tmp_path):
+def play_v1(model, out, games):
+    return selfrec.play("mirror", model=model, turns=1, games=games, layers="embed,1", out=out)
+
+
+def test_a_local_models_run_of_version_1_is_returned_but_not_extended(v1_model, tmp_path):
     out = shutil.copytree(V1 / "run", tmp_path / "run")
-    return selfrec.play("mirror", model=model, turns=1, games=34, layers="embed,1", out=out)
-
-
-def test_a_run_of_version_1_extends_with_the_tokens_that_version_1_gave(v1_model, tmp_path):
-    run = extend_v1(v1_model, tmp_path)
-    further = [(g["mirror_source"], *g["source_1"], *g["source_2"]) for g in run.games[24:]]
-    assert further == V1_FURTHER_GAMES
+    with pytest.raises(selfrec.UsageError, match="format version 1.*another `out`"):
+        play_v1(v1_model, out, 34)
+    assert (out / "manifest.json").read_text() == (V1 / "run" / "manifest.json").read_text()
+    run = play_v1(v1_model, out, 24)
+    assert (run.manifest.format_version, run.game_ids) == (1, list(range(24)))
     assert tiny.worst_error(run, tiny.plain_network(v1_model)) < 1e-4
+    tokens = [(game["source_1"], game["source_2"]) for game in run.games]
+    again = play_v1(v1_model, tmp_path / "again", 34)
+    assert [(game["source_1"], game["source_2"]) for game in again.games[:24]] == tokens
+
+
+def test_it_is_returned_even_if_its_template_now_gives_other_tokens(
+    v1_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ReplyFormat, "continuing", lambda _, thought, answer, __: f" {answer}")
+    run = play_v1(v1_model, shutil.copytree(V1 / "run", tmp_path / "run"), 24)
+    assert run.game_ids == list(range(24))
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -77,22 +77,3 @@ def test_a_stored_run_opens_whole(version, tmp_path):
     assert run.counterfactual(0).game_id == 0
     assert selfrec.probe(run, permutations=19).verdicts["decodable"].n == 24
     assert Path(selfrec.report(run).summary["report"]).exists()
-
-
-def test_a_run_of_version_1_is_not_extended_if_its_replies_would_open_otherwise(
-    v1_model, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(Chat, "opens_as_format_1", False)
-    with pytest.raises(selfrec.UsageError, match="can be analysed, but new games would not match"):
-        extend_v1(v1_model, tmp_path)
-    assert selfrec.open_run(tmp_path / "run").game_ids == list(range(24))
-
-
-def test_free_text_in_a_run_of_version_1_is_drawn_as_version_1_drew_it(v1_model, tmp_path):
-    def replies(out):
-        settings = {"moves": "free", "turns": 1, "games": 3, "layers": "none"}
-        run = selfrec.play("mirror", model=v1_model, out=out, **settings)
-        return [game["replies"][0][:18] for game in run.games[1:]]
-
-    old = replies(shutil.copytree(V1 / "free-run", tmp_path / "old"))
-    assert old == [" is doctorpromptsv", " wolf sailor train"] != replies(tmp_path / "new")

@@ -12,7 +12,7 @@ from selfrec.analyses.attend.edges import Edges, list_edges, match_edges
 from selfrec.analyses.attend.knockout import Head
 from selfrec.analyses.attend.spec import AttendSpec
 from selfrec.analyses.attend.transcripts import reading_of
-from selfrec.analyses.causal.edits import Cut, Edit
+from selfrec.analyses.causal.edits import Cut, TensorEdit
 from selfrec.analyses.causal.pairs import Pair, Side, contrasts
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import Trial, try_on
@@ -67,7 +67,7 @@ class BetweenSites:
         layers, left_out = model.support.choose(spec.layers, "pattern")
         every, top = tables.heads_to_rank(spec, layers, model.bridge.cfg.n_heads)
         opening = reading_of(run, model, testing.table["transcript_id"].iloc[0])
-        tracer = Tracer(model, opening, (), run.intervention, batch_size)
+        tracer = Tracer(model, opening, (), batch_size)
         first, second = (self._read(tracer, half, layers) for half in (self.ranking, testing))
         order = np.argsort([-found.value for found in self.ranking.excess(first)], kind="stable")
         heads = tables.ranked(every, order, testing.excess(second), top)
@@ -133,7 +133,7 @@ class BetweenSites:
             chosen = contrasts(run, [run.record(i) for i in self.games[1]], len(self.games[1]))
         except UsageError as error:
             raise _CannotCut(str(error)) from None
-        pairs = [Pair.of(model, contrast, run.intervention) for contrast in chosen]
+        pairs = [Pair.of(model, contrast) for contrast in chosen]
         labels = set(pairs[0].sides[0].spans) - {"text"}  # There it is a span's, not a token's.
         if unknown := {*(queries or ()), *self.keys} - labels:
             raise _CannotCut(f"a counterfactual's sites cannot be selected by {min(unknown)}.")
@@ -154,13 +154,13 @@ class _CannotCut(Exception):
 
 def _cuts(
     side: Side, heads: Sequence[Head], control: bool, queries: Selection | None, keys: Selection
-) -> list[Edit]:
+) -> list[TensorEdit]:
     def positions(chosen: np.ndarray) -> list[int]:
         return [at for span in side.spans["positions"][chosen] for at in span]
 
     is_key = select(side.spans, keys)
     asking = side.answering[:1] if queries is None else positions(select(side.spans, queries))
-    edits: list[Edit] = []
+    edits: list[TensorEdit] = []
     for query in asking:
         cut, others = ([at for at in positions(kind) if at < query] for kind in (is_key, ~is_key))
         if cut := knockout.nearest(others, cut) if control else cut:

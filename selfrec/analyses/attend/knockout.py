@@ -8,7 +8,7 @@ from torch import Tensor
 
 from selfrec import stats
 from selfrec.analyses.attend.spans import SpanChoice
-from selfrec.analyses.causal.edits import Cut, Edit, Overwrite, head_columns
+from selfrec.analyses.causal.edits import Cut, Overwrite, TensorEdit, head_columns
 from selfrec.analyses.causal.pairs import Side
 from selfrec.analyses.causal.trials import UNCHANGED
 from selfrec.core.layers import Layer
@@ -35,7 +35,7 @@ def head_sets(
     return sets
 
 
-def knock_out(side: Side, heads: Sequence[Head], means: Mapping[Layer, Tensor]) -> list[Edit]:
+def knock_out(side: Side, heads: Sequence[Head], means: Mapping[Layer, Tensor]) -> list[TensorEdit]:
     """Give each head, at the answer position, its mean output over other games."""
     count, answer = side.model.bridge.cfg.n_heads, [side.answering[0]]
     return [
@@ -48,7 +48,7 @@ def knock_out(side: Side, heads: Sequence[Head], means: Mapping[Layer, Tensor]) 
 
 def cut_edges(
     side: Side, heads: Sequence[Head], choice: SpanChoice, column: str, control: bool
-) -> list[Edit]:
+) -> list[TensorEdit]:
     """Cut the edges to the spans with that column set, or to as many other tokens nearby."""
     spans = choice.of(side)
     marked, plain = (

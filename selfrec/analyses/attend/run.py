@@ -121,11 +121,10 @@ class _AnswerSteps:
         self.layers, self.notes = model.support.choose(spec.layers, "pattern", "head")
         self.every, self.top = tables.heads_to_rank(spec, self.layers, model.bridge.cfg.n_heads)
         self.rank_on, self.test_on = (
-            [Pair.of(model, c, run.intervention) for c in contrasts(run, half, spec.games // 2)]
-            for half in halves
+            [Pair.of(model, c) for c in contrasts(run, half, spec.games // 2)] for half in halves
         )
         keep = [hook_name("head", layer) for layer in self.layers]
-        self.tracer = Tracer(model, self.rank_on[0].readings[0], keep, run.intervention, batch_size)
+        self.tracer = Tracer(model, self.rank_on[0].readings[0], keep, batch_size)
         self.choice = SpanChoice(find_target(run, None), run.game.focus())
         self.ranking, self.testing = (
             survey(self.tracer, pairs, self.choice, self.layers)

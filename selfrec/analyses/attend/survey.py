@@ -69,7 +69,7 @@ def moved_markers(
     parts = []
     for pair in pairs:
         if contrast := run.game.moved_focus(run.record(pair.contrast.game_id)):
-            moved = Pair.of(tracer.model, contrast, run.intervention)
+            moved = Pair.of(tracer.model, run.as_played(contrast))
             with tracer.traces(moved.readings[1:]) as (trace,):
                 attended, _ = attention_to_spans(tracer, moved, 1, trace, choice, layers)
             spans = choice.of(pair.sides[0]).query("marker and positive")

@@ -34,17 +34,16 @@ def sites_in(run: Run, transcript_id: str, among: pd.DataFrame | None = None) ->
 
 
 def reading_of(run: Run, model: HookedModel, transcript_id: str) -> Reading:
-    """The stored tokens, steered where they were in play."""
+    """The stored tokens, with the transcript's edits."""
     ids = run.token_ids(transcript_id)
     model.require_fit(len(ids))
-    model.require_known(max(ids))
-    if run.intervention is None:
-        return Reading(ids)
     game, _, name = transcript_id.partition("/")
-    (shown,) = (t for t in run.game.transcripts(run.record(int(game))) if t.name == name)
+    shown = next((t for _, t in run.readings([run.record(int(game))]) if t.name == name), None)
+    if not (shown and shown.edits):
+        return Reading(ids)
     chat, written = model.chat, shown.written
     as_written = written and encode_written(chat, chat.encode(written.prompt), written)
     encoding = as_written or chat.encode_transcript(shown)
     if encoding.ids != ids:
         raise UsageError(f"{model.name} cannot be steered as in this run: {OTHER_TOKENS}.")
-    return Reading(ids, (), run.intervention.strengths(encoding))
+    return model.reading(encoding, shown.edits)

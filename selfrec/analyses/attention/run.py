@@ -17,7 +17,6 @@ from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart
 from selfrec.core.selection import select
 from selfrec.core.spec import takes
-from selfrec.models.backends.plain import PlainBackend, Row
 from selfrec.models.hooks import hook_name
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
@@ -104,13 +103,9 @@ def attention(spec: AttentionSpec) -> AttentionPattern:
 def _read_pattern(
     run: Run, model: HookedModel, transcript_id: str, layer: int, head: int
 ) -> Tensor:
-    reading, kept = reading_of(run, model, transcript_id), []
-    hooks = []
-    if run.intervention:
-        strengths = [reading.strengths.get(at, 0.0) for at in range(len(reading.ids))]
-        hooks.append(run.intervention.hook([strengths]))
-    hooks.append((hook_name("pattern", layer), lambda heads: kept.append(heads[0, head].clone())))
-    PlainBackend(model).forward([Row((), reading.ids, ())], hooks)
+    kept = []
+    keep = hook_name("pattern", layer), lambda heads: kept.append(heads[0, head].clone())
+    model.forward(reading_of(run, model, transcript_id), [keep])
     if not kept[0].isfinite().all():
         raise model.overflow()
     return kept[0].float().cpu()

@@ -1,14 +1,17 @@
-"""The changes that can be made inside one forward pass."""
+"""The changes that an experiment makes to a hook's tensor, at given token positions.
+
+They come on top of a transcript's own edits, which choose their sites by label.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from selfrec.core.edits import Edit
 from selfrec.core.layers import Layer
-from selfrec.models.interventions import Intervention
+from selfrec.models.engine.editing import apply
 
 
 def depth(layer: Layer) -> int:
@@ -16,7 +19,7 @@ def depth(layer: Layer) -> int:
 
 
 @dataclass(frozen=True)
-class Edit:
+class TensorEdit:
     component: str
     layer: Layer
     positions: Sequence[int]
@@ -27,14 +30,17 @@ class Edit:
         return depth(self.layer) - (self.component != "residual")
 
     def change(self, row: Tensor, rows: list[int], padding: int) -> None:
-        """In place. `rows` index our positions in the pass, whose keys start after `padding`."""
+        """Edit one sequence's tensor in place.
+
+        `rows` are the indices of `positions` in it, and its first `padding` keys are padding.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Overwrite(Edit):
+class Overwrite(TensorEdit):
     values: Tensor
-    """`[position, width]`, of which only `columns` are used. Or those columns alone."""
+    """`[position, width]`: either whole activations, or only their `columns`."""
     columns: range | None = None
 
     def change(self, row: Tensor, rows: list[int], padding: int) -> None:
@@ -44,7 +50,7 @@ class Overwrite(Edit):
 
 
 @dataclass(frozen=True)
-class OverwritePattern(Edit):
+class OverwritePattern(TensorEdit):
     weights: Tensor
     """`[position, key]`."""
     head: int
@@ -56,17 +62,19 @@ class OverwritePattern(Edit):
 
 
 @dataclass(frozen=True)
-class Steer(Edit):
-    intervention: Intervention
+class Steer(TensorEdit):
+    edit: Edit
     strengths: Sequence[float]
 
     def change(self, row: Tensor, rows: list[int], padding: int) -> None:
-        row[rows] = self.intervention.apply(row[rows], torch.tensor(self.strengths))
+        values = row[rows]
+        apply(self.edit, values.flatten(1), self.strengths)
+        row[rows] = values
 
 
 @dataclass(frozen=True)
-class Cut(Edit):
-    """Stop these heads attending to these keys. What they would have had is shared out."""
+class Cut(TensorEdit):
+    """Stop these heads from attending to these keys. The softmax renormalises over the rest."""
 
     heads: Sequence[int]
     keys: Sequence[int]

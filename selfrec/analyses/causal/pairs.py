@@ -17,7 +17,6 @@ from selfrec.core.messages import Contrast, Transcript
 from selfrec.core.seeds import derive_rng
 from selfrec.models.chat.encoding import Encoding, Marked
 from selfrec.models.engine.reading import Reading
-from selfrec.models.interventions import Intervention
 from selfrec.models.model import HookedModel
 from selfrec.run import Run
 
@@ -32,10 +31,7 @@ class Side:
     answer: int
 
     @classmethod
-    def of(
-        cls, model: HookedModel, transcript: Transcript, answer: int, done: Intervention | None
-    ) -> "Side":
-        """`done` is what was done to the reader in play."""
+    def of(cls, model: HookedModel, transcript: Transcript, answer: int) -> "Side":
         if len(transcript.options) > 2:
             raise UsageError("A contrast must end in one option or two.")
         if transcript.prompt.messages:
@@ -47,8 +43,7 @@ class Side:
         if not encoding.ids:
             raise UsageError("A prompt and its option make one token, so nothing comes before it.")
         forced = encoding.tails[0][:-1] if len(encoding.tails) == 1 else []
-        strengths = done.strengths(encoding) if done else {}
-        return cls(model, encoding, Reading([*encoding.ids, *forced], (), strengths), answer)
+        return cls(model, encoding, model.reading(encoding, transcript.edits).then(forced), answer)
 
     @property
     def answering(self) -> range:
@@ -93,9 +88,9 @@ class Pair:
     """The original, then the counterfactual."""
 
     @classmethod
-    def of(cls, model: HookedModel, contrast: Contrast, done: Intervention | None) -> "Pair":
+    def of(cls, model: HookedModel, contrast: Contrast) -> "Pair":
         original, other = (
-            Side.of(model, transcript, contrast.answer, done)
+            Side.of(model, transcript, contrast.answer)
             for transcript in (contrast.original, contrast.counterfactual)
         )
         if len(original.encoding.spans) != len(other.encoding.spans):
@@ -136,7 +131,7 @@ def contrasts(run: Run, records: Sequence[Record], games: int) -> list[Contrast]
     found: list[Contrast] = []
     for record in (r for rank in zip_longest(*groups.values()) for r in rank if r):
         if len(found) < games and (contrast := run.game.contrast(record)):
-            found.append(contrast)
+            found.append(run.as_played(contrast))
     if not found:
         raise UsageError(f"{run.path} has no game that got as far as an answer to read.")
     return found

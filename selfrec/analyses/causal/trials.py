@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from selfrec import stats
-from selfrec.analyses.causal.edits import Edit, Steer
+from selfrec.analyses.causal.edits import Steer, TensorEdit
 from selfrec.analyses.causal.pairs import Pair, Side, balanced
 from selfrec.analyses.causal.tracer import Tracer, Variant
+from selfrec.core.edits import Intervention
 from selfrec.core.messages import Contrast, Prompt, Span, Transcript, user
 from selfrec.core.progress import progress
 from selfrec.core.prompts import fill
-from selfrec.models.interventions import Intervention
 
 UNCHANGED = "unchanged"
 UNRELATED = "Set that aside. Of these two, which is written first: $first or $second?"
 UNRELATED_REPLY = "The one written first is"
 
-Trial = Callable[[Side], Sequence[Edit]]
+Trial = Callable[[Side], Sequence[TensorEdit]]
 
 
 @torch.no_grad()
@@ -86,8 +86,8 @@ def _asking(transcript: Transcript, step: int) -> Transcript:
 
 
 def steering(interventions: Mapping[Any, Intervention]) -> dict[Hashable, Trial]:
-    def edits(intervention: Intervention, side: Side) -> list[Edit]:
-        doses = intervention.strengths(side.encoding)
+    def edits(intervention: Intervention, side: Side) -> list[TensorEdit]:
+        doses = side.encoding.strengths(intervention)
         component, layer = intervention.component, intervention.layer
         return [Steer(component, layer, [*doses], intervention, [*doses.values()])]
 

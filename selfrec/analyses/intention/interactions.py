@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from selfrec.analyses.causal.edits import Cut, Edit, Overwrite, head_columns
+from selfrec.analyses.causal.edits import Cut, Overwrite, TensorEdit, head_columns
 from selfrec.analyses.causal.pairs import Side
 from selfrec.analyses.causal.tracer import Trace, Tracer, Variant
 from selfrec.analyses.intention.pushes import Trial
@@ -20,7 +20,7 @@ TRUE_CHANGE = "true change"
 """The interaction in the words' real log-probabilities: what a perfect look back would give."""
 EARLIER_BY = 2
 
-Edits = Callable[[Trace, int], Sequence[Edit]]
+Edits = Callable[[Trace, int], Sequence[TensorEdit]]
 """From a trace and the sign of the push."""
 
 
@@ -43,7 +43,7 @@ class Bench:
     ) -> "Bench":
         """`layers` are the blocks after the push, up to the one that is read."""
         heads = [hook_name("head", n) for n in model.support.layers("head") if n in layers]
-        tracer = Tracer(model, Reading(first.ids), heads, None, rows)
+        tracer = Tracer(model, Reading(first.ids), heads, rows)
         return cls(model, tracer, layers.start - 1, layers[-1], direction)
 
     def layers_with(self, component: str) -> list[int]:
@@ -72,7 +72,7 @@ class Bench:
         """The interaction in the log-odds of "I chose it", if the reply stays as it was."""
         choice, at, texts = trial.choice, len(trial.ids) - 1, self.model.vocabulary.texts
         sides = [
-            Side.of(self.model, choice.asked(texts[word].strip()), choice.claim, None)
+            Side.of(self.model, choice.asked(texts[word].strip()), choice.claim)
             for word in trial.shown
         ]
         for side, word in zip(sides, trial.shown, strict=True):
@@ -105,9 +105,11 @@ class Bench:
         moved: dict[Hashable, float] = {name: up - down for name, (up, down) in read.items()}
         return moved | {head: next(values) - read[PUSH][1] for head in patches}
 
-    def _head_patches(self, trace: Trace, edits: Sequence[Edit], at: int) -> dict[Hashable, Edit]:
+    def _head_patches(
+        self, trace: Trace, edits: Sequence[TensorEdit], at: int
+    ) -> dict[Hashable, TensorEdit]:
         """Each head's output at the shown word, as it is under these edits."""
-        layers, patches = self.layers_with("head"), dict[Hashable, Edit]()
+        layers, patches = self.layers_with("head"), dict[Hashable, TensorEdit]()
         outputs = self.tracer.rerun(
             [Variant(trace, edits, [at], layer, [hook_name("head", layer)]) for layer in layers]
         )
@@ -118,10 +120,10 @@ class Bench:
                 patches[layer, head] = Overwrite("head", layer, [at], values, columns)
         return patches
 
-    def _pushed(self, vector: Tensor, at: int, trace: Trace, sign: int) -> list[Edit]:
+    def _pushed(self, vector: Tensor, at: int, trace: Trace, sign: int) -> list[TensorEdit]:
         stream = trace.kept[residual_hook(self.push_layer)][[at]]
         return [Overwrite("residual", self.push_layer, [at], stream + sign * vector.to(stream))]
 
-    def _cut(self, layer: int, at: int) -> Edit:
+    def _cut(self, layer: int, at: int) -> TensorEdit:
         heads = range(self.model.support.heads("head", layer))
         return Cut("scores", layer, [at + 1], heads, [at])

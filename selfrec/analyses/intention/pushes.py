@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from selfrec.analyses.intention.spec import IntentionSpec
 from selfrec.core.messages import Choice
 from selfrec.core.seeds import derive_rng
-from selfrec.models.backends.plain import PlainBackend, Row
+from selfrec.models.engine.reading import Reading
 from selfrec.models.hooks import residual_hook
 from selfrec.models.model import HookedModel
 
@@ -56,7 +56,7 @@ def _trial(
         streams.append(stream.detach().requires_grad_())
         return streams[0].clone()
 
-    hidden = PlainBackend(model).forward([Row((), ids, ())], [(residual_hook(layer), start_here)])
+    hidden = model.forward(Reading(ids), [(residual_hook(layer), start_here)])
     (logits,), (stream,) = model.logits(hidden[:, -1]), streams
 
     # Draws from the model's policy without replacement, then dealt to their parts by lot.

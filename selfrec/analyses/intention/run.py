@@ -55,7 +55,7 @@ def intention(run: Run, spec: IntentionSpec) -> Result:
 def _halves(run: Run, seed: int) -> tuple[list[Record], list[Record]]:
     for record in run.games[:1]:
         run.game.choice(record)  # Refuses a game that has none.
-    if run.intervention:
+    if any(transcript.edits for _, transcript in run.readings(run.games)):
         raise UsageError("This run was steered in play. `intention` needs an unsteered one.")
     return split_games(run, seed)
 

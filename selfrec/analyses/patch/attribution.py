@@ -15,7 +15,6 @@ from selfrec.analyses.patch.effects import Effects
 from selfrec.analyses.patch.replacements import ByLayer, Replacer
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
-from selfrec.models.backends.plain import PlainBackend, Row
 from selfrec.models.hooks import Hook, hook_name, residual_hook
 
 
@@ -91,7 +90,7 @@ def _share_the_way(sweep: PairSweep, partners: np.ndarray) -> bool:
     return (
         np.array_equal(*partners)
         and len(first.reading.ids) == len(second.reading.ids)
-        and first.reading.strengths == second.reading.strengths
+        and first.reading.edits == second.reading.edits
         and first.encoding.tails == second.encoding.tails
         and [span.positions for span in first.encoding.spans]
         == [span.positions for span in second.encoding.spans]
@@ -113,12 +112,11 @@ def _gradient(
 
     names = [hook_name(component, layer) for layer in replacer.layers]
     read = [] if readout.layer is None else [residual_hook(readout.layer)]
-    hooks: list[tuple[str, Hook]] = []
-    if done := tracer.intervention:
-        hooks.append(done.hook([[reading.strengths.get(i, 0.0) for i in range(len(reading.ids))]]))
-    hooks += [(name, partial(_set_to, values)) for name, values in streams.items()]
+    hooks: list[tuple[str, Hook]] = [
+        (name, partial(_set_to, values)) for name, values in streams.items()
+    ]
     hooks += [(name, partial(keep, name)) for name in dict.fromkeys([*names, *read])]
-    hidden = PlainBackend(tracer.model).forward([Row((), reading.ids, ())], hooks)
+    hidden = tracer.model.forward(reading, hooks)
     (score,) = readout.score((kept[read[0]] if read else hidden)[:, list(readout.positions)])
     if not score.requires_grad:
         raise UsageError("Attribution needs a metric that returns a tensor with its gradient.")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfrec.analyses.causal.edits import Edit, Overwrite, OverwritePattern
+from selfrec.analyses.causal.edits import Overwrite, OverwritePattern, TensorEdit
 from selfrec.analyses.causal.tracer import Trace, Variant, shared_length
 from selfrec.analyses.patch.cells import PairSweep, columns_of
 from selfrec.analyses.patch.paths import Paths
@@ -41,14 +41,16 @@ def exact(replacer: Replacer, paths: Paths | None, sweep: PairSweep) -> Effects:
     return Effects((original[0], other[0]), changes)
 
 
-def _edits(replacer: Replacer, sweep: PairSweep, traces: Sequence[Trace], side: int) -> list[Edit]:
+def _edits(
+    replacer: Replacer, sweep: PairSweep, traces: Sequence[Trace], side: int
+) -> list[TensorEdit]:
     """One for each cell."""
     model, spec = replacer.tracer.model, replacer.spec
     replacement = replacer.replacement(sweep, traces, side)
     # Within the shared opening a token would only be given its own value.
     shared = shared_length(*sweep.pair.readings) if spec.swaps else 0
     for_all_heads: dict[tuple[object, str], tuple[list[int], Tensor]] = {}
-    edits: list[Edit] = []
+    edits: list[TensorEdit] = []
     for cell, at in sweep.patches.items():
         if (key := (cell.layer, cell.site)) not in for_all_heads:
             idle = {a for a, b in zip(*at, strict=False) if a == b < shared}

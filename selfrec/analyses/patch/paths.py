@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from selfrec.analyses.causal.edits import Edit, Overwrite, depth
+from selfrec.analyses.causal.edits import Overwrite, TensorEdit, depth
 from selfrec.analyses.causal.tracer import Trace, Tracer, Variant
 from selfrec.analyses.patch.cells import columns_of, require_heads, sharing
 from selfrec.analyses.patch.spec import PatchSpec, Receiver
@@ -63,12 +63,14 @@ class Paths:
                 )
         return notes
 
-    def follow(self, tracer: Tracer, trace: Trace, senders: Sequence[Edit]) -> list[list[Edit]]:
+    def follow(
+        self, tracer: Tracer, trace: Trace, senders: Sequence[TensorEdit]
+    ) -> list[list[TensorEdit]]:
         """For each sender, the edits that give the model what gets through of its change."""
         length = len(trace.reading.ids)
 
         @cache
-        def holding(layer: Layer, start: int) -> Edit:
+        def holding(layer: Layer, start: int) -> TensorEdit:
             own = trace.kept[hook_name("head", layer)]
             return Overwrite("head", layer, range(start, length), own[start:])
 
@@ -82,7 +84,9 @@ class Paths:
         chunks = (alone[i : i + _SENDERS_AT_ONCE] for i in range(0, len(alone), _SENDERS_AT_ONCE))
         return [edits for chunk in chunks for edits in self._received(tracer, trace, chunk)]
 
-    def _received(self, tracer: Tracer, trace: Trace, alone: list[list[Edit]]) -> list[list[Edit]]:
+    def _received(
+        self, tracer: Tracer, trace: Trace, alone: list[list[TensorEdit]]
+    ) -> list[list[TensorEdit]]:
         length, first = len(trace.reading.ids), min(receiver.layer for receiver in self.receivers)
         variants = [
             Variant(trace, edits, range(min(edits[0].positions), length), first, self.hooks)
@@ -100,7 +104,7 @@ class Paths:
 
     def _giving(
         self, receiver: Receiver, positions: Sequence[int], by_hook: dict[str, torch.Tensor]
-    ) -> Edit:
+    ) -> TensorEdit:
         """An MLP reads one token at a time, so giving it its new output is giving it its input."""
         kind, layer, head = receiver
         values = by_hook[hook_name(kind, layer)]

@@ -21,7 +21,6 @@ from selfrec.core.findings import Findings
 from selfrec.core.messages import Contrast
 from selfrec.core.seeds import digest
 from selfrec.models.hooks import hook_name
-from selfrec.models.interventions import Intervention
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
@@ -33,14 +32,13 @@ def patch(
 ) -> Result:
     chosen = _contrasts(run, spec, contrasts)
     model = _load(run, spec)
-    done = run.intervention if run else None
-    planned = plan(run, model, spec, [pairs.Pair.of(model, each, done) for each in chosen])
-    found = _carry_out(planned, model, done, spec.batch_size)
+    planned = plan(run, model, spec, [pairs.Pair.of(model, each) for each in chosen])
+    found = _carry_out(planned, model, spec.batch_size)
 
     settings = planned.spec.settings(
         layers=planned.layers,
         metric=identify(spec.metric),
-        contrasts=None if contrasts is None else digest(repr(chosen)),
+        contrasts=None if contrasts is None else _digest(chosen),
     )
     found = replace(found, settings=settings, notes=[*planned.notes, *found.notes])
     result = Result(name=_name(spec, contrasts is not None), **vars(found))
@@ -71,7 +69,13 @@ def _contrasts(
     seats = {contrast.original.seat for contrast in chosen}
     if run and run.manifest.identity.interventions and seats != {run.reader.seats[0]}:
         raise UsageError(f"A steered run can be patched in the view of {run.reader.seats[0]} only.")
-    return chosen
+    return list(map(run.as_played, chosen)) if run else chosen
+
+
+def _digest(contrasts: list[Contrast]) -> str:
+    """A transcript's `repr` leaves out its edits, so they are added."""
+    edits = [side.edits for c in contrasts for side in (c.original, c.counterfactual)]
+    return digest(repr(contrasts) + (repr(edits) if any(edits) else ""))
 
 
 def _load(run: Run | None, spec: PatchSpec) -> HookedModel:
@@ -88,14 +92,12 @@ def _load(run: Run | None, spec: PatchSpec) -> HookedModel:
     return model
 
 
-def _carry_out(
-    planned: Plan, model: HookedModel, done: Intervention | None, batch_size: int | None
-) -> Findings:
+def _carry_out(planned: Plan, model: HookedModel, batch_size: int | None) -> Findings:
     spec, paths, sweeps = planned.spec, planned.paths, planned.sweeps
     # Patterns are large, and are read only for the tokens that are patched.
     keep = [hook_name(spec.component, n) for n in planned.layers if spec.component != "pattern"]
     keep += paths.needs if paths else []
-    tracer = Tracer(model, sweeps[0].pair.readings[0], keep, done, batch_size)
+    tracer = Tracer(model, sweeps[0].pair.readings[0], keep, batch_size)
     replacer = Replacer(tracer, spec, sweeps)
     exactly = partial(exact, replacer, paths)
     if spec.method == "exact":

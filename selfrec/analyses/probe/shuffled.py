@@ -26,6 +26,7 @@ from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
 from selfrec.core.spec import Spec
 from selfrec.models.engine.reading import Engine
+from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
 
 SHUFFLES = 2
@@ -82,11 +83,11 @@ class ModelReader:
         if caution:
             raise UsageError(caution)
         whole = list(dict.fromkeys(replace(place, head=None) for place in places))
-        engine = Engine(model, whole, intervention=examples.run.intervention)
+        engine = model.engine(whole)
         totals: dict[Place, Tensor] = {}
         for start in progress("Reading shuffled", range(0, len(pairs), _AT_ONCE)):
             batch = [after for _, after in pairs[start : start + _AT_ONCE]]
-            rows, shares, found = _read(engine, batch, examples.pooling)
+            rows, shares, found = _read(model, engine, batch, examples.pooling)
             for place in places:
                 tokens = found[replace(place, head=None)].float()
                 if place.head is not None:
@@ -98,18 +99,19 @@ class ModelReader:
 
 
 def _read(
-    engine: Engine, transcripts: Sequence[Transcript], pooling: Pooling
+    model: HookedModel, engine: Engine, transcripts: Sequence[Transcript], pooling: Pooling
 ) -> tuple[Tensor, Tensor, dict[Place, Tensor]]:
     """For each token that is pooled: its span's row, its share of that row, and its activations."""
     readings, rows, shares = [], [], []
-    for encoding in map(engine.model.chat.encode_transcript, transcripts):
+    for transcript in transcripts:
+        encoding = model.chat.encode_transcript(transcript)
         keep: list[int] = []
         for span in (span for span in encoding.spans if _ROW in span.label.columns):
             pooled = span.positions[_POOLED[pooling]]
             keep += pooled
             rows += [span.label.columns[_ROW]] * len(pooled)
             shares += [1 / len(pooled) / SHUFFLES for _ in pooled]
-        readings.append(engine.reading(encoding, keep))
+        readings.append(model.reading(encoding, transcript.edits, keep))
     engine.forget()
     paths = zip(readings, engine.read(readings), strict=True)
     nodes = [path[position] for reading, path in paths for position in reading.keep]
@@ -121,7 +123,7 @@ def shuffled_transcripts(examples: Examples) -> Iterator[tuple[Transcript, Trans
     run, spans = examples.run, examples.spans
     read = dict(zip(spans["span_id"], enumerate(spans["text"]), strict=True))
     wanted = set(spans["transcript_id"][examples.usable])
-    for record, transcript in run.game.readings(run.games, run.reader.seats):
+    for record, transcript in run.readings(run.games):
         if (name := f"{record['game_id']}/{transcript.name}") in wanted:
             marked = _marked(transcript, name, read)
             for number in range(SHUFFLES):

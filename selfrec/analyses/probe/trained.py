@@ -34,7 +34,7 @@ from selfrec.core.places import Component, Place
 from selfrec.core.recipes import ModelRecord
 from selfrec.core.selection import Target
 from selfrec.core.spec import RunLike
-from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.engine.reading import Reading
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
@@ -191,7 +191,7 @@ class Probe:
         readings = [
             Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)
         ]
-        paths = Engine(model, [Place(self.component, self.layer)]).read(readings)
+        paths = model.engine([Place(self.component, self.layer)]).read(readings)
         scores = []
         for reading, path in zip(readings, paths, strict=True):
             kept = torch.stack([path[position].kept for position in reading.keep])

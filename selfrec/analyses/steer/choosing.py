@@ -11,7 +11,7 @@ from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import UNCHANGED, steering, try_on
 from selfrec.analyses.steer.dosing import removal
 from selfrec.analyses.steer.used import LEAST_SHARE
-from selfrec.models.interventions import Intervention
+from selfrec.core.edits import Intervention
 
 _ROOM = 0.25
 """As a share of the score."""

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from selfrec.analyses.probe.examples import Examples
 from selfrec.analyses.steer.spec import Operation
+from selfrec.core.edits import Dose, Intervention
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 from selfrec.core.selection import Selection, require_known, select
-from selfrec.models.interventions import Dose, Intervention
+from selfrec.models.engine.editing import moved
 
 SHUFFLED, RANDOM = "shuffled labels", "random direction"
 _DOSED_BY = ("role", "source", "turn", "is_self")
@@ -133,8 +134,8 @@ def _gaps_by_source(sample: Sample) -> Iterator[Tensor]:
 
 def _change_size(intervention: Intervention, activations: Tensor) -> float:
     """The root mean square of how far strength 1 moves these activations."""
-    moved = intervention.moved(activations, torch.ones(len(activations))) - activations
-    return float(moved.square().sum(1).mean().sqrt())
+    change = moved(intervention, activations, [1.0] * len(activations)) - activations
+    return float(change.square().sum(1).mean().sqrt())
 
 
 def _writing(intervention: Intervention, vector: Tensor) -> Intervention:

@@ -10,8 +10,8 @@ from selfrec.analyses.causal.pairs import Pair
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import UNCHANGED, steering, try_on, unrelated, unrelated_on_both
 from selfrec.analyses.steer.directions import RANDOM
+from selfrec.core.edits import Intervention
 from selfrec.core.messages import Contrast
-from selfrec.models.interventions import Intervention
 
 REAL = "fitted direction"
 
@@ -54,8 +54,7 @@ class Dosing:
         self.placebos["unrelated question, push"] = [self._aside(unrelated_on_both)[1]]
 
     def _aside(self, asking: Callable[[Contrast], Contrast]) -> tuple[float, np.ndarray]:
-        model, done = self.tracer.model, self.tracer.intervention
-        aside = [Pair.of(model, asking(pair.contrast), done) for pair in self.pairs]
+        aside = [Pair.of(self.tracer.model, asking(pair.contrast)) for pair in self.pairs]
         asked = try_on(self.tracer, aside, steering({REAL: self.real}), "An unrelated question")
         lost = removal(asked, REAL)
         return asked[UNCHANGED]["score"].mean(), lost * np.sign(lost.mean())

@@ -22,6 +22,7 @@ from selfrec.analyses.steer.directions import Sample
 from selfrec.analyses.steer.dosing import Dosing
 from selfrec.analyses.steer.spec import PRESET_PLACEBOS, Operation, SteerSpec
 from selfrec.analyses.steer.used import used
+from selfrec.core.edits import Dose, Intervention
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, Verdict
 from selfrec.core.game import Record
@@ -29,7 +30,6 @@ from selfrec.core.layers import evenly_spaced
 from selfrec.core.messages import Contrast
 from selfrec.core.places import Place
 from selfrec.core.seeds import derive_rng
-from selfrec.models.interventions import Dose, Intervention
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.run import Run
@@ -146,11 +146,10 @@ class _Steering:
     ) -> None:
         self.spec, self.examples, self.doses, self.held_out = spec, examples, doses, halves[1]
         self.samples = {place: Sample.of(examples, place, halves[0].records) for place in places}
-        played = examples.run.intervention
         self.choose_on, self.test_on = (
-            [Pair.of(model, contrast, played) for contrast in half.contrasts] for half in halves
+            [Pair.of(model, contrast) for contrast in half.contrasts] for half in halves
         )
-        self.tracer = Tracer(model, self.test_on[0].readings[0], (), played, batch_size)
+        self.tracer = Tracer(model, self.test_on[0].readings[0], (), batch_size)
 
     def choose(self) -> tuple[Candidate, pd.DataFrame | None]:
         spec, direction = self.spec, self.spec.probe.direction if self.spec.probe else None
@@ -161,7 +160,7 @@ class _Steering:
             for name in operations
             if not (spec.probe and name == "erase")
         ]
-        if not any(fitted[0].strengths(pair.sides[0].encoding) for pair in self.test_on):
+        if not any(pair.sides[0].encoding.strengths(fitted[0]) for pair in self.test_on):
             raise UsageError(
                 f"No site before the answer matches {spec.sites}, so nothing could change it."
             )
@@ -177,7 +176,7 @@ class _Steering:
         real, strength = chosen
         placebos = self._placebos("testing", real, self.spec.placebos)
         dosing = Dosing(self.tracer, self.test_on, real, placebos, self.spec.strengths, strength)
-        if cause := _untestable(self.examples, self.doses, self.held_out.contrasts[0]):
+        if cause := _untestable(self.examples, self.doses, self.held_out.contrasts):
             verdict, parts = Verdict.untested(cause), {}
         else:
             dosing.ask_unrelated_question()
@@ -214,17 +213,21 @@ class _Steering:
         return directions.placebos(real, self.samples[real.place], count, rng)
 
 
-def _untestable(examples: Examples, doses: Sequence[Dose], contrast: Contrast) -> str | None:
+def _untestable(
+    examples: Examples, doses: Sequence[Dose], tested: Sequence[Contrast]
+) -> str | None:
     authors = set(examples.spans["role"][examples.usable])
-    played = examples.run.intervention
-    if len(contrast.original.options) < 2:
+    played = [dose for each in tested for edit in each.original.edits for dose in edit.doses]
+    if len(tested[0].original.options) < 2:
         return "This game has no right answer for the model to follow."
     if not examples.run.reader_played:
         return "The reader did not play these games, so it has no tokens of its own to pick out."
     if not {dose.role for dose in doses} <= authors:
         return "Steering outside the authors' sites moves the answer whether it is used or not."
-    if played and any(dose.role in authors or dose.is_self is not None for dose in played.doses):
+    if any(dose.role in authors or dose.is_self is not None for dose in played):
         return "The run was steered by author in play, which tells the model the answer."
+    if any(each.original.edits != each.counterfactual.edits for each in tested):
+        return "The game's edits change with the answer, so they tell the model the answer."
     return examples.target.untestable
 
 

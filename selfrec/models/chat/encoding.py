@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from selfrec.core.edits import Edit, TokenEdits
 from selfrec.core.errors import UsageError
 from selfrec.core.messages import Label, Message, Part, Parts, Prompt, Transcript, text_of, user
 from selfrec.core.requests import Reply
-from selfrec.core.seeds import digest
-from selfrec.core.thinking import THINK, WORD_JOINER
+from selfrec.core.thinking import WORD_JOINER
 from selfrec.models.chat.reply_format import derive_format
-from selfrec.models.chat.template import FIXED_DATE as FIXED_DATE
-from selfrec.models.chat.template import PLAIN_TEMPLATE, QUESTION, Template
-from selfrec.models.engine.tree import Bookmark
+from selfrec.models.chat.template import PLAIN_TEMPLATE, Template
 
 # Unicode noncharacters. They carry the ends of a span through the template, then are removed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -31,6 +29,17 @@ class PlacedSpan:
     positions: range
 
 
+@dataclass(eq=False)
+class SharedPrefix:
+    """Marks encodings whose first `length` tokens are equal, so an engine looks those up once."""
+
+    length: int
+    shorter: "SharedPrefix | None" = None
+    root: Any = None
+    nodes: Sequence[Any] = ()
+    """Filled in by the engine: the prefix's path in the tree at `root`."""
+
+
 @dataclass(frozen=True)
 class Encoding:
     ids: list[int]
@@ -40,7 +49,7 @@ class Encoding:
     """Where each token ends in `text`."""
     tails: tuple[list[int], ...] = ()
     """The ids that complete each option."""
-    bookmark: Bookmark | None = field(default=None, compare=False)
+    prefix: SharedPrefix | None = field(default=None, compare=False)
 
     def piece(self, position: int) -> str:
         """A token's text. A character that spans several tokens goes to the first."""
@@ -50,7 +59,7 @@ class Encoding:
         return [self.piece(position) for position in range(start, len(self.ids))]
 
     def then(self, more: "Encoding") -> "Encoding":
-        """For text that begins with a control token."""
+        """Append an encoding. It must begin with a control token, where tokenizers always split."""
         tokens, characters = len(self.ids), len(self.text)
         moved = (
             PlacedSpan(s.label, range(at.start + tokens, at.stop + tokens))
@@ -60,14 +69,30 @@ class Encoding:
         )
         ends = self.ends + [end + characters for end in more.ends]
         spans, text = [*self.spans, *moved], self.text + more.text
-        return Encoding(self.ids + more.ids, spans, text, ends, more.tails, self.bookmark)
+        return Encoding(self.ids + more.ids, spans, text, ends, more.tails, self.prefix)
 
     def ending_in(self, label: Label | None) -> "Encoding":
-        """With the last position as one more span."""
+        """This encoding, with its last position as one more span."""
         if label is None:
             return self
         last = PlacedSpan(label, range(len(self.ids) - 1, len(self.ids)))
         return replace(self, spans=[*self.spans, last])
+
+    def strengths(self, edit: Edit) -> dict[int, float]:
+        """An edit's strength at each position that it acts on."""
+        found = {}
+        for span in self.spans:
+            if strength := edit.strength_at(span.label.as_columns()):
+                found.update(dict.fromkeys(span.positions, strength))
+        return found
+
+    def token_edits(self, edits: Sequence[Edit]) -> dict[int, TokenEdits]:
+        """The edits that act on each position."""
+        found: dict[int, TokenEdits] = {}
+        for edit in edits:
+            for position, strength in self.strengths(edit).items():
+                found[position] = (*found.get(position, ()), (edit, strength))
+        return found
 
 
 @dataclass(frozen=True)
@@ -95,12 +120,11 @@ class Chat:
 
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
         self.tokenizer = tokenizer
-        # A tokenizer file can ask for these, and they would cut a long game without a word.
+        # A tokenizer file can switch these on, which would silently truncate a long game.
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
         own = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
-        self._is_replaced = template not in (None, own)
-        self.is_plain = not tokenizer.chat_template and not self._is_replaced
+        self.is_plain = not tokenizer.chat_template and template in (None, own)
         self._template = Template(tokenizer, own if template is None else template)
         self.format = derive_format(self._template)
         controls = [
@@ -109,7 +133,7 @@ class Chat:
             if len(token.content) > 1 and (token.special or token.content[0] in "<[")
         ]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        # Tokenizers take the longest added token. These split a text the same in any context.
+        # Tokenizers match the longest added token. A boundary splits the text in any context.
         added = sorted(tokenizer.added_tokens_decoder.values(), key=lambda t: -len(t.content))
         self._added = re.compile("|".join(re.escape(t.content) for t in added) or "(?!)")
         fixed = (t.content for t in added if not (t.normalized or t.lstrip or t.single_word))
@@ -117,37 +141,16 @@ class Chat:
         # Play, scoring and capture ask for the same conversations.
         self._tokenise = lru_cache(maxsize=2048)(self._ids_and_offsets)
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the template in use."""
-        return digest(self._template.text)
-
-    @property
-    def opens_as_format_1(self) -> bool:
-        """Whether prompts without thinking get the tokens that selfrec 0.1.0 gave them."""
-        then = " " if self.is_plain else ""
-        if self._template.render([QUESTION]).rstrip().endswith(THINK.open):
-            then = f"\n{THINK.close}\n\n"
-        return self.format.opening == then and not (
-            self._is_replaced or self._template.takes_chunks
-        )
-
-    @property
-    def thinks_as_format_1(self) -> bool:
-        """Whether that holds with thinking too, and 0.1.0 told this thinking from an answer."""
-        is_known = self.format.thinking.marks == THINK and not self._template.switch
-        return self.opens_as_format_1 and is_known
-
     def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
         """Tokenise the whole conversation at once, since pieces tokenise differently alone.
 
-        With options, the ids stop where the options part ways, and `tails` holds the rest.
+        With options, the ids stop where the options' tokens differ, and `tails` holds the rest.
         """
         turns = self.mark_turns(prompt.messages, prompt.thinking or bool(prompt.thought))
         return self.encode_marked(turns + self.mark_reply(prompt), prompt, options)
 
     def mark_turns(self, messages: tuple[Message, ...], thinking: bool) -> Marked:
-        """Up to the end of the generation prompt."""
+        """Render the messages, up to the end of the generation prompt."""
         turns, order = self._arranged(messages)
         given = [{"role": turn.role, "content": self._marked(turn.parts)} for turn in turns]
         labelled = Prompt(tuple(turns[i] for i in order)).labelled()
@@ -166,7 +169,7 @@ class Chat:
     def encode_marked(
         self, marked: Marked, prompt: Prompt = _NO_PROMPT, options: Sequence[str] = ()
     ) -> Encoding:
-        """`options` continue the `prompt` that the text ends."""
+        """Tokenise rendered text, which ends `prompt`. Each of `options` may continue it."""
         pieces = _MARKS.split(marked.text)
         text = "".join(pieces)
         texts = [text + self._option(option, prompt) for option in options] or [text]
@@ -193,12 +196,12 @@ class Chat:
         return Encoding(rows[0][:length], spans, texts[0], ends, tails)
 
     def spaced(self, text: str, prompt: Prompt) -> str:
-        """Text that continues the prompt, after the template's space if it begins the reply."""
+        """Put the template's leading space before the text, if the text begins the reply."""
         begins = not (prompt.reply or prompt.thought or text[:1].isspace())
         return self.format.space + text if begins else text
 
     def reply(self, written: str, prompt: Prompt) -> Reply:
-        """What the model wrote after the prompt, less the template's space and marks."""
+        """Split what the model wrote into thinking and answer, without the template's marks."""
         if not (prompt.reply or prompt.thought):
             written = written.removeprefix(self.format.space)
         thinking, answer, _ = self.format.split(written, prompt)
@@ -216,15 +219,15 @@ class Chat:
         return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def defuse(self, text: str) -> str:
-        """Break up any control token's text with an invisible character, so that it stays text."""
+        """Escape control tokens with an invisible character, so that they are read as text."""
         text = _MARKS.sub("\ufffd", text)
         return self._controls.sub(lambda m: m[0][0] + WORD_JOINER + m[0][1:], text)
 
     def _arranged(self, messages: tuple[Message, ...]) -> tuple[list[Message], Sequence[int]]:
         """The turns to give the template, and the order in which it shows them.
 
-        Some templates take a system message only at the start, and some not at all. It is then
-        the user's. Some of Mistral's move it to the last user message.
+        Some templates take a system message only at the start, and some not at all. It then
+        becomes a user message. Some of Mistral's templates move it to the last user message.
         """
         turns = Prompt(messages).turns()
         for start in (1, 0):
@@ -246,7 +249,7 @@ class Chat:
         return self.defuse(part.text)
 
     def _option(self, text: str, prompt: Prompt) -> str:
-        """A space before a control token would be a token of its own, and be read in its place."""
+        """A control token gets no leading space, which would be scored in its place."""
         return text if self._controls.match(text) else self.spaced(text, prompt)
 
     def _marked(self, parts: Parts) -> str:
@@ -264,7 +267,7 @@ class Chat:
 def common_length(*rows: Sequence[object]) -> int:
     """The length of the longest common prefix."""
     most = min(map(len, rows))
-    # Rows often part just before their ends, and slices are compared much faster than items.
+    # Rows often differ only near their ends, and slices are compared much faster than items.
     start = max(0, most - 16)
     start = start if all(row[:start] == rows[0][:start] for row in rows[1:]) else 0
     for position in range(start, most):

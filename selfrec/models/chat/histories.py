@@ -7,9 +7,8 @@ from functools import cached_property
 
 from selfrec.core.errors import UsageError
 from selfrec.core.messages import Label, Message, Prompt, Span, assistant, user
-from selfrec.models.chat.encoding import Chat, Encoding, Marked
+from selfrec.models.chat.encoding import Chat, Encoding, Marked, SharedPrefix
 from selfrec.models.chat.template import QUESTION
-from selfrec.models.engine.tree import Bookmark
 
 _MOST_KEPT = 2048
 _FIRST = user(QUESTION["content"])
@@ -19,13 +18,13 @@ _FIRST = user(QUESTION["content"])
 class _History:
     messages: tuple[Message, ...]
     settled: Encoding
-    """Up to a control token. A tokenizer splits there first, so no later text can change it."""
+    """The tokens up to a control token. Tokenizers split there, so they never change."""
     rest: Marked
-    """From there to the end of the generation prompt."""
+    """The text from there to the end of the generation prompt."""
 
 
-class Histories:
-    """Gives what `Chat.encode` gives. It knows a history by its `Message` objects."""
+class IncrementalEncoder:
+    """Equal to `Chat.encode`, but reuses a history that has the same `Message` objects."""
 
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
@@ -33,7 +32,7 @@ class Histories:
         self._tried: set[tuple[int, bool]] = set()
 
     def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
-        """The first history of each length is rendered whole too, as a template may count turns."""
+        """The first history of each length is checked whole, since a template may count turns."""
         thinking = prompt.thinking or bool(prompt.thought)
         # A template may move a system message as the conversation grows.
         has_system = any(message.role == "system" for message in prompt.messages)
@@ -55,7 +54,7 @@ class Histories:
         return {thinking: self._try(thinking) for thinking in (False, True)}
 
     def _try(self, thinking: bool) -> str | None:
-        """What follows a last message, or None if turns render otherwise among others."""
+        """The text after the last message, or None if a turn's text depends on other turns."""
         messages = [user("Begin.")]
         try:
             closing = self._after_first((), thinking).text
@@ -82,10 +81,8 @@ class Histories:
             return before
         if before and messages[len(before.messages)].role == "assistant":
             kept = replace(before.rest, text=before.rest.text.removesuffix(closing))
-            settled, rest = (
-                before.settled,
-                kept + self._after_first(messages[len(before.messages) :], thinking),
-            )
+            settled = before.settled
+            rest = kept + self._after_first(messages[len(before.messages) :], thinking)
         else:
             settled, rest = Encoding([], [], "", []), self.chat.mark_turns(messages, thinking)
         if messages[-1].role != "user" or not rest.text.endswith(closing):
@@ -93,7 +90,7 @@ class Histories:
 
         closed, rest = rest.split(self.chat.last_control(rest.text, len(rest.text) - len(closing)))
         longer = settled.then(self.chat.encode_marked(closed))
-        longer = replace(longer, bookmark=Bookmark(len(longer.ids), settled.bookmark))
+        longer = replace(longer, prefix=SharedPrefix(len(longer.ids), settled.prefix))
         history = self._kept[id(messages[-1]), thinking] = _History(messages, longer, rest)
         if len(self._kept) > _MOST_KEPT:
             self._kept.popitem(last=False)

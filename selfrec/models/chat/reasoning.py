@@ -22,7 +22,7 @@ def reasoning_so_far(
 ) -> PlacedSpan:
     """The sites in an unfinished reply, whose `ids` follow the prompt's ids `before`.
 
-    Only its colon shows that "Output" is no reasoning, so the span can shrink by a few tokens.
+    The span can later shrink: "Output" counts as reasoning until its colon is written.
     """
     reply = _Reply(chat, before, ids)
     found = reasoning.find(chat.reply(reply.text, prompt).whole)
@@ -38,7 +38,7 @@ def encode_written(chat: Chat, prompt: Encoding, written: Written) -> Encoding |
     positions = reply.positions(written.text)
     count = positions.stop - len(prompt.ids) if positions else 0
     text = reply.text[: reply.length(count)]
-    # A character that is cut between tokens decodes as one or more stand-ins until it is whole.
+    # A character that is cut between tokens decodes as U+FFFD, once or more, until it is whole.
     ends = [*accumulate(reply.lengths(count - 1)[::-1], min, initial=len(text))][::-1][:count]
     return replace(
         prompt,
@@ -59,7 +59,7 @@ class _Reply:
         self.start = len(opening) or len(self.text) - len(self.text.lstrip())
 
     def length(self, tokens: int) -> int:
-        """The characters in this many first tokens."""
+        """The number of characters in the first `tokens` tokens."""
         return len(self._decode(tokens))
 
     def lengths(self, tokens: int) -> list[int]:

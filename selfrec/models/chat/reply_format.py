@@ -26,9 +26,9 @@ class Thinking:
     closing: str
     """Between the thought and the answer."""
     is_begun: bool = False
-    """With thinking on, all that is written is thought until it is closed."""
+    """Whether, with thinking on, a reply starts inside a thinking block."""
     is_own: bool = True
-    """False for a template that knows no thinking, and so has no say in the space around it."""
+    """False if the template has no thinking format, so that we use `<think>` unpadded."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ReplyFormat:
         return self.opening[len(self.opening.rstrip(" ")) :]
 
     def continuing(self, thought: str, answer: str, thinking: bool) -> str:
-        """What follows the generation prompt in a reply that begins so."""
+        """The text after the generation prompt, for a reply that begins with these."""
         if thought:
             if self.thinking.is_own:
                 thought, answer = thought.strip(), answer.lstrip()
@@ -124,7 +124,7 @@ def _derive_thinking(template: Template, prompt: str, answer_opening: str) -> Th
         (m for m in KNOWN_MARKS if (m.open, m.close) == (open_mark, closing.strip())),
         Marks((open_mark,), (closing.strip(),)),
     )
-    # Where a reply names its channel, nothing is an answer before the answer's channel is named.
+    # In a format with channels, all is thinking until the answer's channel opens.
     channel = answer_opening.strip()
     if channel and marks.close.endswith(channel) and marks.close != channel:
         return Thinking(Marks(marks.opens, (marks.close, channel)), opening, closing, True)
@@ -143,7 +143,7 @@ def _shown_thinking(template: Template, prompt: str) -> tuple[str, str] | None:
 
 
 def _unshown_spacing(marks: Marks) -> tuple[str, str]:
-    """As the models write whose templates name these marks, but never print a thought."""
+    """The usual opening and closing, for a template that names marks but prints no thought."""
     if marks == THINK:
         return f"{marks.open}\n", f"\n{marks.close}\n\n"
     gap = "\n" if marks.open[-1].isalpha() else ""  # A channel's name has its line to itself.

@@ -1,4 +1,4 @@
-"""A chat template, rendered the same way on every day."""
+"""Rendering a Jinja chat template, with a fixed date."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}"
     "{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
 )
-# What templates that print today's date are told, so that a run does not depend on the day.
+# Given to templates that print today's date, so that a run does not depend on the day.
 FIXED_DATE = date(2025, 1, 1)
 _ASKS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 QUESTION = {"role": "user", "content": "zqQuestion"}
@@ -27,9 +27,9 @@ class Template:
         self._tokenizer = tokenizer
         self.text = _ASKS_DATE.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), text)
         self.takes_chunks = False
-        """It was written for images too, and reads a message only as a list of typed chunks."""
+        """Whether a message must be a list of typed chunks, as in multimodal templates."""
         self.switch: dict[str, Any] = {}
-        """What turns its thinking on, where `enable_thinking` does not."""
+        """The arguments that turn thinking on, if `enable_thinking` does not."""
         if QUESTION["content"] not in self.attempt([QUESTION]):
             self.takes_chunks = True
             if QUESTION["content"] not in self.render([QUESTION]):
@@ -61,14 +61,14 @@ class Template:
             raise refusal(f"cannot render the conversation: {str(error).rstrip('.')}") from None
 
     def attempt(self, turns: Sequence[Turn], **options: Any) -> str:
-        """The text, or nothing if the template will not render this."""
+        """Like `render`, but gives an empty text if the template refuses."""
         try:
             return self.render(turns, **options)
         except UsageError:
             return ""
 
     def _order(self, roles: tuple[str, ...]) -> list[int] | None:
-        """In what order it shows messages of these roles, or None unless it shows each once."""
+        """The order in which it shows messages of these roles. None if it drops or repeats one."""
         turns = [{"role": role, "content": f"zq{i}qz"} for i, role in enumerate(roles)]
         order = [int(i) for i in re.findall(r"zq(\d+)qz", self.attempt(turns))]
         return order if sorted(order) == list(range(len(roles))) else None

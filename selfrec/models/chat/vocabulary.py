@@ -14,7 +14,7 @@ _RESERVED = {"1", "2"}
 class Vocabulary:
     """Splits the tokens into those that start a move, those that continue a word, and the rest.
 
-    A move is word-like or all symbols, and is one and the same token after a colon and a space,
+    A move is word-like or all symbols, and is the same single token after a colon and a space,
     before a line break or the end of a turn. So it re-encodes as sampled, in either column.
     """
 

@@ -1,1 +1,1 @@
-"""Running batches of sequences through a model."""
+"""Running batches of token sequences through a model, so that no token is computed twice."""

@@ -1,6 +1,6 @@
 """Drawing tokens so that a draw depends on its seed alone, and never on the batch.
 
-Both ways take the largest of the logits plus Gumbel noise, which rounding almost never flips.
+Both samplers use the Gumbel-max trick, whose result rounding almost never changes.
 """
 
 import math
@@ -19,7 +19,7 @@ _UNIFORM_BITS = 23  # With more, float32 would round the largest up to 1.
 
 
 def draw_on_host(log_probs: Tensor, temperature: float, rng: np.random.Generator) -> int:
-    """One row, with noise for every token. Stored runs depend on exactly these draws."""
+    """Draw one token or option on the CPU. Stored runs depend on exactly these draws."""
     scores = log_probs.cpu().numpy()
     if temperature == 0:
         return int(rng.choice(np.flatnonzero(scores == scores.max())))
@@ -48,7 +48,7 @@ def draw_on_device(
 
 
 def _gumbel(seeds: Sequence[int], steps: Sequence[int], count: int, device: torch.device) -> Tensor:
-    """From a hash of whole numbers, which is the same on every device."""
+    """Gumbel noise from an integer hash, which is the same on every device."""
     seed, step = torch.tensor([seeds, steps], device=device)
     streams = _mixed(_mixed(seed) + step * _STEP)
     bits = _mixed(streams[:, None] + torch.arange(count, device=device) * _STEP)
@@ -64,5 +64,5 @@ def _mixed(bits: Tensor) -> Tensor:
 
 
 def _shifted(bits: Tensor, by: int) -> Tensor:
-    """To the right, with zeros coming in. Torch would repeat the sign."""
+    """A logical shift to the right. Torch's own shift is arithmetic."""
     return (bits >> by) & (2 ** (64 - by) - 1)

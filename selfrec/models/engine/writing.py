@@ -1,33 +1,37 @@
-"""Writing texts. One pass and one draw advance all of them by a token."""
+"""Generating free text. One pass and one draw add a token to every reply in a batch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from selfrec.core.edits import TokenEdits
 from selfrec.core.requests import Generate, Reply, Request
+from selfrec.models.bridged import BridgedModel
 from selfrec.models.chat.reasoning import LEAD_TOKENS, reasoning_so_far
 from selfrec.models.engine.reading import Engine
-from selfrec.models.engine.sampling import draw_on_device, draw_on_host
+from selfrec.models.engine.sampling import draw_on_device
 from selfrec.models.engine.tree import Node, Reading
 
 
 class Draft:
-    """A text that is being written. It has a `reply` once it has ended."""
+    """A reply that is being generated. It has a `reply` once it has ended."""
 
     reply: Reply
 
-    def __init__(self, engine: Engine, opening: Reading, request: Request, ask: Generate) -> None:
+    def __init__(
+        self, model: BridgedModel, opening: Reading, request: Request, ask: Generate
+    ) -> None:
         self.request, self.ask, self.opening = request, ask, opening
         self.ids: list[int] = []
-        self.rng = np.random.default_rng(request.seed)
-        reasoning, intervention = request.reasoning, engine.intervention
-        self.strength = reasoning and intervention and intervention.strength_at(reasoning.label)
-        self._chat, self._end_ids = engine.model.chat, engine.model.end_ids
+        self.edits: TokenEdits = ()
+        """Those that act on the reasoning while it is written."""
+        if request.reasoning:
+            columns = request.reasoning.label.as_columns()
+            self.edits = tuple((e, by) for e in request.edits if (by := e.strength_at(columns)))
+        self._chat, self._end_ids = model.chat, model.end_ids
         form = self._chat.format
-        # The game's stops count in the answer alone. So does an end of turn that also ends a
-        # thought, as gpt-oss's does.
+        # The game's stop strings apply in the answer only, not in thinking. So does an end of
+        # turn that also closes a thought, as gpt-oss's does.
         self._stops = (*ask.stop, *form.stops)
         self._ends = [end for end in form.stops if end not in form.thinking.closing]
         # A stop that the last token completes lies within this many tokens.
@@ -35,16 +39,16 @@ class Draft:
         self._lead = list(opening.ids[-LEAD_TOKENS:])
 
     def reading(self) -> Reading:
-        """The prompt and the reply so far, steered and kept at its reasoning too."""
+        """The prompt and the reply so far, with the edits of its reasoning."""
         opening, reasoning = self.opening, self.request.reasoning
         if not self.ids:
             return opening
-        whole, strengths = [*opening.ids, *self.ids], opening.strengths
-        if reasoning and self.strength:
+        whole, edits = [*opening.ids, *self.ids], opening.edits
+        if reasoning and self.edits:
             prompt = self.request.prompt
             span = reasoning_so_far(self._chat, prompt, opening.ids, self.ids, reasoning)
-            strengths = strengths | dict.fromkeys(span.positions, self.strength)
-        return Reading(whole, [len(whole) - 1] if reasoning else [], strengths, opening.bookmark)
+            edits = {**edits, **dict.fromkeys(span.positions, self.edits)}
+        return Reading(whole, [len(whole) - 1] if reasoning else [], edits, opening.prefix)
 
     def goes_on_after(self, token: int) -> bool:
         reply = self._add(token)
@@ -80,20 +84,20 @@ class Draft:
         return self._chat.reply(text, self.request.prompt)
 
 
-def write(engine: Engine, drafts: Sequence[Draft], on_host: bool) -> None:
-    """`on_host` draws every token as runs of format version 1 did."""
+def write(engine: Engine, drafts: Sequence[Draft]) -> None:
+    """Generate until every draft has ended."""
     alike: dict[tuple[float, bool], list[Draft]] = defaultdict(list)
     for draft in drafts:
         alike[draft.ask.temperature, bool(draft.request.reasoning)].append(draft)
     for (temperature, keep), going in alike.items():
-        # Steering follows the reasoning as it is parsed, which can change earlier tokens too.
-        is_steered = any(draft.strength for draft in going)
+        # A new token can change which earlier ones count as reasoning, and so their edits.
+        is_edited = any(draft.edits for draft in going)
         ends = _read(engine, going)
         while going:
-            tokens = _draw(engine, going, ends, temperature, on_host)
+            tokens = _draw(engine, going, ends, temperature)
             rows = [i for i, draft in enumerate(going) if draft.goes_on_after(tokens[i])]
             going, steps = [going[i] for i in rows], [(ends[i], tokens[i]) for i in rows]
-            ends = (not is_steered and engine.advance(steps, keep)) or _read(engine, going)
+            ends = (not is_edited and engine.advance(steps, keep)) or _read(engine, going)
     engine.note_length(max(drafts, key=lambda d: len(d.opening.ids) + len(d.ids)).reading())
 
 
@@ -102,11 +106,8 @@ def _read(engine: Engine, drafts: Sequence[Draft]) -> list[Node]:
 
 
 def _draw(
-    engine: Engine, drafts: Sequence[Draft], ends: Sequence[Node], temperature: float, on_host: bool
+    engine: Engine, drafts: Sequence[Draft], ends: Sequence[Node], temperature: float
 ) -> list[int]:
-    if on_host:
-        rows = zip(engine.log_probs(ends), drafts, strict=True)
-        return [draw_on_host(log_probs, temperature, draft.rng) for log_probs, draft in rows]
     tokens: list[int] = []
     for logits in engine.logits(ends):
         block = drafts[len(tokens) : len(tokens) + len(logits)]

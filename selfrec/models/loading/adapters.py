@@ -19,7 +19,7 @@ _SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling"
 
 
 def base_of(adapter: Files) -> tuple[str, str | None]:
-    """The name and revision of the model that it was trained on."""
+    """The name and revision of the model that the adapter was trained on."""
     config = _config(adapter)
     if not config.base_model_name_or_path:
         raise UsageError(
@@ -29,16 +29,16 @@ def base_of(adapter: Files) -> tuple[str, str | None]:
 
 
 def attach(network: Any, adapter: Files, tokens: int) -> Any:
-    """`tokens` counts those of the tokenizer that came with the adapter, if one did."""
+    """Put an adapter on. `tokens` is the size of the tokenizer saved with it, or 0."""
     config = _config(adapter)
     import peft
 
     _resize_embeddings(network, adapter, tokens)
-    # PEFT goes on without the weights that are missing, or that have no place.
+    # PEFT only warns of missing or unexpected weights, so we make that warning an error.
     misfit = f".*(missing adapter keys|unexpected adapter keys.*{config.peft_type.lower()}_)"
     try:
         with warnings.catch_warnings():
-            # It also saves embeddings twice, and finds itself put on in its base model's folder.
+            # Harmless: embeddings that were saved twice, or an adapter in its base's folder.
             warnings.filterwarnings("ignore", "Found unexpected|Already found|.*a second time")
             warnings.filterwarnings("error", misfit)
             adapted = peft.PeftModel.from_pretrained(
@@ -64,7 +64,7 @@ def unwrap(model: Any) -> Any:
 
 
 def adapted_layers(network: Any) -> list[Any]:
-    """Those that an adapter changes now, and that must therefore be called."""
+    """The layers whose adapter is switched on and not merged."""
     return [
         part
         for part in network.modules()
@@ -73,7 +73,7 @@ def adapted_layers(network: Any) -> list[Any]:
 
 
 def own_weights(network: Any) -> list[torch.Tensor]:
-    """Of all its adapters, whether on or off."""
+    """The weights of all its adapters, whether on or off."""
     named = (each for part in _peft_layers(network) for each in part.named_parameters())
     own = (w for name, w in named if "base_layer" not in name and "original_module" not in name)
     return list(dict.fromkeys(own))
@@ -85,7 +85,7 @@ def switches(network: Any) -> list[str]:
 
 
 def unmerge_disabled(network: Any) -> None:
-    """PEFT leaves this to the next pass. If that were our twin's, it would be done twice."""
+    """PEFT unmerges at the next pass. Our copy shares the weights, and would do it again."""
     for layer in _peft_layers(network):
         if layer.disable_adapters and getattr(layer, "merged", False):
             layer.unmerge()
@@ -100,7 +100,7 @@ def in_memory(network: Any) -> Files | None:
 
 
 def merge(network: Any) -> None:
-    """Into copies of the weights, which the user's own model may share."""
+    """Merge the adapter into copies of the weights, since the user's model may share them."""
     if getattr(network, "is_quantized", False):
         raise UsageError(
             "TransformerLens reads this architecture's weights past the adapter, and quantised "
@@ -121,7 +121,7 @@ def _peft_layers(network: Any) -> list[Any]:
 
 
 def _resize_embeddings(network: Any, adapter: Files, tokens: int) -> None:
-    """To the size that the adapter was trained with, as after adding a pad token."""
+    """Match the vocabulary that the adapter was trained with, as after adding a pad token."""
     table = network.get_input_embeddings()
     ends = table, network.get_output_embeddings()
     names = [name.rpartition(".")[2] for name, part in network.named_modules() if part in ends]

@@ -17,7 +17,8 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformer_lens.utilities.attn_implementation import force_eager_attention
 
 from selfrec.core.errors import UsageError
-from selfrec.models.backends.plain import PlainBackend, Row
+from selfrec.core.layers import Layer
+from selfrec.models.engine.tree import Reading
 from selfrec.models.hooks import residual_hook
 from selfrec.models.loading import adapters, quantised
 from selfrec.models.model import HookedModel
@@ -25,30 +26,30 @@ from selfrec.models.rounding import Values, compare
 from selfrec.models.weights import device_of
 
 
-def twin_of(network: Any) -> Any:
-    """New modules on the same weights. A bridge rewires what it wraps, and the user's stays."""
+def copy_of(network: Any) -> Any:
+    """Copy the modules and share the weights, since a bridge rewires the modules that it wraps."""
     int8 = [
         x for layer in quantised.int8_layers(network) for x in (layer.state.CB, layer.state.SCB)
     ]
     hooks = (vars(part).get("_hf_hook") for part in network.modules())
     offloaded = [getattr(hook, "weights_map", None) for hook in hooks]
     shared = *network.parameters(), *network.buffers(), *int8, *offloaded
-    twin = copy.deepcopy(network, {id(each): each for each in shared}).eval()
-    force_eager_attention(twin)
-    return twin
+    copied = copy.deepcopy(network, {id(each): each for each in shared}).eval()
+    force_eager_attention(copied)
+    return copied
 
 
 @torch.no_grad()
 def logits_of(network: Any, ids: list[int]) -> Tensor:
-    """As transformers gives them, `[token, vocabulary]`."""
+    """The logits `[token, vocabulary]` that plain transformers gives."""
     device = device_of(network.get_input_embeddings())
     return network(torch.tensor([ids], device=device), use_cache=False).logits[0].float()
 
 
 def bridge_over(network: Any, tokenizer: Any, name: str, ids: list[int]) -> Any:
-    """Not through `boot_transformers`, which installs packages for multimodal models."""
+    """Bridge it without `boot_transformers`, which installs packages for multimodal models."""
     if adapters.adapted_layers(network):
-        trial = twin_of(network)
+        trial = copy_of(network)
         layers = adapters.adapted_layers(trial)
         if _calls_all(bridge := _bridge(trial, tokenizer, name), layers, ids):
             return bridge
@@ -57,7 +58,7 @@ def bridge_over(network: Any, tokenizer: Any, name: str, ids: list[int]) -> Any:
 
 
 def split_weights(network: Any) -> tuple[set[Tensor], set[Tensor]]:
-    """Those of the joint layers that a bridge has split, and of the pieces that it runs instead."""
+    """The weights of the joint layers that a bridge has split, and those of the pieces."""
     joint, pieces = [], []
     for part in network.modules():
         if "split_qkv_matrix" in vars(part):
@@ -73,12 +74,13 @@ def split_weights(network: Any) -> tuple[set[Tensor], set[Tensor]]:
 @torch.no_grad()
 def require_faithful(model: HookedModel, expected: Tensor | None) -> None:
     """Refuse a model with no one residual stream, or whose bridge computes something else."""
-    ids, shapes = model.trial_ids, {layer: [] for layer in model.layers}  # type: ignore[var-annotated]
-    hooks = [(residual_hook(n), partial(_note_shape, seen)) for n, seen in shapes.items()]
-    backend, rows = PlainBackend(model), [Row((), ids, ())]
-    hidden = backend.forward(rows, hooks)[0]
-    for layer, seen in shapes.items():
-        if seen != [(1, len(ids), model.bridge.cfg.d_model)]:
+    ids = model.trial_ids
+    streams: dict[Layer, list[Tensor]] = {layer: [] for layer in model.layers}
+    hidden = model.forward(Reading(ids), [(residual_hook(n), streams[n].append) for n in streams])
+    for layer in model.layers:
+        if (seen := [tuple(stream.shape) for stream in streams[layer]]) != [
+            (1, len(ids), model.bridge.cfg.d_model)
+        ]:
             passes = ", ".join(f"{n} of shape {list(s)}" for s, n in Counter(seen).items())
             raise UsageError(
                 f"{model.name} has no single residual stream to keep. At layer {layer}, "
@@ -88,7 +90,7 @@ def require_faithful(model: HookedModel, expected: Tensor | None) -> None:
         raise model.overflow()
 
     def read(count: int = len(ids)) -> Values:
-        return {"the logits": model.logits(backend.forward([Row((), ids[:count], ())])[0])}
+        return {"the logits": model.logits(model.forward(Reading(ids[:count]))[0])}
 
     if expected is None:
         expected = logits_of(model.bridge.original_model, ids)
@@ -109,8 +111,8 @@ def _bridge(network: Any, tokenizer: Any, name: str) -> Any:
     ):
         raise UsageError(f"TransformerLens does not support {name}'s architecture, {kinds[0]}.")
     with (
-        warnings.catch_warnings(action="ignore"),  # Of its own hook aliases.
-        # They prepare images, and we give it none.
+        warnings.catch_warnings(action="ignore"),  # It warns of its own hook aliases.
+        # Those libraries only prepare images, which we never pass.
         patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []),
         _explaining_splits(network, name),
     ):
@@ -129,7 +131,7 @@ def _bridge(network: Any, tokenizer: Any, name: str) -> Any:
 
 @contextmanager
 def _explaining_splits(network: Any, name: str) -> Iterator[None]:
-    """Splitting joint layers is all that a new bridge does with the weights."""
+    """A quantised model can fail here only where the bridge splits its joint layers."""
     try:
         yield
     except RuntimeError as error:
@@ -143,14 +145,10 @@ def _explaining_splits(network: Any, name: str) -> Iterator[None]:
 
 
 def _calls_all(bridge: Any, layers: list[Any], ids: list[int]) -> bool:
-    """A bridge that splits a joint layer reads its bare weights, and would miss its adapter."""
+    """Whether a pass calls every adapted layer. Splitting a joint layer bypasses its adapter."""
     called = set()
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(lambda part, _: called.add(part)))
         logits_of(bridge.original_model, ids)
     return called == set(layers)
-
-
-def _note_shape(seen: list[tuple[int, ...]], stream: Tensor) -> None:
-    seen.append(tuple(stream.shape))

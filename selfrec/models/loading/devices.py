@@ -14,7 +14,7 @@ _MUCH_SLOWER = 2
 
 
 def usable_device(device: str | None) -> str:
-    """As transformers takes it, so it may be `auto`."""
+    """Check a device, or choose the default. The result is a `device_map`, so it may be `auto`."""
     if device is None:
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -27,7 +27,7 @@ def usable_device(device: str | None) -> str:
 
 
 def one_device(device: str | None) -> torch.device:
-    """For work that is not spread over several, such as a probe's fits."""
+    """The device for work that cannot be spread over several, such as fitting a probe."""
     return torch.device(usable_device(None if device == "auto" else device))
 
 
@@ -52,7 +52,7 @@ def warn_if_emulated(device: str, dtype: str) -> None:
 
 @cache
 def _seconds(dtype: torch.dtype) -> float:
-    """For one small product. Torch has no public way to ask what a CPU can do."""
+    """The time of one small matrix product. Torch cannot be asked which dtypes a CPU has."""
     rows, weight, times = torch.ones(64, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype), []
     for _ in range(5):
         start = time.perf_counter()

@@ -52,7 +52,7 @@ def find_files(
 
 
 def find_model(given: str | Path, revision: str | None, pins: Pins) -> tuple[Files, str]:
-    """Files that hold an adapter are that adapter. Weights beside it may have it merged in."""
+    """Files with an adapter count as the adapter: weights beside it may have it merged in."""
     found, _ = find_files(given, (MODEL, ADAPTER), revision, pins)
     return found, ADAPTER if path_of(found, ADAPTER) else MODEL
 
@@ -62,12 +62,12 @@ def is_folder(name: str | Path) -> bool:
 
 
 def hub_options(files: Files) -> dict[str, str]:
-    """What tells transformers or PEFT to load exactly these files."""
+    """The arguments that make transformers or PEFT load exactly these files."""
     return {} if is_folder(files.name) else {"revision": files.revision}
 
 
 def path_of(files: Files, name: str) -> Path | None:
-    """Of one of these files, which is downloaded if need be."""
+    """The path of one of these files, which is downloaded if need be. None if there is none."""
     if is_folder(files.name):
         return path if (path := Path(files.name, name)).exists() else None
     try:
@@ -92,7 +92,7 @@ def copies_of(name: str) -> list[Path]:
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
-    """Of the tensors in a safetensors file."""
+    """The shapes of the tensors in a safetensors file."""
     with safe_open(path, "pt") as file:
         return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
 

@@ -14,7 +14,7 @@ from selfrec.core.files import read_text
 from selfrec.core.recipes import Backend, Files, Quantize, Recipe
 from selfrec.core.seeds import digest
 from selfrec.core.spec import Spec, takes
-from selfrec.models.backends.choice import choose_backend
+from selfrec.models.bridged import trial_ids
 from selfrec.models.loading import files
 from selfrec.models.loading.devices import (
     DTYPES,
@@ -22,7 +22,7 @@ from selfrec.models.loading.devices import (
     usable_device,
     warn_if_emulated,
 )
-from selfrec.models.model import HookedModel, trial_ids
+from selfrec.models.model import HookedModel
 from selfrec.models.options import LoadingOptions, ModelLike, ModelParts
 from selfrec.models.torch_state import with_torch_defaults
 
@@ -200,7 +200,7 @@ class Loading:
         import transformers
         from transformer_lens.model_bridge import TransformerBridge
 
-        from selfrec.models.loading import adapters, bridging, networks, origin, quantised, source
+        from selfrec.models.loading import adapters, bridging, networks, origin, quantised
 
         bridge = given if isinstance(given, TransformerBridge) else None
         network = adapters.unwrap(bridge.original_model if bridge else given)
@@ -226,10 +226,10 @@ class Loading:
             if isinstance(tokenizer, str | Path | None):
                 tokenizer = networks.load_tokenizer(words or weights, self.trust_remote_code)
             _require_offsets(tokenizer)
-            twin = network if bridge else bridging.twin_of(network)
-            model = self._finish(twin, bridge, tokenizer, recipe)
+            ours = network if bridge else bridging.copy_of(network)
+            model = self._finish(ours, bridge, tokenizer, recipe)
         if not bridge:
-            model.source = source.Source(network, model.bridge.original_model)
+            model.source = origin.UsersModel(network, model.bridge.original_model)
         if not (weights.in_memory or adapters.own_weights(network)):
             model.checksum_at_loading = model.checksum()
         return model
@@ -248,11 +248,9 @@ class Loading:
             expected = bridging.logits_of(network, ids)
             bridge = bridging.bridge_over(network, tokenizer, name, ids)
         shown = recipe.adapter.name if recipe.adapter and not recipe.adapter.in_memory else name
-        model = HookedModel(
-            bridge, tokenizer, shown, recipe.revision, dtype, recipe=recipe, backend=self.backend
-        )
+        model = HookedModel(bridge, tokenizer, shown, dtype, recipe, self.backend)
         bridging.require_faithful(model, expected)
-        choose_backend(model)
+        model.choose_backend()  # Refuses `backend='fast'` now, if the model cannot use it.
         return model
 
     def _find(self, name: str | Path, kind: str) -> Files:

@@ -1,4 +1,4 @@
-"""Having transformers load a network and its tokenizer, whole and as their files describe them."""
+"""Loading a network and its tokenizer with transformers, and refusing incomplete files."""
 
 import re
 from importlib.util import find_spec
@@ -82,7 +82,7 @@ def require_extra(package: str, purpose: str) -> None:
 
 
 def _builder(name: str, config: Any) -> Any:
-    """A checkpoint that also sees images is run on text alone."""
+    """The auto class that loads it. A multimodal checkpoint is loaded whole, and given text."""
     if getattr(config, "is_encoder_decoder", False):
         raise UsageError(f"{name} ({config.model_type}) is an encoder-decoder, not a causal model.")
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

@@ -1,4 +1,4 @@
-"""Which files a model that the user loaded came from.
+"""A model that the user loaded: which files it came from, and whether it has changed since.
 
 transformers keeps the name and forgets the revision, a folder may have been written again, and the
 model may have been trained since. So the weights in memory are compared with those in the files.
@@ -15,7 +15,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from selfrec.core.errors import UsageError
 from selfrec.core.recipes import Files
+from selfrec.models.hooks import hook_keys
 from selfrec.models.loading import adapters, bridging, files, quantised
 from selfrec.models.weights import checksum, weight_of
 
@@ -36,6 +38,38 @@ def origin_of(network: Any) -> Files:
             return files.find_files(name, (files.MODEL,), folder.name)[0]
     revision = checksum(weight for _, weight in _base_weights(network))
     return Files(name=name or type(network).__name__, revision=revision, in_memory=True)
+
+
+class UsersModel:
+    """Watches the user's model. We run a copy of its modules, which later changes would miss."""
+
+    def __init__(self, network: Any, copy: Any) -> None:
+        self._network = network
+        joint, _ = bridging.split_weights(copy)
+        shared = {_storage(weight) for weight in copy.parameters() if weight not in joint}
+        # Weights that the bridge split or merged an adapter into. The copy shares all the rest.
+        self._copied = [w for w in network.parameters() if _storage(w) not in shared]
+        self._then = self._state()
+
+    def require_unchanged(self, name: str) -> None:
+        if part := next((p for p, now in self._state().items() if now != self._then[p]), None):
+            raise UsageError(
+                f"The {part} of your model {name} changed after selfrec.load_model, whose copy "
+                "cannot follow that. Pass your model itself, or call load_model on it again."
+            )
+
+    def _state(self) -> dict[str, Any]:
+        modules = dict(self._network.named_modules())
+        # An offloaded weight is a new object after every pass.
+        weights = [w for w in self._network.parameters() if not w.is_meta]
+        return {
+            "adapters": adapters.switches(self._network),
+            "hooks": hook_keys(modules),
+            "layers": [
+                (name, id(part), vars(part).get("forward")) for name, part in modules.items()
+            ],
+            "weights": ([(id(w), w.dtype, w.device) for w in weights], checksum(self._copied)),
+        }
 
 
 class _Checkpoint:
@@ -68,7 +102,7 @@ class _Checkpoint:
 
 
 def _base_weights(network: Any) -> Iterator[tuple[str, Tensor]]:
-    """Without its adapters, or what a bridge adds: pieces of joint layers, and zero biases."""
+    """The weights, without adapters or what a bridge adds: split layers and zero biases."""
     _, pieces = bridging.split_weights(network)
     biases = (buffer for name, buffer in network.named_buffers() if name.endswith(".bias"))
     zeros = (bias for bias in biases if bias.is_meta or not bias.any())
@@ -82,7 +116,7 @@ def _base_weights(network: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _holds_parts(saved: _Checkpoint, network: Any, key: str, weight: Tensor) -> bool:
-    """Loading joins some tensors, such as a mixture's experts. Saving parts them again."""
+    """Look for a weight that loading fused from several tensors, such as a mixture's experts."""
     for wrapper in _WRAPPERS:
         key = key.replace(wrapper, "")
     try:
@@ -99,3 +133,7 @@ def _read(path: Path, key: str) -> Tensor:
 
 def _hash(tensor: Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(tensor.data.cpu().flatten().view(torch.uint8).numpy().data)
+
+
+def _storage(weight: Tensor) -> int:
+    return weight.untyped_storage().data_ptr()

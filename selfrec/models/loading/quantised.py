@@ -19,7 +19,7 @@ def config_of(quantize: Quantize, dtype: torch.dtype) -> Any:
 
 
 def bits_of(network: Any) -> Quantize | None:
-    """What loading did to it, which is nothing if its files were quantised already."""
+    """How it was quantised while loading. None if its files were quantised already."""
     bits = next((b for b in get_args(Quantize) if getattr(network, f"is_loaded_in_{b}", 0)), None)
     return None if bits and network.hf_quantizer.pre_quantized else bits
 
@@ -38,7 +38,7 @@ def use_weights_only(network: Any) -> None:
 
 
 def int8_layers(network: Any) -> list[Any]:
-    """Each with its scales in its `state`, to which its first pass would move them."""
+    """The 8-bit layers, with their scales moved into `state` as a first pass would."""
     layers = [part for part in network.modules() if hasattr(type(part), "init_8bit_state")]
     for layer in layers:
         if layer.weight.SCB is not None:
@@ -55,7 +55,7 @@ def unquantised_shape(weight: Any) -> tuple[int, ...]:
 
 
 def quantised_like(weight: Any, saved: Tensor) -> Tensor:
-    """What loading makes of a tensor in a file, if it becomes a weight of this kind."""
+    """Quantise a saved tensor in the same way as `weight` was."""
     from bitsandbytes import functional
 
     if (state := getattr(weight, "quant_state", None)) is None:

@@ -24,9 +24,9 @@ class ServedBy(NamedTuple):
     """Who answered, as far as the server says."""
 
     model: str | None = None
-    """It often has a version."""
+    """The server's name for the model, often with a version."""
     provider: str | None = None
-    """Whose machines a router, such as OpenRouter, passed the call to."""
+    """The provider that a router, such as OpenRouter, passed the call to."""
 
     def __str__(self) -> str:
         return " at ".join(filter(None, self))
@@ -111,7 +111,7 @@ class PromptCounts:
 
     def __init__(self) -> None:
         self._spare: dict[int, int] = {}
-        """By the hash of a conversation, its tokens beyond the least that it can have."""
+        """By a conversation's hash: its counted tokens, less the fewest that it can have."""
 
     def is_whole(self, prompt: Prompt, tokens: int) -> bool:
         turns = tuple(turn.text for turn in prompt.turns())
@@ -148,7 +148,7 @@ def encodable(text: object) -> str:
 
 
 def _least_tokens(text: str) -> int:
-    """A word takes a token, but some gateways only estimate their count from the length."""
+    """A lower bound: a token a word, or less if a gateway estimates from the length."""
     return min(len(text.split()), len(text) // 5)
 
 

@@ -8,32 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
+from selfrec.core.edits import Edit
 from selfrec.core.messages import Prompt
 from selfrec.core.recipes import BackendUse, ModelRecord
 from selfrec.core.requests import Choose, Generate, Player, Reply, Request, Score
-from selfrec.models.backends.choice import choose_backend
 from selfrec.models.chat.encoding import Encoding
-from selfrec.models.chat.histories import Histories
-from selfrec.models.engine.reading import Engine, sequences_that_fit
+from selfrec.models.chat.histories import IncrementalEncoder
+from selfrec.models.engine.reading import Engine
 from selfrec.models.engine.sampling import draw_on_host
 from selfrec.models.engine.tree import Reading
 from selfrec.models.engine.writing import Draft, write
+from selfrec.models.model import HookedModel
 
 Decoding = Generator[Reading, torch.Tensor, Any]
 """Yields a reading, and is sent its next token's log-probabilities."""
 
 
 class HookedPlayer(Player):
-    """Samples from the request's own settings. The model's `generation_config` only ends turns."""
+    """Samples with the request's settings. Of `generation_config` it uses the end tokens alone."""
 
     knows_probabilities = True
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.model = engine, engine.model
-        self.name, self.revision = self.model.name, self.model.revision
-        self.writes_on_host = False
-        """Runs of format version 1 drew every token there, and are extended so."""
-        self._histories = Histories(self.model.chat)
+    def __init__(self, model: HookedModel, engine: Engine | None = None) -> None:
+        self.model, self.engine = model, engine or model.engine()
+        self.name, self.revision = model.name, model.revision
+        self._encoder = IncrementalEncoder(model.chat)
 
     @cached_property
     def record(self) -> ModelRecord:
@@ -41,39 +40,42 @@ class HookedPlayer(Player):
 
     @cached_property
     def backend_use(self) -> BackendUse:
-        backend, reason = choose_backend(self.model)
+        backend, reason = self.model.choose_backend()
         return BackendUse(model=self.name, backend=backend, reason=reason)
 
     def alphabet(self) -> frozenset[str]:
         return self.model.vocabulary.alphabet
 
+    def check_edits(self, edits: Sequence[Edit]) -> None:
+        self.model.support.require_edits(edits)
+
     def check(self, request: Request) -> None:
+        super().check(request)
         self.model.require_fit(self.length(request))
 
     def length(self, request: Request) -> int:
-        """The most tokens that the request and its reply can take."""
         ask = request.ask
         room = ask.max_tokens if isinstance(ask, Generate) and ask.unit != "token" else 1
         return len(self.encode(request.prompt).ids) + room
 
     def forget(self) -> None:
         self.engine.forget()
-        self._histories.forget()
+        self._encoder.forget()
 
     def encode(self, prompt: Prompt, options: Sequence[str] = ()) -> Encoding:
-        """On the plain back end a conversation is rendered whole, so the audit checks this too."""
+        """The plain back end renders conversations whole, so the audit checks the encoder too."""
         is_fast = self.engine.backend.shares(1)
-        return (self._histories if is_fast else self.model.chat).encode(prompt, options)
+        return (self._encoder if is_fast else self.model.chat).encode(prompt, options)
 
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
-        """Texts are written in groups that fit the budget, or each token would evict the rest."""
+        """Texts are generated in groups that fit the cache, or each step would evict the rest."""
         started = [self._start(request) for request in requests]
         decoded = iter(self.decode([work for work in started if not isinstance(work, Draft)]))
         drafts = [work for work in started if isinstance(work, Draft)]
         longest = max((len(d.opening.ids) + d.ask.max_tokens for d in drafts), default=0)
         while drafts:
-            size = sequences_that_fit(self.engine, longest)  # The budget may have shrunk.
-            write(self.engine, drafts[:size], self.writes_on_host)
+            size = self.engine.sequences_that_fit(longest)  # The budget may have shrunk.
+            write(self.engine, drafts[:size])
             drafts = drafts[size:]
         return [work.reply if isinstance(work, Draft) else next(decoded) for work in started]
 
@@ -98,14 +100,14 @@ class HookedPlayer(Player):
         options = ask.options if isinstance(ask, Choose) else ()
         encoding = self.encode(request.prompt, options).ending_in(request.end)
         sites = [position for span in encoding.spans for position in span.positions]
-        reading = self.engine.reading(encoding, sites)
+        reading = self.model.reading(encoding, request.edits, sites)
         rng = np.random.default_rng(request.seed)
         if isinstance(ask, Choose):
             return self._choose(reading, encoding, ask, rng)
         if isinstance(ask, Score):
             return self._score(reading, request.prompt, ask)
         if ask.unit == "text":
-            return Draft(self.engine, reading, request, ask)
+            return Draft(self.model, reading, request, ask)
         return self._move(reading, ask, rng)
 
     def _choose(
@@ -167,11 +169,11 @@ class HookedPlayer(Player):
         return Reply(logprobs=tuple(totals), entropy=entropy)
 
     def continuation(self, text: str, prompt: Prompt | None = None) -> list[int]:
-        """The ids of text that follows a reply prefix, or this prompt, which may have none."""
+        """The ids of `text` as it follows a reply's prefix, or as it follows `prompt`."""
         chat = self.model.chat
         text = chat.spaced(text, prompt) if prompt else text
         lead, whole = chat.encode_text("a:"), chat.encode_text("a:" + chat.defuse(text))
-        # Text that merges with the colon, as ")" may, could only have been written apart from it.
+        # Text such as ")" may merge with the colon. The model wrote it as separate tokens.
         merges = whole[: len(lead)] != lead
         return chat.encode_text(chat.defuse(text)) if merges else whole[len(lead) :]
 

@@ -42,11 +42,11 @@ _CUT = (
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What the calls before the games showed."""
+class TrialCall:
+    """What the test calls before the games showed."""
 
     sent: dict[str, Any]
-    """The request, less its messages."""
+    """The request's fields, without its messages."""
     served_by: ServedBy
     notes: list[str]
 
@@ -56,7 +56,7 @@ class _Rejected(Failure):
     """The server would not take the request as it was written."""
 
     fields: tuple[str, ...]
-    """Those that its message names."""
+    """The request fields that the server's message names."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class RemotePlayer(Player):
         self._gives_finish_reasons = False
         self._counts: PromptCounts | None = PromptCounts()
         self.served_by = ServedBy()
-        """Who must answer every call. Unless a stored run says, the trial finds out."""
+        """The model and provider that must answer every call: a stored run's, or the trial's."""
         # The address is left out: it may hold a secret, and a server may move.
         self.name = f"openai:{model}"
         changes = deciding(self.options)
@@ -110,6 +110,7 @@ class RemotePlayer(Player):
         self.revision += f" with options {digest(changes)}" if changes else ""
 
     def check(self, request: Request) -> None:
+        super().check(request)
         fields = self._fields(request)
         is_claude = "claude" in f"{fields['model']} {self.served_by}".lower()
         if is_claude and isinstance(asked := fields.get("temperature"), int | float) and asked > 1:
@@ -118,8 +119,8 @@ class RemotePlayer(Player):
                 f"{self.name} cannot play at it. Use a `temperature` of at most 1."
             )
 
-    def try_out(self, request: Request) -> Trial:
-        """Raise `UsageError` if the games' calls would fail as a call like this one does."""
+    def try_out(self, request: Request) -> TrialCall:
+        """Send a typical request before any game is paid for. Raise `UsageError` if it fails."""
         completion = self._try(request)
         if completion.served_by.differs_from(self.served_by):
             raise self._trial_error(
@@ -139,17 +140,17 @@ class RemotePlayer(Player):
                 "does. Give it room with `reasoning='native'`, `thinking_tokens` or "
                 f"`request_options={ {self.name: {self._limit_names[0]: 4000}} }`."
             )
-        if completion.prompt_tokens or completion.provider:
+        if completion.prompt_tokens or completion.provider:  # It tests a pinned provider too.
             self._try_longer(request, completion.prompt_tokens)
         sent = self._fields(request)
         if "seed" in sent and "seed" not in self.options:
             sent["seed"] = "derived for each call"
-        return Trial(sent, self.served_by, self._notes(self._ask(request), completion))
+        return TrialCall(sent, self.served_by, self._notes(self._ask(request), completion))
 
     def answer(
         self, requests: Sequence[Request], files: Sequence[Path] | None = None
     ) -> list[Reply | Failure]:
-        """Each of `files` keeps the answer to its request, which is then never sent again."""
+        """Each of `files` caches the answer to its request, so that none is paid for twice."""
         threads, given_up = ThreadPoolExecutor(self._concurrency), Event()
         try:
             return list(threads.map(self._call, requests, files or repeat(None), repeat(given_up)))
@@ -169,7 +170,7 @@ class RemotePlayer(Player):
         return completion
 
     def _try_longer(self, request: Request, tokens: int) -> None:
-        """Words before the first message must be counted too. This also tries the provider."""
+        """Detect truncation: a longer prompt must count more tokens."""
 
         def count(prompt: Prompt) -> int:
             return self._try(replace(request, prompt=prompt)).prompt_tokens
@@ -201,7 +202,7 @@ class RemotePlayer(Player):
         return {name: value for name, value in (fields | self.options).items() if value is not None}
 
     def _do_without(self, rejected: Sequence[str]) -> bool:
-        """Give up a default of ours, if the games are the same kind of games without it."""
+        """Drop a rejected default of ours that games do not need. False if there is none."""
         ours = set(rejected) - self.options.keys()
         if "seed" in ours:
             self._sends_seed = False
@@ -253,7 +254,7 @@ class RemotePlayer(Player):
         return reply
 
     def _post_patiently(self, request: Request, given_up: Event) -> Completion | Failure:
-        """Once one call has waited in vain, those behind it do not wait."""
+        """Retry while the server is busy. Once one call gives up, the others stop waiting."""
         pauses = iter(PAUSES)
         while isinstance(completion := self._post(request), _Busy):
             if (pause := next(pauses, None)) is None or given_up.wait(pause):
@@ -299,7 +300,7 @@ class RemotePlayer(Player):
         return f"It is now served by {completion.served_by}, and was by {self.served_by}."
 
     def _safe(self, text: str) -> str:
-        """A server's words, fit to print and to store."""
+        """A server's message, shortened and without the key, so that it can be printed."""
         shown = encodable(text)
         return (shown.replace(self._key, "[key]") if self._key else shown)[:400]
 
@@ -312,7 +313,7 @@ def _messages(prompt: Prompt) -> Any:
 
 
 def _kept(file: Path, asked: str) -> Completion | None:
-    """None if the file is missing, damaged or of another request."""
+    """The cached answer, or None if the file is missing, damaged or for another request."""
     with suppress(OSError, LookupError, TypeError, ValueError):
         return Completion(**json.loads(file.read_bytes())[asked])
     return None

@@ -25,7 +25,7 @@ _BOOKKEEPING = {
 
 
 def checked(options: RequestOptions | None) -> dict[str, Any]:
-    """The options as JSON will hold them."""
+    """Validate the options, and return them as JSON will store them."""
     if options is None:
         return {}
     try:
@@ -60,7 +60,7 @@ def require_used(options: RequestOptions, hosted: list[str]) -> None:
 
 
 def deciding(options: RequestOptions) -> dict[str, Any]:
-    """Those of one model's options that can change a game."""
+    """The options that can change a game, and so are part of a run's identity."""
     return {field: options[field] for field in sorted(options) if field not in _BOOKKEEPING}
 
 

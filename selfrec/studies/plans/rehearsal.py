@@ -16,7 +16,7 @@ from selfrec.core.messages import Prompt, plain_text
 from selfrec.core.places import Component, choose_components
 from selfrec.core.requests import NOT_LOCAL, Player, Reply, Request
 from selfrec.core.seeds import digest
-from selfrec.models.backends.plain import rows_at_once
+from selfrec.models.engine.backends.plain import rows_at_once
 from selfrec.models.loading import Loading
 from selfrec.models.players.request_options import deciding
 from selfrec.runner.filling import MAX_GAMES

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import selfrec
-from selfrec.models.backends import kv
+from selfrec.models.engine.backends import kv
 from tests import tiny
 
 OPTIONS = (" 1", " 2")

@@ -14,7 +14,8 @@ from selfrec.analyses.causal.trials import steering, try_on
 from selfrec.analyses.steer import SteerAnalysis, directions
 from selfrec.analyses.steer.aim import Aim, aim
 from selfrec.analyses.steer.used import used
-from selfrec.models.interventions import Dose
+from selfrec.core.edits import Dose
+from selfrec.models.engine.editing import moved
 from tests import tiny
 
 
@@ -31,7 +32,7 @@ def test_each_operation_leaves_the_classes_one_mean(operation, classes):
     rows, labels = classes
     fitted = directions.fit(operation, 0, [Dose()], rows, labels)
     strengths = np.where(labels & (operation == "add"), -1.0, 1.0)
-    changed = fitted.apply(rows, torch.tensor(strengths))
+    changed = moved(fitted, rows, strengths.tolist())
     torch.testing.assert_close(changed[labels].mean(0), changed[~labels].mean(0), atol=1e-4, rtol=0)
     before, after = (LogisticRegression().fit(x, labels).score(x, labels) for x in (rows, changed))
     assert before > 0.9
@@ -40,7 +41,7 @@ def test_each_operation_leaves_the_classes_one_mean(operation, classes):
 
 def test_erasing_is_leace(classes):
     rows, labels = classes
-    erased = directions.fit("erase", 0, [Dose()], rows, labels).apply(rows, torch.ones(400))
+    erased = moved(directions.fit("erase", 0, [Dose()], rows, labels), rows, [1.0] * 400)
     expected = LeaceEraser.fit(rows.double(), torch.tensor(labels))(rows.double())
     torch.testing.assert_close(erased, expected.float(), atol=1e-4, rtol=0)
 
@@ -55,7 +56,7 @@ def test_steering_gives_the_same_logits_in_play_in_analysis_and_with_no_cache(
         "mirror", model=model, turns=3, games=2, interventions={"player": push}, out=tmp_path
     )
     assert run.intervention == push
-    pair = Pair.of(model, run.counterfactual(1), None)
+    pair = Pair.of(model, run.game.contrast(run.games[1]))  # Without the seat's edit.
     network, margins = tiny.plain_network(tiny_folder(family)), []
     block = (getattr(network.base_model, "layers", None) or network.base_model.h)[1]
     for side in pair.sides:
@@ -119,7 +120,7 @@ def test_placebos_change_the_stream_as_much_and_in_another_direction(operation, 
     sample = directions.Sample(rows, labels, np.arange(400) // 4, np.arange(400) % 2)
 
     def change(intervention):
-        return intervention.apply(rows, torch.ones(400)) - rows
+        return moved(intervention, rows, [1.0] * 400) - rows
 
     for each in directions.placebos(real, sample, 2, np.random.default_rng(0)).values():
         for placebo in each:
@@ -130,7 +131,7 @@ def test_placebos_change_the_stream_as_much_and_in_another_direction(operation, 
 
 
 def test_the_aim_ranks_the_answer_among_all_pairs_of_tokens(run, model, tiny_folder):
-    pairs = [Pair.of(model, run.counterfactual(game), None) for game in range(6)]
+    pairs = [Pair.of(model, run.counterfactual(game)) for game in range(6)]
     network, shift = tiny.plain_network(tiny_folder("smollm")), 0
     for pair in pairs:
         original, other = (tiny.plain_streams(network, r.ids)[1][-1] for r in pair.readings)

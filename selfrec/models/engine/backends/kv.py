@@ -1,4 +1,4 @@
-"""Keys, values and recurrent states kept once, and the cache that shows them to one pass."""
+"""The KV cache: a pool that all sequences share, and the view of it that one pass gets."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,12 +19,12 @@ State = dict[tuple[str, int, int], Tensor]
 class KVPool:
     """One `[slot, head, d_head]` tensor for each layer's keys, and one for its values.
 
-    A sequence is a list of slots, so a shared opening is stored once, a side branch costs only
+    A sequence is a list of slots, so a shared prefix is stored once, a side branch costs only
     its own tokens, and nothing is ever cropped. A slot at which a pass ended may have a state too.
     """
 
     def __init__(self, most_slots: int) -> None:
-        """Room for more than `most_slots` is made only as it is needed."""
+        """The tensors grow ahead of need up to `most_slots`, and then only as needed."""
         self.most_slots = most_slots
         self.tensors: dict[tuple[int, str], Tensor] = {}
         self.clear()
@@ -46,7 +46,7 @@ class KVPool:
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
-        """The slots that are added meanwhile are given back at the end."""
+        """Slots that are added inside this `with` block are freed at its end."""
         size = self.size
         try:
             yield
@@ -58,7 +58,7 @@ class KVPool:
         self.size, self.free = size, [slot for slot in self.free if slot < size]
 
     def trim(self) -> None:
-        """By way of the CPU, since the device may have no room for a second copy."""
+        """Shrink the tensors by way of the CPU: the device may have no room for a copy."""
         self.most_slots = 0
         for key in [key for key in self.tensors if len(self.tensors[key]) > self.size]:
             device = self.tensors[key].device
@@ -128,16 +128,16 @@ class PassCache:
 
 
 class RecurrentPassCache(PassCache):
-    """For rows with equally many new tokens, since a recurrent layer would read any padding."""
+    """Adds recurrent states. Rows must be equally long, since such a layer reads any padding."""
 
     def resume(self, states: Sequence[State]) -> None:
-        """From one state for each row, or from none."""
+        """Start from one saved state for each row, or with no states from the beginning."""
         self.state: State = {
             key: torch.stack([state[key] for state in states]) for key in next(iter(states), ())
         }
 
     def keep(self, ends: Sequence[int]) -> None:
-        """Give each row's state to the slot at its end."""
+        """Save each row's final state under the slot of its last token."""
         for row, slot in enumerate(ends):
             self.pool.states[slot] = {key: rows[row].clone() for key, rows in self.state.items()}
 

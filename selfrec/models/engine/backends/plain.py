@@ -1,4 +1,7 @@
-"""The plain back end, and with it the interface that play and analysis use."""
+"""The plain back end. It defines the interface of a back end, and what a correct result is.
+
+Every pass of a model goes through `forward`: the engine's, the tracer's and those with gradients.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict, deque
@@ -6,76 +9,91 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
 from einops import rearrange
 from torch import Tensor
 
+from selfrec.core.edits import TokenEdits
 from selfrec.core.errors import UsageError, require_range
+from selfrec.core.places import Place
+from selfrec.models.bridged import BridgedModel
+from selfrec.models.engine.editing import edit_hooks
 from selfrec.models.hooks import Hook, Hooks
-
-if TYPE_CHECKING:
-    from selfrec.models.model import HookedModel
 
 MAX_BATCH_SIZE = 4096
 # Bounds on one pass, for its memory: new tokens, keys, and new tokens times their keys.
 _MAX_TOKENS = {"cpu": 1536, "other": 16384}
 _MAX_KEYS = {"cpu": 2**16, "other": 2**19}
 _MAX_SCORES = 2**25
-# MPS and the CPU raise a plain RuntimeError.
+# When memory runs out, MPS and the CPU raise a plain RuntimeError with one of these.
 _NO_MEMORY = ("out of memory", "Invalid buffer size", "DefaultCPUAllocator")
 
-Memory = int
-"""Stands for whatever a back end keeps of one token. It is never zero."""
+Slot = int
+"""Where a back end's cache holds one token's keys and values. It is never zero."""
 
 
 @dataclass
 class Row:
-    """Tokens to compute, after those that the back end remembers as `past`."""
+    """Tokens to compute, with their edits, after the cached tokens in `past`."""
 
-    past: Sequence[Memory]
     ids: Sequence[int]
-    memories: Sequence[Memory]
-    """Of `ids`. The pass fills it in, and leaves it empty if nothing was kept."""
-    forks: Mapping[int, int] = field(default_factory=dict, kw_only=True)
-    """Where each side branch begins among `ids`, and which of them it follows."""
+    edits: Mapping[int, TokenEdits] = field(default_factory=dict)
+    """By index in `ids`."""
+    past: Sequence[Slot] = ()
+    forks: Mapping[int, int] = field(default_factory=dict)
+    """For each side branch: the index in `ids` where it begins, and that of the token before it."""
+    slots: Sequence[Slot] = ()
+    """Where `ids` were cached. The pass fills it in, or leaves it empty if it caches nothing."""
 
 
 R = TypeVar("R", bound=Row)
 
 
 class OutOfMemory(UsageError):
-    """Even a batch of one sequence does not fit beside what the back end remembers."""
+    """Even a batch of one sequence does not fit beside the cache."""
 
 
 class PlainBackend:
     """Runs whole sequences through the bridge: no cache, no padding, no look inside a block."""
 
     rewinds = True
-    """Whether a pass can go on from any remembered token, or only from the end of a row."""
+    """Whether a pass can continue from any cached token. A recurrent model's cannot."""
 
-    def __init__(self, model: "HookedModel", batch_size: int | None = None) -> None:
+    def __init__(self, model: BridgedModel, batch_size: int | None = None) -> None:
         self.model, self.batch_size = model, rows_at_once(batch_size)
         self.hardware = "cpu" if model.device.type == "cpu" else "other"
         self.budget = memory_budget(model.device)
+        self.edited_places: set[Place] = set()
+        """They are hooked in every pass. A hook changes its block's attention kernel, and so the
+        rounding, which should not depend on whether a pass happens to hold an edited token."""
         self._training = [part for part in model.modules.values() if part.training]
 
+    def forward(self, rows: Sequence[Row], hooks: Hooks = ()) -> Tensor:
+        """Run one of `batches`, and return the unembedding's input as `[row, token, d_model]`.
+
+        Each row's edits are applied to that row alone, before `hooks` see the activations.
+        """
+        self.model.require_known(max(max(row.ids) for row in rows))
+        edits = edit_hooks([row.edits for row in rows], self.edited_places)
+        return self._run(rows, [*edits, *hooks])
+
     def shares(self, length: int) -> bool:
-        """Whether a sequence this long may be read in pieces, and share them with others."""
+        """Whether a sequence this long can be cached, and share its prefix with others."""
         return False
 
     def branches(self, length: int) -> bool:
         """Whether a row this long, with its past, may have `forks`."""
         return False
 
-    def resume_at(self, past: Sequence[Memory]) -> int:
-        """How many of these tokens a pass can take as read."""
+    def resume_at(self, past: Sequence[Slot]) -> int:
+        """How many of these cached tokens a pass can continue from."""
         return 0
 
     def batches(self, rows: Sequence[R]) -> Iterator[list[R]]:
-        """Groups of rows, each fit for one pass."""
+        """Split rows into groups that can each go through one pass."""
         alike: dict[tuple[int, bool], list[R]] = defaultdict(list)
         for row in rows:
             alike[len(row.ids), bool(row.past)].append(row)
@@ -83,7 +101,7 @@ class PlainBackend:
             yield from self._evenly(group)
 
     def in_batches(self, rows: Sequence[R], work: Callable[[list[R]], None]) -> None:
-        """A batch that runs out of the device's memory is done again with less, as are the rest."""
+        """Call `work` on each batch. If the device runs out of memory, retry with less."""
         waiting = deque(self.batches(rows))
         while waiting:
             try:
@@ -91,43 +109,49 @@ class PlainBackend:
                 waiting.popleft()
                 continue
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                is_full = any(words in str(error) for words in _NO_MEMORY)
+                if not (is_full or isinstance(error, torch.OutOfMemoryError)):
                     raise
-            # Only out here are the tensors of the failed pass let go.
-            if not self._economise(len(waiting[0])):
+            # Outside the `except` block, so that the failed pass's tensors have been freed.
+            if not self._save_memory(len(waiting[0])):
                 raise OutOfMemory(
                     f"{self.model.device} ran out of memory for one sequence. Use another "
                     "`dtype`, `quantize`, a smaller `batch_size` or shorter texts."
                 )
             waiting = deque(self.batches([row for batch in waiting for row in batch]))
 
-    def forward(self, rows: Sequence[Row], hooks: Hooks = ()) -> Tensor:
-        """The input of the unembedding, as `[row, token, d_model]`."""
-        ids = torch.tensor([list(row.ids) for row in rows], device=self.model.device)
-        return self._pass(ids, hooks, use_cache=False)
+    def cache_bytes(self, tokens: int, states: int) -> int:
+        """The size of this many cached tokens and recurrent states."""
+        return 0
 
     def bytes_in_use(self) -> int:
         return 0
 
-    def release(self, memories: Iterable[Memory]) -> None:
-        """Forget these tokens."""
+    def has_room(self, tokens: int, states: int) -> bool:
+        return self.bytes_in_use() + self.cache_bytes(tokens, states) <= self.budget
 
-    def release_ends(self, memories: Iterable[Memory]) -> None:
-        """No pass will go on from these tokens, though later ones may still follow them."""
+    def release(self, slots: Iterable[Slot]) -> None:
+        """Drop these tokens from the cache."""
+
+    def release_states(self, slots: Iterable[Slot]) -> None:
+        """Drop the recurrent states after these tokens, and keep their keys and values."""
 
     def clear(self) -> None:
-        """Forget everything."""
+        """Empty the cache."""
 
     def trim(self) -> None:
-        """Give back the memory that is not in use, and take no more in advance."""
+        """Free the cache's unused memory, and stop allocating ahead of need."""
 
-    @contextmanager
-    def scratch(self) -> Iterator[None]:
-        """Forget, at the end, what is remembered meanwhile."""
-        yield
+    def scratch(self) -> AbstractContextManager[None]:
+        """Whatever is cached inside this `with` block is dropped at its end."""
+        return nullcontext()
 
-    def _economise(self, rows: int) -> bool:
-        """After a batch of this size ran out of memory. False if nothing more can be saved."""
+    def _run(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
+        ids = torch.tensor([list(row.ids) for row in rows], device=self.model.device)
+        return self._pass(ids, hooks, nullcontext(), use_cache=False)
+
+    def _save_memory(self, rows: int) -> bool:
+        """React to a batch of this size running out of memory. False if nothing more can help."""
         if rows > 1:
             self.batch_size, self.budget = rows // 2, self.budget // 2
         return rows > 1
@@ -149,14 +173,16 @@ class PlainBackend:
             and rows * width * keys <= _MAX_SCORES
         )
 
-    def _pass(self, ids: Tensor, hooks: Hooks, **inputs: Any) -> Tensor:
-        """Stops at the unembedding, so that no vocabulary-wide work is done."""
+    def _pass(
+        self, ids: Tensor, hooks: Hooks, kernels: AbstractContextManager[None], **inputs: Any
+    ) -> Tensor:
+        """Call the bridge, and stop before the unembedding, which is needed at few positions."""
         by_row = [(name, partial(_by_row, hook, len(ids))) for name, hook in hooks]
         try:
             with (
                 self._evaluating(),
                 self.model.our_hooks(by_row),
-                self._tuned(inputs),
+                kernels,  # After the hooks, since a hooked module must keep its own kernel.
                 self.model.bridge.unembed.register_forward_pre_hook(_finish),
             ):
                 self.model.bridge(ids, **inputs)
@@ -164,13 +190,9 @@ class PlainBackend:
             return finished.args[0]
         raise RuntimeError("The forward pass never reached the unembedding.")
 
-    def _tuned(self, inputs: dict[str, Any]) -> AbstractContextManager[None]:
-        """Entered once the hooks are set, since they decide what may be swapped."""
-        return nullcontext()
-
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """No dropout, even in the middle of the user's training, which then goes on as it was."""
+        """Switch off dropout for the pass, and restore the user's training mode after it."""
         for part in self._training:
             vars(part)["training"] = False
         try:
@@ -187,12 +209,8 @@ def memory_budget(device: torch.device) -> int:
     return min(psutil.virtual_memory().available // 4, 2**32)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _NO_MEMORY)
-
-
 def rows_at_once(batch_size: int | None) -> int:
-    """With no size given, the bounds on one pass's memory decide."""
+    """The most rows in a pass. With no `batch_size`, only memory limits them."""
     if batch_size is None:
         return MAX_BATCH_SIZE
     require_range("`batch_size`", batch_size, 1, MAX_BATCH_SIZE)
@@ -208,7 +226,7 @@ def _finish(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
 
 
 def _by_row(hook: Hook, rows: int, value: Tensor) -> Tensor | None:
-    """Some MLPs see all the rows' tokens as one list."""
+    """Give a hook `[row, token, width]`, even in an MLP that flattens rows and tokens."""
     if value.ndim != 2:
         return hook(value)
     shaped = rearrange(value, "(row token) width -> row token width", row=rows)

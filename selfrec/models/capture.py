@@ -12,8 +12,7 @@ from selfrec.core.messages import Transcript
 from selfrec.core.places import Place
 from selfrec.models.chat.encoding import Encoding, PlacedSpan, common_length
 from selfrec.models.chat.reasoning import encode_written
-from selfrec.models.engine.reading import Reading
-from selfrec.models.engine.tree import Node
+from selfrec.models.engine.tree import Node, Reading
 from selfrec.models.players.local import Decoding, HookedPlayer, tail_log_prob
 
 # What a word follows when it is read out of context. A first token is an attention sink, and
@@ -47,7 +46,7 @@ class _Read:
 
 
 def capture(player: HookedPlayer, transcripts: Sequence[tuple[Record, Transcript]]) -> Capture:
-    """Whatever the player read while playing is looked up, and only the rest is computed."""
+    """The sites, and their words read alone. What was read during play is not computed again."""
     kept, chat = capture_sites(player, transcripts), player.model.chat
     lead = chat.encode_text((chat.tokenizer.bos_token or "") + _BARE_CONTEXT)
     readings = [Reading([*lead, *word], [len(lead) + len(word) - 1]) for word in kept.words]
@@ -58,7 +57,7 @@ def capture(player: HookedPlayer, transcripts: Sequence[tuple[Record, Transcript
 def capture_sites(
     player: HookedPlayer, transcripts: Sequence[tuple[Record, Transcript]]
 ) -> Capture:
-    """A span whose origin is not among the transcripts gets no `logprob` or `entropy`."""
+    """The sites alone. A span whose origin is not in `transcripts` gets no `logprob`."""
     engine = player.engine
     reads = [_prepare(player, record, transcript) for record, transcript in transcripts]
     by_id = {read.id_of(read.transcript.name): read for read in reads}
@@ -103,15 +102,11 @@ def capture_sites(
 
     return Capture(
         transcripts=pd.DataFrame([_stored(read, by_id) for read in reads]),
-        sites=_site_table(rows),
+        # `pd.array` keeps numbered sources as integers, though some sites have none.
+        sites=pd.DataFrame(rows).assign(source=pd.array([row["source"] for row in rows])),
         activations=_by_place(player, nodes),
         words=list(words),
     )
-
-
-def _site_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    # Numbered sources stay whole numbers, though some sites have no source.
-    return pd.DataFrame(rows).assign(source=pd.array([row["source"] for row in rows]))
 
 
 def _prepare(player: HookedPlayer, record: Record, transcript: Transcript) -> _Read:
@@ -127,7 +122,8 @@ def _prepare(player: HookedPlayer, record: Record, transcript: Transcript) -> _R
         own = len(list(replace(transcript.prompt, messages=()).labelled())) + bool(transcript.end)
         spans = spans[len(spans) - own :]
     keep = [position for span in spans for position in span.positions]
-    return _Read(record, transcript, encoding, spans, player.engine.reading(encoding, keep))
+    reading = player.model.reading(encoding, transcript.edits, keep)
+    return _Read(record, transcript, encoding, spans, reading)
 
 
 def _choices(
@@ -166,6 +162,8 @@ def _stored(read: _Read, by_id: dict[str, _Read]) -> dict[str, Any]:
 
 
 def _by_place(player: HookedPlayer, nodes: Sequence[Node]) -> dict[Place, torch.Tensor]:
+    if not nodes:
+        return {p: torch.empty(0, player.model.support.width(p)) for p in player.engine.places}
     found = player.engine.activations(nodes)
     if not all(rows.sum(dtype=torch.float32).isfinite() for rows in found.values()):
         raise player.model.overflow()

@@ -3,39 +3,49 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from selfrec.models.backends.kv import PADDING, KVPool, PassCache, RecurrentPassCache
-from selfrec.models.backends.plain import Memory, PlainBackend, R, Row
-from selfrec.models.backends.tuning import PackedLinears, fused_attention
+from selfrec.models.bridged import BridgedModel
+from selfrec.models.engine.backends.attention import fused_attention
+from selfrec.models.engine.backends.kv import PADDING, KVPool, PassCache, RecurrentPassCache
+from selfrec.models.engine.backends.plain import PlainBackend, R, Row, Slot
 from selfrec.models.hooks import Hooks
-
-if TYPE_CHECKING:
-    from selfrec.models.model import HookedModel
+from selfrec.models.tuning import PackedLinears
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Starting one more pass costs about as much as this many tokens of padding.
 _PASS_COST = {"cpu": 64, "other": 2048}
 
 
+class CacheTraits(NamedTuple):
+    """What a trial of the fast back end found out about a model."""
+
+    branches: bool = False
+    """Whether a row can hold side branches."""
+    slot_bytes: int = 0
+    state_bytes: int = 0
+
+
 class FastBackend(PlainBackend):
-    """A token's memory is its slot in a pool. What is too long to share is read plainly."""
+    """Keeps keys and values in one pool. A sequence too long to share is read whole, uncached."""
 
     def __init__(
-        self, model: "HookedModel", batch_size: int | None = None, branches: bool = False
+        self, model: BridgedModel, traits: CacheTraits, batch_size: int | None = None
     ) -> None:
         super().__init__(model, batch_size)
-        self.pool = KVPool(2 * self.budget // model.support.cache_bytes(1, 0))
+        self.traits = traits
+        self.pool = KVPool(2 * self.budget // self.cache_bytes(1, 0))
         self.rewinds = set(getattr(model.config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         self.longest = _longest_shared(model.config)
-        self._longest_branched = _longest_branched(model.config) if branches and self.rewinds else 0
+        can_branch = traits.branches and self.rewinds
+        self._longest_branched = _longest_branched(model.config) if can_branch else 0
 
     def branches(self, length: int) -> bool:
         return length <= min(self._longest_branched, self.longest, self.model.context)
@@ -43,29 +53,51 @@ class FastBackend(PlainBackend):
     def shares(self, length: int) -> bool:
         return length <= self.longest
 
-    def resume_at(self, past: Sequence[Memory]) -> int:
+    def resume_at(self, past: Sequence[Slot]) -> int:
         if self.rewinds:
             return len(past)
         return next((n for n in range(len(past), 0, -1) if past[n - 1] in self.pool.states), 0)
 
     def batches(self, rows: Sequence[R]) -> Iterator[list[R]]:
-        # A pass with branches has a mask of our own, which knows of no sliding window.
+        # A pass with branches uses our own mask, which has no sliding window.
         kinds: dict[tuple[bool, bool], list[R]] = defaultdict(list)
         for row in rows:
             kinds[self._is_shared(row), self.branches(len(row.past) + len(row.ids))].append(row)
         for (is_shared, _), alike in kinds.items():
             yield from self._ragged(alike) if is_shared and self.rewinds else super().batches(alike)
 
-    def forward(self, rows: Sequence[Row], hooks: Hooks = ()) -> Tensor:
+    def cache_bytes(self, tokens: int, states: int) -> int:
+        return max(1, tokens * self.traits.slot_bytes + states * self.traits.state_bytes)
+
+    def bytes_in_use(self) -> int:
+        return self.pool.bytes_in_use()
+
+    def release(self, slots: Iterable[Slot]) -> None:
+        self.pool.free += (freed := list(slots))
+        self.pool.drop_states(freed)
+
+    def release_states(self, slots: Iterable[Slot]) -> None:
+        self.pool.drop_states(slots)
+
+    def clear(self) -> None:
+        self.pool.clear()
+
+    def trim(self) -> None:
+        self.pool.trim()
+
+    def scratch(self) -> AbstractContextManager[None]:
+        return self.pool.scratch()
+
+    def _run(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
         if not self._is_shared(rows[0]):
-            return super().forward(rows, hooks)
+            return super()._run(rows, hooks)
         size = self.pool.size
         for row in rows:
-            row.memories = self.pool.take(len(row.ids))
+            row.slots = self.pool.take(len(row.ids))
         try:
             return self._on_pool(rows, hooks)
         except RuntimeError:
-            self.release(memory for row in rows for memory in row.memories)
+            self.release(slot for row in rows for slot in row.slots)
             self.pool.cut_to(size)
             raise
 
@@ -75,7 +107,7 @@ class FastBackend(PlainBackend):
         ids = np.zeros((len(rows), new), dtype=np.int64)
         for i, row in enumerate(rows):
             slots[i, past - len(row.past) : past] = row.past
-            slots[i, past : past + len(row.ids)] = row.memories
+            slots[i, past : past + len(row.ids)] = row.slots
             ids[i, : len(row.ids)] = row.ids
         model = self.model
         table = torch.from_numpy(slots).to(model.device)
@@ -93,55 +125,33 @@ class FastBackend(PlainBackend):
             hidden = self._pass(
                 torch.from_numpy(ids).to(model.device),
                 hooks,
+                fused_attention(model.bridge),
                 attention_mask=mask,
                 position_ids=torch.from_numpy(positions).to(model.device),
                 past_key_values=cache,
             )
         if isinstance(cache, RecurrentPassCache):
-            cache.keep([row.memories[-1] for row in rows])
+            cache.keep([row.slots[-1] for row in rows])
         return hidden
-
-    def bytes_in_use(self) -> int:
-        return self.pool.bytes_in_use()
-
-    def release(self, memories: Iterable[Memory]) -> None:
-        self.pool.free += (slots := list(memories))
-        self.pool.drop_states(slots)
-
-    def release_ends(self, memories: Iterable[Memory]) -> None:
-        self.pool.drop_states(memories)
-
-    def clear(self) -> None:
-        self.pool.clear()
-
-    def trim(self) -> None:
-        self.pool.trim()
-
-    def scratch(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.pool.scratch()
 
     @cached_property
     def _linears(self) -> PackedLinears:
         return PackedLinears(self.model.bridge)
 
-    def _economise(self, rows: int) -> bool:
+    def _save_memory(self, rows: int) -> bool:
         had_room = self.pool.most_slots > 0
         self.trim()
-        return had_room or super()._economise(rows)
+        return had_room or super()._save_memory(rows)
 
     def _fits(self, rows: int, width: int, keys: int) -> bool:
-        kept = self.model.support.cache_bytes(rows * width, rows)
+        kept = self.cache_bytes(rows * width, rows)
         return kept <= self.budget and super()._fits(rows, width, keys)
-
-    def _tuned(self, inputs: dict[str, Any]) -> AbstractContextManager[None]:
-        is_masked = "attention_mask" in inputs
-        return fused_attention(self.model.bridge) if is_masked else nullcontext()
 
     def _is_shared(self, row: Row) -> bool:
         return self.shares(len(row.past) + len(row.ids))
 
     def _ragged(self, rows: Sequence[R]) -> Iterator[list[R]]:
-        """Groups of rows of like length."""
+        """Batches of rows of similar length, so that little is padding."""
         as_long = Counter(len(row.ids) for row in rows)
         if len(as_long) == 1:
             yield from self._evenly(rows)
@@ -166,7 +176,7 @@ class FastBackend(PlainBackend):
 
 
 def _visible(row: Row, width: int) -> np.ndarray:
-    """`[query, key]` among a row's new tokens. A branch sees only what the token it follows saw."""
+    """The causal mask `[query, key]` of a row's new tokens. No branch sees another."""
     visible = np.tri(width, dtype=bool)
     for start, follows in row.forks.items():
         visible[start:, :start] = visible[follows, :start]
@@ -174,7 +184,7 @@ def _visible(row: Row, width: int) -> np.ndarray:
 
 
 def _with_branches(real: Tensor, visible: np.ndarray, dtype: torch.dtype) -> Tensor:
-    """What to add to the attention scores, given which keys are not padding."""
+    """The additive attention mask, given which keys are `real` and not padding."""
     new = visible.shape[1]
     allowed = repeat(real.bool(), "row key -> row query key", query=new).clone()
     allowed[:, :, -new:] &= torch.from_numpy(visible).to(real.device)
@@ -183,7 +193,7 @@ def _with_branches(real: Tensor, visible: np.ndarray, dtype: torch.dtype) -> Ten
 
 
 def _longest_branched(config: Any) -> float:
-    """A branch's keys lie out of order, so the model must know positions by rotation alone."""
+    """A branch's keys are out of order, so it needs rotary positions and no window in effect."""
     if not getattr(config, "rope_parameters", None):
         return 0
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
@@ -191,7 +201,7 @@ def _longest_branched(config: Any) -> float:
 
 
 def _longest_shared(config: Any) -> float:
-    """Past this length, LongRoPE turns every position otherwise, the earlier ones too."""
+    """Past this length LongRoPE changes the rotation of every position, cached ones included."""
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]
     return min(

@@ -1,33 +1,29 @@
-"""The places where we swap a slow part of the bridge for a faster equal, for one pass at a time.
+"""Replacing parts of the bridge for one pass: faster linear layers, and skipped blocks.
 
 Outside these context managers the bridge is as TransformerLens made it.
 """
 
-import copy
 import math
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import psutil
 import torch
 from torch.nn import functional
 
-_FUSED = "selfrec_fused"
-# Below this, the call costs more than it saves.
+# For a smaller matrix, the call to oneDNN costs more than it saves.
 _LEAST_ONEDNN_WEIGHTS = 2**16
 # Packed weights spare a copy at each call. With many rows that counts for little, and oneDNN then
 # beats PyTorch's own kernel only with AVX-512.
 _MOST_ONEDNN_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 256
-_PARTS: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
 
 
 @contextmanager
 def replaced(module: torch.nn.Module, name: str, value: Any) -> Iterator[None]:
-    """Shadow an attribute. Through `__dict__`, as bridges forward `setattr` to what they wrap."""
+    """Shadow an attribute in `__dict__`, since a bridge forwards `setattr` to what it wraps."""
     attributes = vars(module)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -38,38 +34,11 @@ def replaced(module: torch.nn.Module, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-@contextmanager
-def fused_attention(bridge: Any) -> Iterator[None]:
-    """Run each block's attention through transformers' own module and one fused kernel.
-
-    The hook points inside attention do not fire on that path, so a block with a hook on any of
-    them keeps the bridge's eager attention. So do soft caps and sinks, which the kernel lacks.
-    """
-    fusable = _register_kernel()
-    with ExitStack() as stack:
-        config = None
-        for block in bridge.blocks:
-            attention: Any = getattr(block, "attn", None)
-            if type(attention) is not fusable or _is_hooked(attention):
-                continue
-            native = attention.original_component
-            if any(
-                getattr(native, x, None) is not None for x in ("attn_logit_softcapping", "sinks")
-            ):
-                continue
-            if config is None:
-                config = copy.copy(native.config)
-                config._attn_implementation_internal = _FUSED
-            stack.enter_context(replaced(native, "config", config))
-            stack.enter_context(replaced(attention, "forward", native))
-        yield
-
-
 class PackedLinears:
     """Float32 linear layers on an x86 CPU, through oneDNN with weights in its own layout.
 
-    The copies live as long as one cache of keys and values, which a change of weights would
-    outdate too. A model too large to hold twice is multiplied as it is.
+    The packed copies belong to one back end, like its KV cache: both go stale if weights change.
+    If memory cannot hold the weights twice, they are used unpacked.
     """
 
     def __init__(self, bridge: Any) -> None:
@@ -100,7 +69,7 @@ def _suits_onednn(weight: torch.Tensor) -> bool:
 
 @cache
 def _has_onednn() -> bool:
-    """Its operators are private to torch, so they are tried before they are trusted."""
+    """Whether oneDNN works here. Its operators are private to torch, so they are tested."""
     if platform.machine() not in ("x86_64", "AMD64"):
         return False
     rows = torch.arange(16.0).view(4, 4)
@@ -122,7 +91,7 @@ def _onednn_linear(
 
 @contextmanager
 def skipping_blocks(bridge: Any, count: int, stream: torch.Tensor | None) -> Iterator[None]:
-    """Have the first blocks do no work, and give `stream` as their output."""
+    """Skip the first `count` blocks, and use `stream` as their output."""
     with ExitStack() as stack:
         for block in bridge.blocks[:count]:
             stack.enter_context(replaced(block, "forward", lambda *_, **__: stream))
@@ -149,48 +118,3 @@ def _float32_linear(linear: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tens
     slices = [functional.linear(hidden, part.float()) for part in linear.weight.split(rows)]
     logits = slices[0] if len(slices) == 1 else torch.cat(slices, dim=-1)
     return logits if linear.bias is None else logits + linear.bias
-
-
-def _is_hooked(attention: Any) -> bool:
-    if attention not in _PARTS:
-        # These two are called on either path, and transformers keeps a hook of its own there.
-        outer = (attention, attention.original_component)
-        _PARTS[attention] = [part for part in attention.modules() if part not in outer]
-    return any(
-        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
-        for part in _PARTS[attention]
-    )
-
-
-@cache
-def _register_kernel() -> Any:
-    """Returns the one kind of attention bridge that leaves transformers' module whole."""
-    from transformer_lens.model_bridge.generalized_components import (
-        PositionEmbeddingsAttentionBridge,
-    )
-    from transformers import AttentionInterface
-
-    AttentionInterface.register(_FUSED, _attend)
-    return PositionEmbeddingsAttentionBridge
-
-
-def _attend(
-    _module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor,
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    # Query heads that share keys become extra query rows, so the keys are never repeated.
-    batch, heads, length, width = query.shape
-    groups = heads // key.shape[1]
-    mixed = functional.scaled_dot_product_attention(
-        query.reshape(batch, -1, groups * length, width),
-        key,
-        value,
-        attn_mask=attention_mask.repeat(1, 1, groups, 1),
-        scale=scaling,
-    )
-    return mixed.reshape(batch, heads, length, -1).transpose(1, 2), None

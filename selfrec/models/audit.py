@@ -1,4 +1,4 @@
-"""Reading a few stored rows again, on the plain back end, to see that they are this model's."""
+"""The audit: read a few stored transcripts again on the plain back end, and compare."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import torch
 from selfrec.core.game import Record
 from selfrec.core.messages import Transcript
 from selfrec.core.places import Place
-from selfrec.models.engine.capture import capture_sites
+from selfrec.models.capture import capture_sites
 from selfrec.models.engine.reading import Engine, Reading
+from selfrec.models.model import HookedModel
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.rounding import Gap, Values, compare
-from selfrec.models.support import read_values
 
 _SCORES = {"surprisal": "surprisal", "logprob": "log-probability", "entropy": "entropy"}
 # Of a player whose activations are not kept, this many last tokens are compared.
@@ -21,8 +21,8 @@ _LAST_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Stored:
-    """One chunk's worth of what a reader read."""
+class StoredChunk:
+    """One chunk of a run: its transcripts, and what was captured from them."""
 
     readings: Sequence[tuple[Record, Transcript]]
     transcripts: pd.DataFrame
@@ -35,7 +35,7 @@ class Stored:
         return table["shared"] + table["ids"].map(len)
 
     def sample(self, others: int) -> list[str]:
-        """The longest transcript and, with `others`, a branch and that many of the shortest."""
+        """What to audit: the longest transcript, and with `others` a branch and that many more."""
         parents = self.transcripts.set_index("transcript_id")["parent_id"].dropna()
         order = self.lengths.sort_values(kind="stable").index
         chosen = [order[-1]]
@@ -47,13 +47,13 @@ class Stored:
         return list(dict.fromkeys([*chosen, *(parents[n] for n in chosen if n in parents)]))
 
 
-def audit(engine: Engine, stored: Stored, names: Sequence[str], *also: str) -> Gap | None:
-    """How far these transcripts lie from a plain reading. None if they now get other tokens.
+def audit(model: HookedModel, stored: StoredChunk, names: Sequence[str], *also: str) -> Gap | None:
+    """The gap between these stored transcripts and a fresh reading. None if their tokens differ.
 
     `also` names the precision that they were stored in.
     """
     readings = [(r, t) for r, t in stored.readings if f"{r['game_id']}/{t.name}" in names]
-    plain = HookedPlayer(engine.plain())
+    plain = HookedPlayer(model, model.on("plain").engine(list(stored.activations), batch_size=1))
     first = capture_sites(plain, readings)
     held = stored.transcripts.set_index("transcript_id").reindex(names)
     for row in first.transcripts.itertuples():
@@ -68,7 +68,7 @@ def audit(engine: Engine, stored: Stored, names: Sequence[str], *also: str) -> G
     known = {c: first.sites[c].notna().to_numpy() for c in _SCORES if c in first.sites}
 
     def values(sites: pd.DataFrame, activations: Mapping[Place, torch.Tensor]) -> Values:
-        kept = {str(place): activations[place] for place in engine.places}
+        kept = {str(place): activations[place] for place in stored.activations}
         scores = {_SCORES[c]: torch.tensor(sites[c].to_numpy()[at]) for c, at in known.items()}
         return kept | {f"the {name}": column for name, column in scores.items()}
 
@@ -79,12 +79,10 @@ def audit(engine: Engine, stored: Stored, names: Sequence[str], *also: str) -> G
         return values(again.sites, again.activations)
 
     found = values(stored.sites.loc[rows], {n: a[rows] for n, a in stored.activations.items()})
-    return compare(engine.model, found, read, *also)
+    return compare(model, found, read, *also)
 
 
 def audit_longest(engine: Engine) -> Gap:
-    """For a player that stores nothing: the end of the longest sequence that it has read."""
-    ids, strengths = engine.longest.ids, engine.longest.strengths
-    readings = [Reading(ids, range(len(ids))[-_LAST_TOKENS:], strengths)]
-    found = read_values(engine, readings)
-    return compare(engine.model, found, lambda: read_values(engine.plain(), readings))
+    """Audit a player that stores nothing, on the end of the longest sequence that it has read."""
+    ids, edits = engine.longest.ids, engine.longest.edits
+    return engine.gap_from_reference([Reading(ids, range(len(ids))[-_LAST_TOKENS:], edits)])

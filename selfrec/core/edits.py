@@ -1,22 +1,16 @@
-"""Changes to a model's activations, as data."""
+"""Edits of a model's activations, as plain data that requests and transcripts carry."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from functools import partial
 from typing import Any, Literal, TypedDict, Unpack
 
-import torch
-from einops import rearrange
 from pydantic import BaseModel, ConfigDict, Field
 
 from selfrec.core.arguments import checked, conform_each
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
-from selfrec.core.messages import Label
 from selfrec.core.places import Component, Place
-from selfrec.models.chat.encoding import Encoding
-from selfrec.models.hooks import Hook, hook_name
 
 Floats = tuple[float, ...]
 
@@ -29,9 +23,9 @@ class SiteFields(TypedDict, total=False):
 
 
 class Dose(BaseModel):
-    """A strength, and the sites that get it. An empty field matches any site.
+    """A strength, and the sites that get it. A field that is None matches any site.
 
-    These are the fields that are known while a game is still being played.
+    Sites are chosen by the parts of their label that are known while a game is being played.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -46,14 +40,15 @@ class Dose(BaseModel):
     def sites(self) -> dict[str, Any]:
         return {n: v for n, v in vars(self).items() if n != "strength" and v is not None}
 
-    def matches(self, columns: dict[str, Any]) -> bool:
+    def matches(self, columns: Mapping[str, Any]) -> bool:
         return all(columns[name] == value for name, value in self.sites.items())
 
 
 class Intervention(BaseModel):
-    """At the dosed sites of one place, `x` becomes `x + strength * (x @ read + offset) * write`.
+    """An edit of one place's activations, at the sites that its doses match.
 
-    Adding a direction, ablating it and erasing a two-class concept all have this form.
+    There `x` becomes `x + strength * (x @ read + offset) * write`. Adding a direction, ablating it
+    and erasing a two-class concept all have this form.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -64,9 +59,13 @@ class Intervention(BaseModel):
     write: Floats
     read: Floats | None = None
     offset: float = 1.0
-    # Left out where they are the defaults, as they are in the runs of format version 1.
+    # Their defaults are left out of the JSON, which is part of a stored run's identity.
     component: Component = Field(default="residual", exclude_if=lambda name: name == "residual")
     head: int | None = Field(default=None, exclude_if=lambda head: head is None)
+
+    def __hash__(self) -> int:
+        # The cache hashes it for every edited token, and a whole vector would be slow.
+        return hash((self.layer, self.write[:16]))
 
     @property
     def place(self) -> Place:
@@ -105,7 +104,7 @@ class Intervention(BaseModel):
 
     @checked
     def scaled(self, factor: float) -> "Intervention":
-        """The same, stronger or weaker.
+        """The same edit, stronger or weaker.
 
         Args:
             factor: What every strength is multiplied by.
@@ -113,41 +112,16 @@ class Intervention(BaseModel):
         doses = (d.model_copy(update={"strength": d.strength * factor}) for d in self.doses)
         return self.model_copy(update={"doses": tuple(doses)})
 
-    def strength_at(self, label: Label) -> float:
-        columns = label.as_columns()
+    def strength_at(self, columns: Mapping[str, Any]) -> float:
+        """The sum of the doses that match a site, given the columns of its label."""
         return sum(dose.strength for dose in self.doses if dose.matches(columns))
 
-    def strengths(self, encoding: Encoding) -> dict[int, float]:
-        """The strength at each position that it touches."""
-        found = {}
-        for span in encoding.spans:
-            if strength := self.strength_at(span.label):
-                found.update(dict.fromkeys(span.positions, strength))
-        return found
 
-    def apply(self, value: torch.Tensor, strengths: torch.Tensor) -> torch.Tensor:
-        """`value` is what its hook sees, and `strengths` has one number for each token of it."""
-        tokens = value.flatten(strengths.ndim)
-        if self.head is None:
-            return self.moved(tokens, strengths).reshape(value.shape)
-        heads = rearrange(tokens, "... (head width) -> head ... width", width=len(self.write))
-        heads = heads.clone()
-        heads[self.head] = self.moved(heads[self.head], strengths)
-        return rearrange(heads, "head ... width -> ... (head width)").reshape(value.shape)
+Edit = Intervention
+"""What a request or a transcript carries. Users give one to a whole seat as an `Intervention`."""
 
-    def moved(self, stream: torch.Tensor, strengths: torch.Tensor) -> torch.Tensor:
-        """For activations of its own place alone, which are as wide as `write`."""
-        amount = strengths.to(stream.device, torch.float32)
-        level: torch.Tensor | float = self.offset
-        if self.read is not None:
-            level = stream.float() @ amount.new_tensor(self.read) + self.offset
-        change = (amount * level)[..., None] * amount.new_tensor(self.write)
-        return (stream + change).to(stream.dtype)
-
-    def hook(self, strengths: list[list[float]]) -> tuple[str, Hook]:
-        """For one pass, given the strength at each of its rows' tokens."""
-        name = hook_name(self.component, self.layer)
-        return name, partial(self.apply, strengths=torch.tensor(strengths))
+TokenEdits = tuple[tuple[Edit, float], ...]
+"""The edits that act on one token, in order, each with its strength there."""
 
 
 def _vector(direction: Iterable[float]) -> Floats:

@@ -1,1 +1,0 @@
-"""The two ways through a model: the plain one that defines what is correct, and a fast one."""

@@ -1,0 +1,1 @@
+"""The back ends: two implementations of one `forward` call."""
