@@ -58,3 +58,4 @@ nav:
       - speed.md
       - architecture.md
       - adding-a-game.md
+      - adding-an-analysis.md

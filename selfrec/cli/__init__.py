@@ -66,7 +66,11 @@ def _call(name: str, /, **options: Any) -> Any:
     return getattr(selfrec, name)(**options)
 
 
-app = make_app()
+def __getattr__(name: str) -> typer.Typer:
+    """`app` is made when it is asked for, so that it has every analysis defined by then."""
+    if name != "app":
+        raise AttributeError(name)
+    return make_app()
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -76,7 +80,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.simplefilter("default", SelfrecWarning)
         warnings.showwarning = lambda message, *_, **__: print_problem("Warning", _said(message))
         try:
-            app(arguments, prog_name="selfrec")
+            make_app()(arguments, prog_name="selfrec")
         except UsageError as error:
             print_problem("Error", _said(error))
             if "--json" in arguments:
@@ -85,4 +89,4 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _said(problem: object) -> str:
-    return as_flags(str(problem), typer.main.get_command(app))
+    return as_flags(str(problem), typer.main.get_command(make_app()))

@@ -153,6 +153,11 @@ class Analysis(Spec):
         return None
 
     @classmethod
+    def caption_tokens(cls, run: Any, result: Any) -> str:
+        """How to read the `score` in its table `tokens`, by which a game can be coloured."""
+        return ""
+
+    @classmethod
     def verdicts_of(cls, run: Any, saved: Any) -> dict[str, Verdict]:
         """What it adds to `Run.verdicts`, given the run's latest result of its name, if any."""
         found = saved.verdicts if saved and not saved.stale else {}

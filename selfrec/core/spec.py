@@ -139,12 +139,8 @@ def signature_of(spec: type[Spec], returns: Any) -> inspect.Signature:
 
 
 def docstring_of(spec: type[Spec]) -> str:
-    arguments = [
-        textwrap.fill(
-            f"{name}: {field.description}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8
-        )
-        for name, field in spec.options().items()
-    ]
+    wrap = textwrap.TextWrapper(96, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
+    arguments = [wrap(f"{name}: {each.description or ''}") for name, each in spec.options().items()]
     return "\n".join([inspect.cleandoc(spec.__doc__ or ""), "", "Args:", *arguments])
 
 

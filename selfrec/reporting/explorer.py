@@ -13,7 +13,13 @@ from selfrec.core.selection import select
 from selfrec.core.text import cells, label, visible
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.page import pack
-from selfrec.reporting.tokens import attention_of, probe_caption, probe_scores, roles_of
+from selfrec.reporting.tokens import (
+    attention_of,
+    roles_of,
+    scores_caption,
+    token_scores,
+    with_attention,
+)
 from selfrec.run import Run
 
 MAX_GAMES = 200
@@ -38,7 +44,7 @@ def explore(entry: Entry, runs_on_page: int) -> Explored:
     captured = bool(run.layers and run.game_ids)
     attended = set(run.transcripts.loc[list(attention), "game_id"]) if attention else set()
     chosen = sorted(run.game_ids, key=lambda game_id: game_id not in attended)[:MAX_GAMES]
-    scores = probe_scores(entry.current)
+    scores = token_scores(entry.current)
     read: dict[int, list[dict[str, Any]]] = defaultdict(list)
     if captured:
         for game_id, transcript in _transcripts(run, chosen, scores, attention):
@@ -58,9 +64,11 @@ def explore(entry: Entry, runs_on_page: int) -> Explored:
         games[game_id] = packed
     about = {
         "condition": visible(entry.explanation.condition),
-        "probes": {name: probe_caption(run, entry.current[name]) for name in scores},
+        "probes": {name: scores_caption(run, entry.current[name]) for name in scores},
         "attended": sorted(attended & set(games)),
-        "top_heads": entry.current["attend"].summary.get("top_heads", []) if attention else [],
+        "top_heads": heads.summary.get("top_heads", [])
+        if (heads := with_attention(entry.current))
+        else [],
     }
     has_sites = any(transcript["sites"] for each in read.values() for transcript in each)
     roles = list(map(visible, roles_of(run.sites))) if has_sites else []

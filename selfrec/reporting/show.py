@@ -13,7 +13,7 @@ from selfrec.core.markup import html_table, tag
 from selfrec.core.spec import takes
 from selfrec.plots.arrangement import PALETTE
 from selfrec.reporting.spec import ShowSpec
-from selfrec.reporting.tokens import attention_of, probe_caption, probe_scores, roles_of
+from selfrec.reporting.tokens import attention_of, roles_of, scores_caption, token_scores
 from selfrec.results import Result
 from selfrec.run import Run, open_run
 
@@ -102,13 +102,13 @@ def show(spec: ShowSpec) -> Shown:
 
 def _scores(run: Run, probe: str, transcript_id: str) -> tuple[pd.Series, str]:
     saved = run.analyses()
-    if probe not in (scores := probe_scores(saved)):
+    if probe not in (scores := token_scores(saved)):
         raise UsageError(
             f"{run.path} has no current probe called {probe!r}. Run `selfrec probe`, or choose "
             f"from: {', '.join(scores) or 'none yet'}."
         )
     own = scores[probe].get(transcript_id, pd.Series(dtype=float))
-    return own, probe_caption(run, saved[probe])
+    return own, scores_caption(run, saved[probe])
 
 
 def _attention(

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from selfrec.core.text import label
+from selfrec.core.analysis import analysis_of
 from selfrec.results import Result
 from selfrec.run import Run
 
 
-def probe_scores(analyses: Mapping[str, Result]) -> dict[str, pd.Series]:
-    """Each probe's held-out scores, indexed by transcript and position."""
+def token_scores(analyses: Mapping[str, Result]) -> dict[str, pd.Series]:
+    """The scores in each result's table `tokens`, indexed by transcript and position."""
     return {
         name: table.set_index(["transcript_id", "position"])["score"]
         for name, result in sorted(analyses.items())
@@ -18,27 +18,20 @@ def probe_scores(analyses: Mapping[str, Result]) -> dict[str, pd.Series]:
     }
 
 
-def probe_caption(run: Run, result: Result) -> str:
-    """How to read a probe's scores, and whether they are worth reading."""
-    targets = {target.name: target.positive for target in run.game.targets()}
-    positive = targets.get(result.settings.get("target", ""), {})
-    meaning = " and ".join(label(f"{column} = {value}") for column, value in positive.items())
-    passed = {name for name, verdict in result.verdicts.items() if verdict.answer == "yes"}
-    caption = (
-        f"Held-out probe scores, scaled to this transcript. Higher means "
-        f"{meaning or 'the positive class'}."
+def scores_caption(run: Run, result: Result) -> str:
+    return analysis_of(result.analysis).caption_tokens(run, result)
+
+
+def with_attention(analyses: Mapping[str, Result]) -> Result | None:
+    current = (result for result in analyses.values() if not (result.stale or result.variant))
+    return next(
+        (result for result in current if len(result.tables.get("token_attention", ()))), None
     )
-    if "decodable" not in passed:
-        return f"{caption} This probe did not beat chance, so the colours may be noise."
-    if "beyond_surface" not in passed:
-        return f"{caption} This probe was not shown to know more than which words they are."
-    return caption
 
 
 def attention_of(analyses: Mapping[str, Result]) -> dict[str, pd.DataFrame]:
     """For each transcript that has them: rows of `layer`, `head` and `attention`."""
-    result = analyses.get("attend")
-    if result is None or result.stale or not len(result.tables.get("token_attention", ())):
+    if (result := with_attention(analyses)) is None:
         return {}
     return dict(list(result.tables["token_attention"].groupby("transcript_id", sort=False)))
 

@@ -21,6 +21,7 @@ WIDE = {"hidden_size": 64}  # The least that 4 bits can hold.
 def surroundings(tmp_path, monkeypatch):
     """An endpoint on loopback, a SLURM that only takes jobs, and organisms that hardly train."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     for teacher in (KeyedTeacher, MarkingTeacher):
         monkeypatch.setattr(teacher, "steps", 1)
     for program in ("sbatch", "srun"):

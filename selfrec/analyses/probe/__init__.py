@@ -101,6 +101,12 @@ class ProbeAnalysis(ProbeSpec, RunAnalysis, ReaderOptions):
         return main_figure(results, runs)
 
     @classmethod
+    def caption_tokens(cls, run: "Run", result: "Result") -> str:
+        from selfrec.analyses.probe.summary import caption_tokens
+
+        return caption_tokens(run, result)
+
+    @classmethod
     def untested(cls, run: "Run", saved: "Result | None") -> Verdict:
         if not (targets := run.game.targets()):
             return Verdict.untested(

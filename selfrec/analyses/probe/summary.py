@@ -8,7 +8,9 @@ from selfrec.analyses.probe.gain import MARGIN
 from selfrec.analyses.probe.sweep import BOTH, LIKELY, PROBE, SURFACE
 from selfrec.core.findings import Chart
 from selfrec.core.summary import Figure, Number, Statement, numbers_of, place_of, rows_of
+from selfrec.core.text import label
 from selfrec.results import Result
+from selfrec.run import Run
 
 _SCORED_FROM = {SURFACE: "the words alone", PROBE: "activations", BOTH: "both"}
 
@@ -73,3 +75,20 @@ def main_figure(results: Mapping[str, Result], runs: int) -> Figure | None:
         "the words alone.",
     )  # fmt: skip
     return (chart, pd.DataFrame(rows).drop(columns="model")) if rows else None
+
+
+def caption_tokens(run: Run, result: Result) -> str:
+    """How to read a probe's scores, and whether they are worth reading."""
+    targets = {target.name: target.positive for target in run.game.targets()}
+    positive = targets.get(result.settings.get("target", ""), {})
+    meaning = " and ".join(label(f"{column} = {value}") for column, value in positive.items())
+    passed = {name for name, verdict in result.verdicts.items() if verdict.answer == "yes"}
+    caption = (
+        f"Held-out probe scores, scaled to this transcript. Higher means "
+        f"{meaning or 'the positive class'}."
+    )
+    if "decodable" not in passed:
+        return f"{caption} This probe did not beat chance, so the colours may be noise."
+    if "beyond_surface" not in passed:
+        return f"{caption} This probe was not shown to know more than which words they are."
+    return caption
