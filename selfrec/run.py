@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast
 
 import pandas as pd
@@ -15,7 +14,6 @@ from pydantic import Field
 
 from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.arguments import checked, conform_each
-from selfrec.core.attempts import NOT_COUNTED
 from selfrec.core.edits import Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Verdict, cautioned
@@ -24,6 +22,7 @@ from selfrec.core.messages import Contrast, Transcript, with_edit
 from selfrec.core.selection import Target
 from selfrec.core.source import Source
 from selfrec.core.spec import RunArgument, RunLike, Spec, takes
+from selfrec.examples import find_target, gather_examples
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike, ReloadingOptions
@@ -36,6 +35,7 @@ from selfrec.reader import (
     transcripts_read,
 )
 from selfrec.results import Result
+from selfrec.stats.corrections import NOT_COUNTED
 from selfrec.store.analyses import AnalysisStore
 from selfrec.store.contents import RunContents
 from selfrec.store.migrate import fault_of_run, fault_of_verdict, marked, remedy
@@ -96,9 +96,7 @@ class Run(RunContents):
             pooling: Which site stands for a span. With "mean", all do: average by `span_id`.
             seed: Decides the folds.
         """
-        # Named as text, since the analyses lie above this module.
-        table = resolve_name("selfrec.analyses.probe.examples:examples_table")
-        return table(self, target, pooling, seed)
+        return gather_examples(self, find_target(self, target), pooling, seed).to_frame()
 
     @checked
     def counterfactual(self, game_id: int, **changes: Unpack[Changes]) -> Contrast:
@@ -136,11 +134,6 @@ class Run(RunContents):
         """The model for an analysis to run, checked against the stored rows."""
         chunks, loading = self._captured_chunks(), Loading.of(options)
         return load_reader(self.path, self.manifest, self.game, chunks, model, loading)
-
-    @property
-    def reader_played(self) -> bool:
-        """Whether the reader wrote the text that `is_self` marks."""
-        return bool(self.reader) and self.manifest.reader_played
 
     @property
     def intervention(self) -> Intervention | None:

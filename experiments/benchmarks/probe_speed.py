@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 import selfrec
 from experiments.benchmarks.synthetic_run import write_run
 from selfrec.analyses.probe.linear import PENALTIES
-from selfrec.analyses.probe.splits import FOLDS
+from selfrec.examples.splits import FOLDS
 
 BASELINE_VIEWS = 4
 """Sets of out-of-context features that the surface baseline fits at each layer."""

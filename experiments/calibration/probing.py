@@ -11,12 +11,12 @@ import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.simulate import DEEP
 from selfrec.analyses.probe import verdicts
-from selfrec.analyses.probe.design import NothingToProbe
-from selfrec.analyses.probe.examples import Examples, find_target, gather_examples
 from selfrec.analyses.probe.shuffled import ModelReader, controlled
 from selfrec.analyses.probe.sweep import Sweep, sweep_layers
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
+from selfrec.examples import Examples, find_target, gather_examples
+from selfrec.examples.design import NothingToProbe
 from tests.tiny import build_model
 
 PERMUTATIONS = 39

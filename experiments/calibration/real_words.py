@@ -21,14 +21,14 @@ from sklearn.preprocessing import scale
 import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import PERMUTATIONS, read_shuffled, real_model
-from selfrec.analyses.probe.examples import Examples, find_target, gather_examples
 from selfrec.analyses.probe.gain import gain
 from selfrec.analyses.probe.shuffled import controlled
-from selfrec.analyses.probe.splits import assign_folds
 from selfrec.analyses.probe.sweep import BOTH, SURFACE, sweep_layers
 from selfrec.analyses.probe.verdicts import beyond_surface
 from selfrec.core.findings import ALPHA
 from selfrec.core.places import residual_stream
+from selfrec.examples import Examples, find_target, gather_examples
+from selfrec.examples.splits import assign_folds
 
 PROBED, LABELLING = [4, 12], 12
 SEARCHED, POOL, DRAWN = 600, 800, 600

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 Selection = Mapping[str, Any]
 """Column to value, or to several values: `{"role": "mirror", "turn": [1, 2]}`."""
 
+Pooling = Literal["first", "last", "mean"]
+POOLED = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}
+"""The tokens of a span that each pooling averages."""
+
 _MOST_CHOICES = 20
 
 

@@ -14,12 +14,12 @@ from filelock import FileLock
 
 from selfrec.core.analysis import analyses, analysis_of
 from selfrec.core.atomic import replace_file, writing_to
-from selfrec.core.attempts import corrected
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Chart, Verdict
 from selfrec.core.seeds import digest
 from selfrec.results import Result, jsonable
+from selfrec.stats.corrections import corrected
 from selfrec.store import migrate
 from selfrec.store.chunks import Chunk
 from selfrec.store.manifest import Manifest

@@ -74,6 +74,11 @@ class RunContents:
         return group(list(self.material.values()), [game["group_id"] for game in self.records])
 
     @property
+    def reader_played(self) -> bool:
+        """Whether the reader wrote the text that `is_self` marks."""
+        return bool(self.reader) and self.manifest.reader_played
+
+    @property
     def is_reread(self) -> bool:
         """Whether its reader is another model than the one that played."""
         return self.manifest.identity.reader is not None and not self.manifest.reader_played

@@ -17,9 +17,9 @@ from selfrec import Run, Target
 from selfrec.analyses.compare.difference import differs
 from selfrec.analyses.probe import verdicts
 from selfrec.analyses.probe.estimators import Estimator
-from selfrec.analyses.probe.examples import find_target, gather_examples
 from selfrec.analyses.probe.shuffled import controlled, controlled_alike
 from selfrec.analyses.probe.sweep import Sweep, sweep_layers
+from selfrec.examples import find_target, gather_examples
 
 
 class NaiveBayes(ClassifierMixin, BaseEstimator):

@@ -12,8 +12,8 @@ import numpy as np
 import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import ask, real_model
-from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.core.game import Record
+from selfrec.examples.design import NothingToProbe
 from selfrec.games.mirror.lists import builtin_words
 
 AUTHORS = "ours", "theirs"

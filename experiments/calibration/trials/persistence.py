@@ -13,11 +13,11 @@ import torch
 import selfrec
 from experiments.calibration import invented
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.analyses.probe.run import identify, sweep_run
 from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.analyses.probe.verdicts import decodable
-from selfrec.core.attempts import corrected
+from selfrec.examples.design import NothingToProbe
+from selfrec.stats.corrections import corrected
 
 _RIGHT = "at most 12%"
 _SEEDS, _SIZES = 10, range(16, 97, 16)

@@ -9,8 +9,8 @@ import numpy as np
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import PERMUTATIONS, judged, real_model
 from experiments.calibration.trials.designs import LAYERS, read
-from selfrec.analyses.probe.examples import find_target, gather_examples
 from selfrec.analyses.probe.sweep import sweep_layers
+from selfrec.examples import find_target, gather_examples
 from selfrec.games.prefill.settings import DEFAULT_QUESTIONS
 
 _EVERY, _SENTENCES = 10, 32

@@ -16,13 +16,13 @@ from selfrec.analyses.causal.edits import Cut, TensorEdit
 from selfrec.analyses.causal.pairs import Pair, Side, contrasts
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import Trial, try_on
-from selfrec.analyses.probe.examples import find_target
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.layers import Layer
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import Selection, require_known, select
+from selfrec.examples import find_target
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.run import Run

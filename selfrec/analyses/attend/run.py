@@ -16,12 +16,12 @@ from selfrec.analyses.attend.survey import moved_markers, survey
 from selfrec.analyses.causal.pairs import Pair, contrasts, split_games
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.causal.trials import Trial, try_on
-from selfrec.analyses.probe.examples import find_target
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.game import Record
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import select
+from selfrec.examples import find_target
 from selfrec.models.hooks import hook_name
 from selfrec.models.model import HookedModel
 from selfrec.results import Result

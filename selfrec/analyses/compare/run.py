@@ -6,20 +6,20 @@ from pathlib import Path
 
 from selfrec.analyses.compare import difference
 from selfrec.analyses.compare.spec import CompareSpec
-from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.analyses.probe.estimators import learner_of
-from selfrec.analyses.probe.examples import Examples
 from selfrec.analyses.probe.run import examples_of, identify, places_of
 from selfrec.analyses.probe.shuffled import ModelReader, controlled_alike
-from selfrec.analyses.probe.splits import assign_folds
 from selfrec.analyses.probe.sweep import sweep_layers
-from selfrec.core.attempts import permutations_for
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.seeds import digest
+from selfrec.examples import Examples
+from selfrec.examples.design import NothingToProbe
+from selfrec.examples.splits import assign_folds
 from selfrec.models.loading import one_device
 from selfrec.results import Result
 from selfrec.run import Run
+from selfrec.stats.corrections import permutations_for
 
 _HOW = "`selfrec read run RUN --model OTHER --out NEW` has another model read the same games."
 

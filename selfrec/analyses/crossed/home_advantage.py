@@ -11,16 +11,16 @@ from torch import Tensor
 from selfrec import stats
 from selfrec.analyses.probe.baselines import likelihood_parts
 from selfrec.analyses.probe.crossfit import Scores, stack
-from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.analyses.probe.gain import MARGIN, SATURATED, lead
 from selfrec.analyses.probe.sensitivity import Sensitivity, auc_of, weakest
 from selfrec.analyses.probe.shuffled import Reader, with_reading
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE, Sweep, sweep_layers
 from selfrec.analyses.probe.verdicts import lacking_shuffled, with_sensitivity
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
+from selfrec.examples.design import NothingToProbe
+from selfrec.examples.splits import FOLDS
 
 CHART = Chart(
     "Who reads whose games better", "bar", "readers", "games_of", "gain", "reader", chance=0,

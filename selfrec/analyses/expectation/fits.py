@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from selfrec.analyses.probe.linear import Block, centred, fit
-from selfrec.analyses.probe.splits import FOLDS
+from selfrec.examples.splits import FOLDS
 
 _PENALTIES = (0.01, 0.1, 1.0, 10.0, 100.0)
 _STACK_PENALTY = 1e-3

@@ -9,12 +9,12 @@ import torch
 from selfrec import stats
 from selfrec.analyses.expectation.fits import Folds, Nested
 from selfrec.analyses.expectation.units import Reading, Units
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
+from selfrec.examples.splits import FOLDS
 
 MARGIN = 0.001
 """The gain in R² that a stream must exceed. A second view of the same word can add this little."""

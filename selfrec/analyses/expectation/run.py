@@ -7,10 +7,10 @@ from pathlib import Path
 from selfrec.analyses.expectation.leads import leads
 from selfrec.analyses.expectation.spec import ExpectationSpec
 from selfrec.analyses.expectation.units import default_scoring, line_up
-from selfrec.analyses.probe.examples import find_target
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.layers import Layer, choose_layers, evenly_spaced
+from selfrec.examples import find_target
 from selfrec.run import Run
 
 _DEFAULT_LAYERS = 8

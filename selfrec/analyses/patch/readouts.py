@@ -10,13 +10,14 @@ from torch import Tensor
 
 from selfrec.analyses.causal.pairs import Pair, Side
 from selfrec.analyses.patch.contrast import PromptContrast
-from selfrec.analyses.probe.examples import find_target
 from selfrec.analyses.probe.trained import Probe
 from selfrec.core.errors import UsageError
+from selfrec.core.fingerprints import metric_fingerprint
 from selfrec.core.layers import Layer
 from selfrec.core.messages import Contrast
 from selfrec.core.seeds import digest
-from selfrec.core.selection import select
+from selfrec.core.selection import POOLED, select
+from selfrec.examples import find_target
 from selfrec.run import Run
 
 Metric = Probe | Callable[[Tensor, Contrast], Tensor | float] | None
@@ -57,9 +58,7 @@ def identify(metric: Metric) -> str | None:
         return f"probe at layer {metric.layer}, {fingerprint}"
     if metric is None:
         return None
-    name, code = getattr(metric, "__name__", "own metric"), getattr(metric, "__code__", None)
-    body = [code.co_code.hex(), repr(code.co_consts), code.co_names] if code else repr(metric)
-    return f"{name}, {digest(body)}"
+    return f"{getattr(metric, '__name__', 'own metric')}, {metric_fingerprint(metric)}"
 
 
 def _require_options(pair: Pair) -> None:
@@ -105,7 +104,7 @@ def _probed(run: Run | None, pair: Pair, side: Side, probe: Probe) -> Readout:
     target = find_target(run, probe.target if probe.target in known else None)
     labels = pair.sides[0].spans
     asked, positive = select(labels, target.where), select(labels, target.positive)
-    pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[probe.pooling]
+    pooled = POOLED[probe.pooling]
     weights: dict[int, float] = {}
     for sign, members in ((1, asked & positive), (-1, asked & ~positive)):
         for span in side.spans["positions"][members]:

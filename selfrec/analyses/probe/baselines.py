@@ -13,10 +13,10 @@ from torch import Tensor
 
 from selfrec.analyses.probe.crossfit import cross_fit, cross_fit_sparse, stack
 from selfrec.analyses.probe.estimators import Learner
-from selfrec.analyses.probe.examples import Examples, averaging, mix
 from selfrec.analyses.probe.wording import ending_features, overlap_features
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
+from selfrec.examples import Examples, averaging, mix
 
 _LIKELIHOOD_COLUMNS = ("logprob", "entropy", "surprisal")
 

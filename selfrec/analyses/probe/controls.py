@@ -7,11 +7,11 @@ import numpy as np
 from selfrec import stats
 from selfrec.analyses.probe.crossfit import cross_fit
 from selfrec.analyses.probe.estimators import Learner
-from selfrec.analyses.probe.examples import Examples, gather_examples
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.core.errors import warn
 from selfrec.core.places import Place
 from selfrec.core.seeds import derive_seed
+from selfrec.examples import Examples, gather_examples
+from selfrec.examples.splits import FOLDS
 from selfrec.run import Run
 
 RANDOM_READER = "random-reader"

@@ -13,11 +13,11 @@ from sklearn.utils.parallel import Parallel, delayed
 from torch import Tensor
 
 from selfrec.analyses.probe.estimators import Estimator, Learner
-from selfrec.analyses.probe.examples import Examples
 from selfrec.analyses.probe.linear import PENALTIES, Block, Kind, by_pattern, centred, fit
 from selfrec.analyses.probe.sparse_fit import sparse_ridge
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.core.progress import progress
+from selfrec.examples import Examples
+from selfrec.examples.splits import FOLDS
 
 _SPARSE_PENALTIES = (1.0, 10.0)
 _STACK_PENALTY = 0.01

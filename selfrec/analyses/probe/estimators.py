@@ -1,11 +1,9 @@
 """A scikit-learn classifier in the place of our own linear fits."""
 
-import inspect
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +11,8 @@ from sklearn.base import clone, is_classifier
 
 from selfrec.analyses.probe.spec import Kind, TransferSpec
 from selfrec.core.errors import UsageError, first_line, warn
-from selfrec.core.seeds import derive_seed, digest
+from selfrec.core.fingerprints import estimator_fingerprint
+from selfrec.core.seeds import derive_seed
 
 Scorer = Callable[[np.ndarray], np.ndarray]
 """From `[row, feature]` to scores, which are above zero for the positive class."""
@@ -52,7 +51,7 @@ class Estimator:
 
     def identify(self) -> str:
         """For a result's settings: text that differs if any option does."""
-        return f"{self!s:.200}, {digest(_plain(self.template))}"
+        return f"{self!s:.200}, {estimator_fingerprint(self.template)}"
 
     def fit(self, x: np.ndarray, y: np.ndarray) -> Scorer:
         if y.all() or not y.any():  # A permutation can leave a few folds with one class.
@@ -122,23 +121,3 @@ def _scores(fitted: Any, rows: np.ndarray) -> np.ndarray:
 
 def _is_frozen_classifier(part: Any) -> bool:
     return type(part).__name__ == "FrozenEstimator" and is_classifier(part)
-
-
-def _plain(value: Any) -> Any:
-    """What decides an option, as JSON holds it, and without the addresses that `repr` shows."""
-    if hasattr(value, "get_params") and not isinstance(value, type):
-        return [type(value).__qualname__, _plain(value.get_params(deep=False))]
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, np.random.RandomState):
-        return _plain(value.get_state())
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), _plain(value.co_consts), value.co_names]
-    if inspect.isfunction(value):
-        held = [repr(cell.cell_contents) for cell in value.__closure__ or ()]
-        return [_plain(value.__code__), _plain(value.__defaults__), held]
-    return repr(value)

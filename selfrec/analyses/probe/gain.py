@@ -8,8 +8,8 @@ from scipy.stats import norm, rankdata
 
 from selfrec import stats
 from selfrec.analyses.probe.crossfit import Scores
-from selfrec.analyses.probe.examples import REFIT, Examples
 from selfrec.analyses.probe.sweep import PROBE, Sweep
+from selfrec.examples import REFIT, Examples
 
 MARGIN = 0.02
 """The gain in AUC that a test must show is exceeded. A word's activation in a game can encode

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 
 from selfrec import stats
-from selfrec.analyses.probe.examples import Examples
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.core.material import Material, shared, stored
+from selfrec.examples import Examples
+from selfrec.examples.splits import FOLDS
 
 Fit = Callable[[Examples], np.ndarray]
 """Gives a score for each span, or NaN if it cannot read that run."""

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from selfrec.analyses.probe.crossfit import Scores
 from selfrec.analyses.probe.linear import PENALTIES, Block, centred, scatter_about, tall_solvers
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.core.seeds import derive_rng
+from selfrec.examples.splits import FOLDS
 
 PLANTINGS = 64
 

@@ -9,23 +9,23 @@ import torch
 
 from selfrec.analyses.places import choose_places, lacking_note, place_settings
 from selfrec.analyses.probe import tables, verdicts
-from selfrec.analyses.probe.design import NothingToProbe
 from selfrec.analyses.probe.estimators import Estimator, as_linear, learner_of
-from selfrec.analyses.probe.examples import Examples, find_target, gather_examples
 from selfrec.analyses.probe.features import identify_features
 from selfrec.analyses.probe.learnt import Learnt
 from selfrec.analyses.probe.shuffled import ModelReader, Reader, controlled
 from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import PROBE, Linear, Sweep, sweep_layers
 from selfrec.analyses.probe.trained import Probe
-from selfrec.core.attempts import permutations_for
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
 from selfrec.core.places import Place
+from selfrec.examples import Examples, find_target, gather_examples
+from selfrec.examples.design import NothingToProbe
+from selfrec.examples.splits import FOLDS
 from selfrec.models.loading import one_device
 from selfrec.results import Result
 from selfrec.run import Run
+from selfrec.stats.corrections import permutations_for
 
 CHARTS = [
     Chart(

@@ -13,10 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfrec.analyses.probe.examples import Examples
-from selfrec.analyses.probe.features import apply_features
 from selfrec.analyses.probe.gain import SATURATED, gain
-from selfrec.analyses.probe.spec import Pooling
 from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE, Sweep
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA
@@ -24,7 +21,9 @@ from selfrec.core.messages import Label, Parts, Span, Transcript
 from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
+from selfrec.core.selection import POOLED, Pooling
 from selfrec.core.spec import Spec
+from selfrec.examples import Examples, apply_features
 from selfrec.models.engine.reading import Engine
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
@@ -33,7 +32,6 @@ SHUFFLES = 2
 """Their mean has less noise than the probe's one reading, which then gains little by averaging."""
 _AT_ONCE = 64
 _WORD = re.compile(r"([\u3040-\u9fff]|[^\s\u3040-\u9fff]+)")
-_POOLED = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}
 _ROW = "row of the examples"
 
 Reader = Callable[[Examples, Sequence[Place]], dict[Place, Tensor]]
@@ -107,7 +105,7 @@ def _read(
         encoding = model.chat.encode_transcript(transcript)
         keep: list[int] = []
         for span in (span for span in encoding.spans if _ROW in span.label.columns):
-            pooled = span.positions[_POOLED[pooling]]
+            pooled = span.positions[POOLED[pooling]]
             keep += pooled
             rows += [span.label.columns[_ROW]] * len(pooled)
             shares += [1 / len(pooled) / SHUFFLES for _ in pooled]

@@ -8,13 +8,11 @@ from pydantic import Field, model_validator
 from selfrec.analyses.base import PlaceOptions
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.errors import UsageError
-from selfrec.core.layers import Layer
-from selfrec.core.selection import Target
+from selfrec.core.selection import Pooling, Target
 from selfrec.core.spec import PYTHON_ONLY, Layers, unimported
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
-    from torch import Tensor
 
     Classifier: TypeAlias = BaseEstimator
     """A scikit-learn classifier, or a pipeline that ends in one."""
@@ -22,9 +20,6 @@ else:
     Classifier = unimported("Classifier", "BaseEstimator")
 
 Kind = Literal["ridge", "mass-mean", "logistic"]
-Pooling = Literal["first", "last", "mean"]
-Features = Callable[["Tensor", Layer], "Tensor"]
-"""From activations `[token, width]` and their layer to `[token, feature]`."""
 MOST_PERMUTATIONS = 9999
 
 

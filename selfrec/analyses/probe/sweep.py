@@ -21,11 +21,11 @@ from selfrec.analyses.probe.crossfit import (
     stack,
 )
 from selfrec.analyses.probe.estimators import Estimator, Learner
-from selfrec.analyses.probe.examples import REFIT, Examples
-from selfrec.analyses.probe.splits import FOLDS, permuted_labels
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 from selfrec.core.progress import progress
+from selfrec.examples import REFIT, Examples
+from selfrec.examples.splits import FOLDS, permuted_labels
 
 PROBE, SURFACE, BOTH = "probe", "surface", "surface + activations"
 LIKELY, ALL = "surface + likelihood", "surface + likelihood + activations"

@@ -8,10 +8,10 @@ from selfrec import stats
 from selfrec.analyses.probe.controls import controls
 from selfrec.analyses.probe.crossfit import stack
 from selfrec.analyses.probe.gain import tested_gain
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
 from selfrec.analyses.probe.verdicts import author_aucs, author_gains
 from selfrec.core.findings import ALPHA, NULL_LIMIT
+from selfrec.examples.splits import FOLDS
 
 _MOST_FEATURES = 50
 

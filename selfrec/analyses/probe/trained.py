@@ -14,14 +14,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from selfrec import stats
-from selfrec.analyses.probe.design import closing_punctuation
-from selfrec.analyses.probe.examples import (
-    Examples,
-    Pooling,
-    find_target,
-    gather_controlled,
-    gather_spans,
-)
 from selfrec.analyses.probe.learnt import NEW, HeldOut, Learnt
 from selfrec.core.arguments import checked
 from selfrec.core.atomic import replace_file, require_replaceable
@@ -32,8 +24,15 @@ from selfrec.core.material import material_in
 from selfrec.core.messages import Label, Prompt, Span, user
 from selfrec.core.places import Component, Place
 from selfrec.core.recipes import ModelRecord
-from selfrec.core.selection import Target
+from selfrec.core.selection import POOLED, Pooling, Target
 from selfrec.core.spec import RunLike
+from selfrec.examples import (
+    Examples,
+    find_target,
+    gather_controlled,
+    gather_spans,
+)
+from selfrec.examples.design import closing_punctuation
 from selfrec.models.engine.reading import Reading
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
@@ -187,7 +186,7 @@ class Probe:
         asked = (user(Span(prompt.strip())),)
         shown = [text[: end_of_words(text)] for text in texts] if self.reads_words else texts
         prompts = [Prompt(asked, (Span(text.strip(), Label("text", 1)),)) for text in shown]
-        pooled = {"first": slice(1), "last": slice(-1, None), "mean": slice(None)}[self.pooling]
+        pooled = POOLED[self.pooling]
         readings = [
             Reading(e.ids, e.spans[0].positions[pooled]) for e in map(model.chat.encode, prompts)
         ]

@@ -7,8 +7,8 @@ import torch
 from scipy import sparse
 from sklearn.feature_extraction import DictVectorizer
 
-from selfrec.analyses.probe.examples import Examples
 from selfrec.core.near_copies import normalised
+from selfrec.examples import Examples
 
 _LAST_WORDS = 3
 _STEM = 4

@@ -11,7 +11,6 @@ import torch
 from concept_erasure import LeaceEraser
 from torch import Tensor
 
-from selfrec.analyses.probe.examples import Examples
 from selfrec.analyses.steer.spec import Operation
 from selfrec.core.edits import Dose, Intervention
 from selfrec.core.errors import UsageError
@@ -19,6 +18,7 @@ from selfrec.core.game import Record
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 from selfrec.core.selection import Selection, require_known, select
+from selfrec.examples import Examples
 from selfrec.models.engine.editing import moved
 
 SHUFFLED, RANDOM = "shuffled labels", "random direction"

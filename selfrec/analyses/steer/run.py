@@ -12,7 +12,6 @@ from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.patch.readouts import identify
 from selfrec.analyses.places import choose_places, lacking_note, layers_in, place_settings
-from selfrec.analyses.probe.examples import Examples, find_target, gather_spans
 from selfrec.analyses.probe.learnt import NEW
 from selfrec.analyses.probe.trained import UNKNOWN_MATERIAL
 from selfrec.analyses.steer import directions
@@ -30,6 +29,7 @@ from selfrec.core.layers import evenly_spaced
 from selfrec.core.messages import Contrast
 from selfrec.core.places import Place
 from selfrec.core.seeds import derive_rng
+from selfrec.examples import Examples, find_target, gather_spans
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.run import Run

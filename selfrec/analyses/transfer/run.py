@@ -8,10 +8,10 @@ from selfrec.analyses.probe.estimators import Estimator, learner_of
 from selfrec.analyses.probe.learnt import Fit, Learnt
 from selfrec.analyses.probe.run import examples_of, places_of, settings_of
 from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
-from selfrec.analyses.probe.splits import FOLDS
 from selfrec.analyses.probe.sweep import PROBE, Sweep, sweep_layers
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
+from selfrec.examples.splits import FOLDS
 from selfrec.results import Result
 from selfrec.run import Run, titles
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from selfrec.core.errors import UsageError
+from selfrec.core.fingerprints import fingerprint
 from selfrec.core.game import Lobby, Record
 from selfrec.core.material import Material
 from selfrec.core.requests import Generate, Player
 from selfrec.core.seeds import digest
-from selfrec.games.mirror.fingerprint import fingerprint
 from selfrec.games.mirror.lists import builtin_words, read_lists, usable_lists
 from selfrec.games.mirror.live import Dosed, Lagged, Twin, Unaware
 from selfrec.games.mirror.markers import MarkerRule, is_marker

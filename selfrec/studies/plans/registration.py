@@ -15,9 +15,9 @@ from pydantic import BaseModel, PrivateAttr, ValidationError
 
 from selfrec.analyses.probe.spec import MOST_PERMUTATIONS
 from selfrec.core.atomic import replace_file, writing_to
-from selfrec.core.attempts import permutations_for
 from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json
+from selfrec.stats.corrections import permutations_for
 from selfrec.studies.plans.catalogue import Catalogue
 from selfrec.studies.plans.layout import Layout, StepPlan, Test, spans_cells
 

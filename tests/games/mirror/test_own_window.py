@@ -5,7 +5,7 @@ import pytest
 
 import selfrec
 from selfrec import UsageError
-from selfrec.games.mirror.fingerprint import fingerprint
+from selfrec.core.fingerprints import fingerprint
 from tests.games.mirror.helpers import column
 
 

@@ -7,8 +7,8 @@ from experiments.calibration.probing import swept
 from experiments.calibration.simulate import DEEP, Altered, along
 from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, some
-from selfrec.analyses.probe.examples import find_target, gather_examples
 from selfrec.analyses.probe.verdicts import decodable
+from selfrec.examples import find_target, gather_examples
 from selfrec.games.mirror.lists import builtin_words
 
 

@@ -11,18 +11,19 @@ import torch
 from scipy import sparse
 
 from selfrec import stats
-from selfrec.analyses.probe import design
-from selfrec.analyses.probe.design import NothingToProbe
-from selfrec.analyses.probe.features import apply_features
-from selfrec.analyses.probe.spec import Features, Pooling, TransferSpec
-from selfrec.analyses.probe.splits import assign_folds
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 from selfrec.core.seeds import derive_rng
-from selfrec.core.selection import Target, require_known, select
-from selfrec.run import Run
+from selfrec.core.selection import Pooling, Target, require_known, select
+from selfrec.examples import design
+from selfrec.examples.design import NothingToProbe
+from selfrec.examples.splits import assign_folds
+from selfrec.store.contents import RunContents
+
+Features = Callable[[torch.Tensor, Layer], torch.Tensor]
+"""From activations `[token, width]` and their layer to `[token, feature]`."""
 
 REFIT = np.sqrt(2)
 """Across folds, each group is both tested on and trained on. DeLong's error counts only the
@@ -33,7 +34,7 @@ first, and when the signal is weak the second adds as much variance again."""
 class Examples:
     """Spans that are `usable` are trained and tested on. The rest only give them context."""
 
-    run: Run
+    run: RunContents
     target: Target
     pooling: Pooling
     spans: pd.DataFrame
@@ -151,6 +152,28 @@ class Examples:
         return averaging(sparse.csr_array(entries, (len(self.spans), columns.max() + 1)))
 
 
+@torch.no_grad()
+def apply_features(
+    features: Features | None, activations: torch.Tensor, layer: Layer
+) -> torch.Tensor:
+    """Float32 `[token, feature]` on the CPU."""
+    if features is None:
+        return activations
+    given = features(activations.clone(), layer)
+    try:
+        found = torch.as_tensor(given).detach().to_dense().to("cpu", torch.float32)
+    except (RuntimeError, TypeError, ValueError):
+        raise UsageError(f"`features` must return a tensor, not {type(given).__name__}.") from None
+    if found.ndim != 2 or len(found) != len(activations) or not found.shape[1]:
+        raise UsageError(
+            f"`features` got {list(activations.shape)} at layer {layer} and returned "
+            f"{list(found.shape)}. It must return [token, feature], with the same tokens."
+        )
+    if not found.isfinite().all():
+        raise UsageError(f"`features` returned values that are not finite at layer {layer}.")
+    return found
+
+
 def averaging(weights: sparse.csr_array) -> sparse.csr_array:
     """With each row summing to one, or empty."""
     return sparse.diags_array(1 / np.maximum(weights.sum(axis=1), 1)) @ weights
@@ -160,7 +183,7 @@ def mix(weights: sparse.csr_array, rows: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(weights.astype(np.float32) @ rows[: weights.shape[1]].numpy())
 
 
-def find_target(run: Run, target: Target | str | None) -> Target:
+def find_target(run: RunContents, target: Target | str | None) -> Target:
     if isinstance(target, Target):
         require_known(run.sites, target.where)
         require_known(run.sites, target.positive)
@@ -172,7 +195,7 @@ def find_target(run: Run, target: Target | str | None) -> Target:
 
 
 def gather_spans(
-    run: Run, target: Target, pooling: Pooling, unread: np.ndarray | None = None
+    run: RunContents, target: Target, pooling: Pooling, unread: np.ndarray | None = None
 ) -> Examples:
     """The examples before any split, which is enough to apply a finished probe."""
     sites = run.sites
@@ -197,7 +220,9 @@ def gather_spans(
     return Examples(run, target, pooling, spans, span_of_site, labels, usable, folds)
 
 
-def gather_controlled(run: Run, target: Target, pooling: Pooling, seed: int = 0) -> Examples:
+def gather_controlled(
+    run: RunContents, target: Target, pooling: Pooling, seed: int = 0
+) -> Examples:
     """Before any split, with whatever else predicts their labels controlled."""
     examples = gather_spans(run, target, pooling)
     if len(set(examples.labels[examples.usable])) < 2:
@@ -205,7 +230,9 @@ def gather_controlled(run: Run, target: Target, pooling: Pooling, seed: int = 0)
     return _with_prompts_and_lengths_matched(_with_material_apart(examples), seed)
 
 
-def gather_examples(run: Run, target: Target, pooling: Pooling = "last", seed: int = 0) -> Examples:
+def gather_examples(
+    run: RunContents, target: Target, pooling: Pooling = "last", seed: int = 0
+) -> Examples:
     """The controlled examples, in folds."""
     if run.reader and target.untestable:
         raise NothingToProbe(target.untestable)
@@ -217,13 +244,6 @@ def gather_examples(run: Run, target: Target, pooling: Pooling = "last", seed: i
     if target.null == "flip" and target.controlled:
         return replace(examples, positions=design.positions(spans, labels, usable))
     return examples
-
-
-def examples_table(
-    run: Run, target: Target | str | None, pooling: Pooling, seed: int
-) -> pd.DataFrame:
-    spec = TransferSpec.of(target=target, pooling=pooling, seed=seed)
-    return gather_examples(run, find_target(run, spec.target), spec.pooling, spec.seed).to_frame()
 
 
 def _with_material_apart(examples: Examples) -> Examples:

@@ -12,10 +12,10 @@ from experiments.calibration.probing import swept, twin_games
 from experiments.calibration.simulate import DEEP, Altered, along
 from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, WORDS, marked, some
-from selfrec.analyses.probe.examples import find_target, gather_examples
 from selfrec.analyses.probe.shuffled import SHUFFLES, ModelReader, shuffled_transcripts
 from selfrec.analyses.probe.verdicts import beyond_surface
 from selfrec.core.places import Place
+from selfrec.examples import find_target, gather_examples
 from tests import tiny
 
 

@@ -1,8 +1,13 @@
-"""Telling whether a user's window or marker rule is still the one that a run began with."""
+"""Fingerprints of a user's code, which is never saved.
+
+A window's or marker rule's is part of a run's identity. An estimator's or a metric's tells one
+attempt from another. Stored runs and results hold these digests, so each kind of code keeps its own
+encoding: changing one would refuse a stored run, or count a repeated call as a new attempt.
+"""
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -13,11 +18,24 @@ from selfrec.core.seeds import digest
 
 
 def fingerprint(code: object) -> str:
-    """Of a function or object: its code, and the plain data and neighbouring functions it uses.
+    """Of a function or object: its code, and the plain data and same-module functions it uses.
 
     Other objects that it holds, such as a model, count by their type alone.
     """
     return digest(_content(_parts(code), frozenset()))
+
+
+def estimator_fingerprint(estimator: Any) -> str:
+    """Of a scikit-learn estimator's parameters, which may be functions or other estimators."""
+    return digest(_parameters(estimator))
+
+
+def metric_fingerprint(metric: object) -> str:
+    """Of a function's own bytecode, or of any other callable's `repr`."""
+    code = getattr(metric, "__code__", None)
+    return digest(
+        [code.co_code.hex(), repr(code.co_consts), code.co_names] if code else repr(metric)
+    )
 
 
 def _parts(code: Any) -> Any:
@@ -71,3 +89,23 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+def _parameters(value: Any) -> Any:
+    """As JSON values, without the memory addresses that `repr` would show."""
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        return [type(value).__qualname__, _parameters(value.get_params(deep=False))]
+    if isinstance(value, Mapping):
+        return {str(key): _parameters(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_parameters, value))
+    if isinstance(value, np.random.RandomState):
+        return _parameters(value.get_state())
+    if isinstance(value, np.ndarray | np.generic):
+        return _parameters(value.tolist())
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), _parameters(value.co_consts), value.co_names]
+    if inspect.isfunction(value):
+        held = [repr(cell.cell_contents) for cell in value.__closure__ or ()]
+        return [_parameters(value.__code__), _parameters(value.__defaults__), held]
+    return repr(value)

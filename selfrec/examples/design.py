@@ -6,10 +6,10 @@ from math import gcd
 import numpy as np
 import pandas as pd
 
-from selfrec.analyses.probe.splits import FOLDS, coins
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.lengths import count_words, cuts, end_of_words
+from selfrec.examples.splits import FOLDS, coins
 
 
 class NothingToProbe(UsageError):

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 import selfrec
-from selfrec.analyses.probe.examples import find_target, gather_examples, gather_spans
-from selfrec.analyses.probe.splits import assign_folds, permuted_labels
+from selfrec.examples import find_target, gather_examples, gather_spans
+from selfrec.examples.splits import assign_folds, permuted_labels
 
 
 def permuted(examples, count=30):

@@ -11,9 +11,9 @@ from sklearn.preprocessing import StandardScaler
 
 from selfrec.analyses.probe.baselines import evidence_so_far
 from selfrec.analyses.probe.crossfit import cross_fit, stack
-from selfrec.analyses.probe.examples import find_target, gather_examples
 from selfrec.analyses.probe.linear import PENALTIES, Block, centred, fit
-from selfrec.analyses.probe.splits import permuted_labels
+from selfrec.examples import find_target, gather_examples
+from selfrec.examples.splits import permuted_labels
 
 SHAPES = pytest.mark.parametrize("shape", [(300, 20), (60, 150)], ids=["tall", "wide"])
 
