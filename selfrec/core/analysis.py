@@ -28,7 +28,8 @@ Subject = Literal["reading", "own reading", "two readings", "crossed", "one read
 - `two readings`: each of those, beside a second reading of its games.
 - `crossed`: the four runs of a crossed design.
 - `one reader`: all the runs of a block that one model read.
-- `games`: all the runs of a block, with or without activations.
+- `games`: all the runs of a block, with or without activations. If it has questions, it also gets
+  each run alone, for that run's verdicts.
 """
 
 
@@ -123,9 +124,14 @@ class Analysis(Spec):
         """Whether its one test is saved with each of several runs."""
         return cls.subject in ("two readings", "crossed")
 
+    @classmethod
+    def questions_for(cls, game: "Game") -> tuple[Question, ...]:
+        """The questions that it tests in a study, on a run of this game."""
+        return cls.questions
+
     def check(self, run: PlannedRun) -> None:
         """Raise `UsageError` for what it would refuse, so that a study stops before any game."""
-        if self.questions:
+        if self.questions_for(run.game):
             run.require_groups()
 
     def result(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from selfrec.core.analysis import analysis_of
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Verdict
+from selfrec.core.findings import IDEAL_OBSERVER, Verdict
 from selfrec.results import Result
 from selfrec.store.contents import RunContents
 
@@ -29,6 +29,11 @@ def result(saved: dict[str, Any], run_version: int, origin: dict[str, Any]) -> d
     first["origin"] = origin if run_version == 1 else None
     second = {"format_version": 2, "analysis": saved["name"].partition("-")[0], "call": None}
     return first | second | saved
+
+
+def verdict(name: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """A study's verdict, with the fields that its format lacked."""
+    return {"lower_bound": name == "available" and saved["metric"] != IDEAL_OBSERVER} | saved
 
 
 def remedy(run: RunContents, result: Result | None, fault: "Fault") -> str | None:

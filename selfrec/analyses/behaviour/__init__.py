@@ -13,6 +13,7 @@ from selfrec.core.findings import Overview, Question, Verdict
 from selfrec.core.spec import PYTHON_ONLY
 
 if TYPE_CHECKING:
+    from selfrec.core.game import Game
     from selfrec.results import Result
     from selfrec.run import Run
 
@@ -52,6 +53,11 @@ class BehaviourAnalysis(RunsAnalysis):
     """Mirror: says whether a token is a marker, in place of the default rule."""
     similarity: Annotated[Callable[[str, str], float] | None, PYTHON_ONLY] = None
     """Mirror: how alike two tokens are, from 0 to 1, in place of the default measure."""
+
+    @classmethod
+    def questions_for(cls, game: "Game") -> tuple[Question, ...]:
+        """A study tests `available` in the step that plays, with or without `[behaviour]`."""
+        return tuple(question for question in cls.questions if question is not AVAILABLE)
 
     def check(self, run: PlannedRun) -> None:
         """Any run can be measured."""

@@ -93,6 +93,7 @@ def available(records: Sequence[Record]) -> Verdict:
     if not verdicts:
         return Verdict("not_tested", "The ideal observer is not exact here, and games are too few.")
     best = min(verdicts, key=lambda verdict: verdict.p or 0)
+    best = replace(best, lower_bound=True)
     return best if best.answer == "yes" else replace(best, reason=reason)
 
 

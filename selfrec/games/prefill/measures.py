@@ -53,7 +53,7 @@ def available(records: Sequence[Record]) -> Verdict:
     share, p = stats.accuracy(right, groups)
     who = "An observer who knew both policies" if is_exact else "The player's likelihood alone"
     metric = IDEAL_OBSERVER if is_exact else "accuracy of the player's likelihood"
-    found = {"metric": metric, **asdict(share), "p": p}
+    found = {"metric": metric, **asdict(share), "p": p, "lower_bound": not is_exact}
     if p <= ALPHA:
         reason = f"{who} finds the player's word in {share.estimate:.0%} of games."
         return Verdict("yes", reason, **found)

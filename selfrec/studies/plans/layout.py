@@ -9,6 +9,7 @@ from itertools import permutations
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from selfrec.analyses.behaviour import AVAILABLE
 from selfrec.core import analysis as core
 from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun
 from selfrec.core.arguments import conform
@@ -51,6 +52,8 @@ class StepPlan:
     runs: tuple[RunPlan, ...]
     tests: tuple[Test, ...] = ()
     options: Table = field(default_factory=dict)
+    only_verdicts: bool = False
+    """It tests one run for an analysis whose tables and figures cover the whole block."""
 
     @property
     def analysis(self) -> type[Analysis] | None:
@@ -63,6 +66,8 @@ class StepPlan:
     @cached_property
     def key(self) -> str:
         options = jsonable(self.spec.model_dump(exclude_defaults=True))
+        if self.only_verdicts:
+            return digest([self.action, options, self.runs[0].key, "verdicts"])
         # Measures of the games test nothing, so a further reader of them is no change of plan.
         of_games = self.analysis and self.analysis.subject == "games"
         runs = [run.key for run in self.runs if not (of_games and run.source)]
@@ -101,7 +106,7 @@ def lay_out(plan: Plan, rehearsal: Rehearsal) -> tuple[list[Layout], list[StepPl
 def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
     name = slug([cell.block, *(_word(*column) for column in cell.columns.items())]) or "run"
     layout, settings = Layout(cell), dict(cell.settings)
-    analyses = [each for each in cell.analyses if not spans_cells(ANALYSES.find(each[0]))]
+    analyses = [each for each in cell.analyses if ANALYSES.find(each[0]).subject != "one reader"]
     if cell.kind == "crossed":
         readings = _cross(layout, name + suffix, settings, rehearsal)
         probing = [options for action, options in analyses if action == "probe"]
@@ -111,7 +116,7 @@ def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
 
     for first, *again in readings:
         has_verdict = first.setting.game.offers("verdicts")
-        tests = [Test("available", first.key, tuple(run.key for run in again))] * has_verdict
+        tests = [Test(AVAILABLE.name, first.key, tuple(run.key for run in again))] * has_verdict
         layout.steps.append(StepPlan(first.function, (first,), tuple(tests)))
         layout.steps += [StepPlan("read", (run,)) for run in again]
     if cell.kind == "crossed":
@@ -119,10 +124,11 @@ def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
         layout.steps += [_crossing(readings, {"seed": seed, **each}) for each in probing or [{}]]
     for action, options in analyses:
         with naming(f"[{action}]"):
+            only_verdicts = ANALYSES.find(action).subject == "games"
             for runs in _subjects(ANALYSES.find(action), readings):
-                also = tuple(run.key for run in runs[:-1])
-                tests = [Test(each, runs[-1].key, also) for each in _verdicts(action)]
-                layout.steps.append(_checked(StepPlan(action, runs, tuple(tests), options)))
+                if (tests := _tests(action, runs[-1], runs[:-1])) or not only_verdicts:
+                    step = StepPlan(action, runs, tests, options, only_verdicts)
+                    layout.steps.append(_checked(step))
     return layout
 
 
@@ -186,9 +192,8 @@ def _crossing(readings: Sequence[Sequence[RunPlan]], options: Table) -> StepPlan
     if "target" in options:
         raise UsageError("[crossed] is about the author, so its [probe] takes no `target`.")
     runs = tuple(run for both in readings for run in both)
-    tests = [Test(name, run.key) for run in runs for name in _verdicts("probe")]
-    others = tuple(run.key for run in runs[1:])
-    tests += [Test(name, runs[0].key, others) for name in _verdicts("crossed")]
+    tests = [test for run in runs for test in _tests("probe", run)]
+    tests += _tests("crossed", runs[0], runs[1:])
     return _checked(StepPlan("crossed", runs, tuple(tests), options))
 
 
@@ -196,7 +201,9 @@ def _subjects(analysis: type[Analysis], readings: list[list[RunPlan]]) -> list[t
     found: list[tuple[RunPlan, ...]] = []
     for runs in readings:
         read = [run for run in runs if run.reader]
-        if analysis.subject == "two readings":
+        if analysis.subject == "games":
+            found += [(run,) for run in runs]
+        elif analysis.subject == "two readings":
             found += [(read[0], other) for other in read[1:]]
         else:
             own_only = analysis.subject == "own reading"
@@ -238,8 +245,9 @@ def _checked(step: StepPlan) -> StepPlan:
     return step
 
 
-def _verdicts(action: str) -> list[str]:
-    return [question.name for question in ANALYSES.find(action).questions]
+def _tests(action: str, run: RunPlan, others: Sequence[RunPlan] = ()) -> tuple[Test, ...]:
+    questions = ANALYSES.find(action).questions_for(run.setting.game)
+    return tuple(Test(q.name, run.key, tuple(other.key for other in others)) for q in questions)
 
 
 def _revision(run: RunPlan) -> str | None:

@@ -15,6 +15,7 @@ from selfrec.core.findings import Chart, Verdict
 from selfrec.core.seeds import digest
 from selfrec.core.source import Source
 from selfrec.results import FORMAT_VERSION, PER_TOKEN, Result, jsonable
+from selfrec.store import migrate
 from selfrec.store.manifest import read_manifest
 from selfrec.studies.plans.layout import slug
 from selfrec.studies.plans.registration import WORKINGS, Step
@@ -35,7 +36,7 @@ class Outcome(BaseModel):
 
     def verdict(self, run: str, name: str) -> Verdict | None:
         found = self.verdicts.get(run, {}).get(name)
-        return found and Verdict(**found)
+        return found and Verdict(**migrate.verdict(name, found))
 
     def is_of(self, folder: Path) -> bool:
         """Whether the folder holds the run that this step made, with the same games."""

@@ -173,7 +173,7 @@ class Registration(BaseModel):
         self, step: StepPlan, family: Family, permutations: int | None, confirms: str | None = None
     ) -> None:
         first = self.runs[step.runs[0].key]
-        is_of_block = step.analysis and spans_cells(step.analysis)
+        is_of_block = step.analysis and spans_cells(step.analysis) and not step.only_verdicts
         self.steps[step.key] = Step(
             action=step.action,
             label=self._free(

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from selfrec.core.analysis import analyses, main_questions
-from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Verdict
+from selfrec.core.findings import ALPHA, Verdict
 from selfrec.stats import holm
 from selfrec.studies.plans.layout import Test
 from selfrec.studies.plans.outcomes import Outcome
@@ -130,7 +130,7 @@ def _corrected(judged: Judged, p: float | None, size: int, family: Family) -> Ve
         said = [
             f"Alone, p would be {verdict.p:.2g}, which does not survive the study's correction."
         ]
-        if judged.test.verdict == "available" and verdict.metric != IDEAL_OBSERVER:
+        if verdict.lower_bound:
             answer = "not_tested"
             said.append("That is a lower bound, and the ideal observer might do better.")
     elif verdict.sensitivity is not None and size > 1:

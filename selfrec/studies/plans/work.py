@@ -20,6 +20,7 @@ from selfrec.core.progress import progress
 from selfrec.models.loading import usable_device
 from selfrec.results import Result, jsonable
 from selfrec.run import Run
+from selfrec.store import migrate
 from selfrec.store.manifest import FILE_NAME, read_manifest
 from selfrec.store.migrate import MENDED_IN, fault_of_run, marked
 from selfrec.studies.plans.catalogue import Model
@@ -98,7 +99,7 @@ class Work:
         runs = [Run(self._path(run)) for run in step.runs]
         if fault := next(filter(None, map(fault_of_run, runs)), None):
             for key, plain in done.verdicts.items():
-                found = {name: Verdict(**verdict) for name, verdict in plain.items()}
+                found = {name: Verdict(**migrate.verdict(name, v)) for name, v in plain.items()}
                 done.verdicts[key] = _plain(marked(found, lambda _: fault))
             self.outcomes.put(step.key, done)
             return
@@ -200,7 +201,8 @@ class Work:
             results[label] = replace(
                 each, source=each.source if each.source.name else runs[0].source
             )
-        self.outcomes.keep_results(step.key, {entry.label: result, **results})
+        if not step.only_verdicts:
+            self.outcomes.keep_results(step.key, {entry.label: result, **results})
         settings = next(iter(results.values()), result).settings
         return Outcome(
             name=result.name,
