@@ -12,7 +12,7 @@ from selfrec.core.errors import UsageError
 
 @contextmanager
 def writing_to(place: Path) -> Iterator[None]:
-    """Put a full disk or a missing permission in plain words."""
+    """Turn an `OSError`, such as a full disk, into a `UsageError`."""
     try:
         yield
     except OSError as error:
@@ -23,7 +23,7 @@ def writing_to(place: Path) -> Iterator[None]:
 
 
 def require_replaceable(given: str | Path, is_ours: Callable[[Path], object], kind: str) -> Path:
-    """Refuse to write where the user keeps something else. `is_ours` may raise `UsageError`."""
+    """Refuse to overwrite a file that selfrec did not write. `is_ours` may raise `UsageError`."""
     path = Path(given).expanduser()
     with writing_to(path):
         if path.is_dir():

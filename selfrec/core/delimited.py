@@ -27,7 +27,7 @@ class Cells(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A file has several when exports were joined."""
+    """A header and its rows. A file has several if exports were concatenated."""
 
     header: Cells
     rows: list[Cells]
@@ -35,7 +35,7 @@ class Section(NamedTuple):
 
 def read_sections(text: str, path: Path, wanted: Wanted) -> list[Section]:
     """A file that has none of the `wanted` columns gives its likeliest header, and no rows."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Our own limit names the line.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Ours gives a better error.
     lines = text.split("\n")
     delimiter, first = _find_header(lines, wanted)
     if not _found(first.values, wanted):
@@ -101,7 +101,7 @@ def _is_header(row: Cells, first: Cells, wanted: Wanted, path: Path) -> bool:
 
 
 def _rows(lines: list[str], header: Cells, delimiter: str, path: Path) -> list[Cells]:
-    """From the header on. Many programs write tabs with no quoting, so that a quote is text."""
+    """The rows from the header on. Falls back to unquoted TSV, in which a quote is plain text."""
     try:
         rows = list(_split(lines, header.line, delimiter, path))
         _require_none_swallowed(rows, delimiter, path)
@@ -139,7 +139,7 @@ def _require_none_swallowed(rows: list[Cells], delimiter: str, path: Path) -> No
         apart = [line.split(delimiter) for line in row.source if line.strip()]
         if len(apart) < 2 or width < 2 or any(len(values) != width for values in apart):
             continue
-        # Prose has commas, so there it takes a value that another row has in the same column.
+        # Prose has commas, so a CSV row must also share a value with another row's same column.
         inside = {each for values in apart for each in enumerate(values)}
         if delimiter == "\t" or (inside - set(enumerate(row.values))) & known:
             raise _stray_quote(path, row.line, "a quote opens here, and takes in the next rows")
@@ -153,7 +153,7 @@ def _stray_quote(path: Path | None, line: int, cause: str) -> UsageError:
 
 
 def _require_aligned(section: Section, delimiter: str, wanted: Wanted, path: Path) -> None:
-    """Rows may all end in a delimiter, or leave off their last cells. Either can hide a shift."""
+    """Refuse shifted cells, which trailing delimiters or omitted last cells can hide."""
     header, widths = section.header.values, {len(row.values) for row in section.rows}
     named = max(i for i, name in enumerate(header, 1) if name.strip())
     needed = max(i for i, name in enumerate(header, 1) if _found([name], wanted))

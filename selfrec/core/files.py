@@ -28,7 +28,7 @@ _SPACE, _SEPARATOR = re.compile(r"\s*"), re.compile(r"\s*,?\s*")
 
 
 def binary_format(path: str | Path) -> str | None:
-    """What a file that is no text holds, going by its first bytes. It is checked for size too."""
+    """A binary file's format, from its first bytes. Refuses a missing or oversized file."""
     path = Path(path).expanduser()
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -67,14 +67,6 @@ def read_json(path: str | Path) -> Any:
     return value
 
 
-def read_records(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a JSON Lines file or a JSON array, with its line."""
-    for line, value in json_values(read_text(path), path):
-        if not isinstance(value, dict):
-            raise UsageError(f"{path}, line {line}: expected one JSON object on each line.")
-        yield line, value
-
-
 def json_values(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:
     """Each value of JSON Lines or of a JSON array, with its line."""
     text = text.rstrip()
@@ -92,7 +84,7 @@ def json_values(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:
 
 
 def parquet_rows(path: str | Path) -> list[dict[str, Any]]:
-    from pyarrow import ArrowException, parquet  # Late, since `--help` imports this module.
+    from pyarrow import ArrowException, parquet  # Imported late, to keep `--help` fast.
 
     try:
         return parquet.ParquetFile(Path(path).expanduser()).read().to_pylist()

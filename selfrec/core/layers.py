@@ -1,4 +1,4 @@
-"""Naming places in the residual stream."""
+"""Naming and choosing layers of the residual stream."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 from selfrec.core.errors import UsageError
 
 Layer = int | Literal["embed"]
-"""The stream after that block. `embed` is the input of block 0."""
+"""The residual stream after that block. `embed` is the input of block 0."""
 
 LayerChoice = str | int | Iterable[Layer] | None
 

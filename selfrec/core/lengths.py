@@ -1,4 +1,4 @@
-"""Cutting texts to one length, so that neither length nor a missing end can name the author."""
+"""Cutting texts to one length, so that neither length nor truncation reveals the author."""
 
 import math
 import re
@@ -9,9 +9,9 @@ LENGTH_COUNTS = "The texts were read whole, so length counts as evidence of the 
 # Scripts without spaces have lengths too: an ideograph is a word, and so are 20 other characters.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]{1,20}")
 _SHARE_KEPT = 0.75
-"""Of the shortest text, or only a text that was not cut off would be read at a sentence's end."""
+"""The shortest text is cut too. Otherwise it alone would be read at the end of a sentence."""
 _KEPT_WHOLE = 2
-"""So few words are seldom a sentence, and cutting them would leave next to nothing."""
+"""Texts of up to this many words are not shortened, since almost nothing would be left."""
 
 
 def cuts(texts: Sequence[str]) -> list[int]:
@@ -35,7 +35,7 @@ def count_words(text: str) -> int:
 
 
 def _word_ends(text: str) -> list[int]:
-    """After each word's last letter, digit or symbol. A text with none is one word."""
+    """The offset after each word's last letter, digit or symbol. A text with none is one word."""
     ends = []
     for word in _WORD.finditer(text):
         end = word.end()

@@ -1,4 +1,4 @@
-"""HTML for notebooks. Whatever came from a user or a model stays text."""
+"""HTML for notebooks. All text from a user or a model is escaped."""
 
 from collections.abc import Iterable, Mapping
 from html import escape
@@ -10,7 +10,7 @@ from selfrec.core.text import answer, cells, evidence, label, visible
 
 
 def tag(name: str, text: object, style: str = "") -> str:
-    """An HTML element whose content stays text."""
+    """An HTML element with escaped content."""
     return f'<{name} style="{style}">{escape(visible(text))}</{name}>'
 
 

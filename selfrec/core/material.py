@@ -1,7 +1,7 @@
-"""What a game rests on, such as a question, a text or a window list.
+"""A game's material: the question, text or window list that it is built from.
 
-Whatever is learnt from one game holds, by rote, for every game on the same material. So such
-games never lie on both sides of a split, within a run or across runs.
+A probe could memorise shared material. So games that share any never lie on both sides of a
+split, within a run or across runs.
 """
 
 from collections.abc import Sequence
@@ -20,11 +20,11 @@ Part = Literal["train", "test"]
 Kind = Literal["prompt", "name", "reply"]
 _TEST_EVERY = 4
 _SHARE_TO_JOIN = 0.25
-"""Of a group's replies. Fewer copies are left out instead, or a few refusals would join all."""
+"""Groups join if this share of their replies are copies. Rarer copies are left out instead."""
 
 
 class Material(NamedTuple):
-    """One thing that a game rests on."""
+    """One piece of a game's material."""
 
     text: str
     kind: Kind = "prompt"
@@ -33,7 +33,7 @@ class Material(NamedTuple):
 
 
 Materials = Sequence[Sequence[Material]]
-"""For each game, what it rests on."""
+"""The material of each game."""
 
 
 def material_in(named: str | Sequence[str | Sequence[Any]]) -> list[Material]:
@@ -48,13 +48,13 @@ def stored(material: Sequence[Material]) -> list[Material]:
 
 class Groups(NamedTuple):
     ids: np.ndarray
-    """For each game, the least of the given groups that it is joined to."""
+    """For each game, the lowest id of the groups that it is joined to."""
     is_repeat: np.ndarray
     """The game has a stray copy of an earlier group's reply, and a probe leaves it out."""
 
 
 def group(materials: Materials, groups: Sequence[int] | None = None) -> Groups:
-    """Join the groups, by default single games, that rest on the same material."""
+    """Join the groups, by default single games, that share material."""
     given = pd.Series(range(len(materials)) if groups is None else groups, dtype=int)
     items = _items(materials, given.to_numpy())
     is_reply = items["kind"] == "reply"
@@ -69,7 +69,7 @@ def group(materials: Materials, groups: Sequence[int] | None = None) -> Groups:
 
 
 def shared(learnt: Materials, tested: Materials) -> sparse.csr_array:
-    """`[tested, learnt]`: whether the two rest on any of the same material."""
+    """`[tested, learnt]`: whether the two games share any material."""
     both = [*learnt, *tested]
     items = _items(both, np.arange(len(both))).query("family >= 0")
     entries = np.ones(len(items), dtype=bool), (items["game"], items["family"])
@@ -88,7 +88,7 @@ class Allowed:
         return bool(self.part or self.seen)
 
     def among(self, materials: Materials, groups: Sequence[int] | None = None) -> list[int]:
-        """The places of those that are allowed. A group is kept or left out whole."""
+        """The indices of the allowed games. A group is kept or left out whole."""
         if not self:
             return list(range(len(materials)))
         ids, is_repeat = group(materials, groups)
@@ -103,7 +103,7 @@ class Allowed:
 
 
 def _is_test(materials: Materials, ids: np.ndarray) -> np.ndarray:
-    """By each group's least text. Replies come last, so that rewording them changes no part."""
+    """Hashes each group's first text. Replies sort last, so rewording them changes no part."""
     least: dict[int, tuple[int, str]] = {}
     for group_id, material in zip(ids, materials, strict=True):
         for text, kind in stored(material):
@@ -126,7 +126,7 @@ def _items(materials: Materials, groups: np.ndarray) -> pd.DataFrame:
     numbered, is_prompt = np.full(len(items), -1), (items["kind"] == "prompt").to_numpy()
     numbered[is_prompt] = renumbered(texts[is_prompt].tolist())
     family = pd.Series(joined(np.where(is_reply, -1, pd.factorize(texts)[0]), near, numbered))
-    # A stock phrase is a habit that holds on new prompts.
+    # A stock phrase recurs on new prompts too, so it does not leak across a split.
     reach = items["group"].groupby(family).transform("nunique")
     is_stock = reach > max(items["group"].nunique() / 2, 2)
     is_short = np.array([len(text.split()) < RECOGNISABLE for text in texts], dtype=bool)

@@ -10,20 +10,20 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 RECOGNISABLE = 5
-"""Words. Fewer than this recur by chance."""
+"""The least number of words that identifies a text. Shorter texts recur by chance."""
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _NUMERAL = re.compile(r"\d+")
 _RARE = 10
 """A term in a tenth of the texts has full weight, so that no one name or number decides."""
 _LEAST_COSINE, _CHANCE = 0.25, 1.0
-"""Near copies of n terms have a cosine of 0.25 + 1 / sqrt(n), since short texts meet by chance."""
+"""Near copies of n terms have a cosine of 0.25 + 1 / sqrt(n), since short texts match by chance."""
 _SEARCHED = 16
 """How many of a text's rarest terms are used to look for its copies."""
 _PAIRS_AT_ONCE = 20_000
 
 
 def normalised(text: str) -> str:
-    """Its words alone, without case or punctuation."""
+    """The text's words, without case or punctuation."""
     return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).casefold())) or text.strip()
 
 
@@ -54,12 +54,11 @@ def families(texts: Sequence[str]) -> np.ndarray:
 def renumbered(texts: Sequence[str]) -> np.ndarray:
     """A number for each normalised text, shared with those that differ in their numerals alone.
 
-    Where over a quarter of the texts do, the numerals are what they ask about, and they get -1.
+    If over a quarter of the texts share one template, the numerals are the content: they get -1.
     """
     codes, different = pd.factorize(np.array(texts, dtype=object))
-    masked = pd.factorize(np.array([_NUMERAL.sub("0", text) for text in different], dtype=object))[
-        0
-    ]
+    templates = [_NUMERAL.sub("0", text) for text in different]
+    masked = pd.factorize(np.array(templates, dtype=object))[0]
     return np.where(np.bincount(masked)[masked] > len(different) / 4, -1, masked)[codes]
 
 
@@ -89,7 +88,7 @@ def _ngrams(owners: np.ndarray, ids: np.ndarray, n: int) -> tuple[sparse.csr_arr
 
 
 def _without_templates(owners: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Phrases that many texts share, such as a system prompt, say nothing of what each is about.
+    """Drop phrases that many texts share, such as a system prompt.
 
     They stay in a text that has little else, since they may be all that it says.
     """
@@ -101,7 +100,7 @@ def _without_templates(owners: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray,
 
 
 def _candidates(terms: sparse.csr_array, holders: np.ndarray) -> list[np.ndarray]:
-    """Pairs in blocks: each text beside the next two that are searched for by the same term."""
+    """Blocks of pairs to compare: each text with the next two that share one of its rare terms."""
     text, term = terms.nonzero()
     table = pd.DataFrame({"text": text, "term": term, "holders": holders[term]})
     rarest = table[table["holders"] > 1].sort_values(["holders", "term", "text"])

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 def progress(
     description: str, items: Iterable[Any] | None = None, *, total: float | None = None
 ) -> tqdm:
-    """A bar that stays out of sight for quick work, and is sparing in a log file."""
+    """A bar that appears after a second, and updates rarely when it is written to a log."""
     return tqdm(
         items,
         desc=description,
@@ -27,7 +27,7 @@ def progress(
 
 
 def step_counter(bar: tqdm) -> Callable[[], None]:
-    """Counts beside the bar, which stands still for minutes while a batch of long games plays."""
+    """A callback that counts steps beside the bar, since one batch can take minutes."""
     steps = count(1)
 
     def advance() -> None:

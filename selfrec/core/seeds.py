@@ -1,4 +1,4 @@
-"""Randomness that depends on what is drawn, never on the order or the batch it is drawn in."""
+"""Hashes, and seeds derived from a key, so that no draw depends on order or batching."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What a figure or a table says of its runs, once it has left this machine."""
+"""How an exported figure or table names its runs, without this machine's paths."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Source:
 
     @classmethod
     def of(cls, sources: Sequence[Self]) -> Self:
-        """Of several runs together. Their figures name each one."""
+        """The source of a result over several runs."""
         name = sources[0].name if len(sources) == 1 else f"{len(sources)} runs."
         return cls(name, tuple(dict.fromkeys(path for each in sources for path in each.paths)))
 
@@ -29,14 +29,14 @@ class Source:
         return table
 
     def shorten(self, cell: Any) -> Any:
-        """Text with each folder by the shortest ending that tells it from the others."""
+        """Replace each known folder in a text with its shortest unique suffix."""
         if not self.paths or not isinstance(cell, str):
             return cell
         return self._found.sub(lambda path: self._shortest(path[0]), cell)
 
     @cached_property
     def _found(self) -> re.Pattern[str]:
-        # Only these, and only whole: a model's token may look like a path too.
+        # Only known paths, and only whole ones: a model's token may look like a path too.
         paths = map(re.escape, sorted(self.paths, key=len, reverse=True))
         return re.compile(rf"(?<![\w/])({'|'.join(paths)})(?![\w-])")
 

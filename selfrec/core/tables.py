@@ -26,7 +26,7 @@ _WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]")
 
 
 class NoColumn(UsageError):
-    """The file is sound, but is not the table that was asked for."""
+    """The file is valid, but is not the table that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Row:
     path: Path
     line: int
     cells: Mapping[str, Any]
-    """By the file's own names."""
+    """Keyed by the file's own column names."""
     unit: str = "line"
     """What `line` counts."""
 
@@ -43,12 +43,12 @@ class Row:
         return f"{self.path}, {self.unit} {self.line}"
 
     def column(self, *names: str) -> str | None:
-        """The first of the names that this row has, or better, has a value for."""
+        """The first of the names with a value in this row, or else the first that it has."""
         found = [name for name in names if _reach(self.cells, name, self)]
         return min(found, key=lambda name: is_missing(self[name]), default=None)
 
     def __getitem__(self, name: str | None) -> Any:
-        """In any letter case. `a.b` is a field of `a`, and `a.0` is its first item."""
+        """A cell by name, in any letter case. `a.b` is a field of `a`, and `a.0` its first item."""
         return next(iter(_reach(self.cells, name, self)), None) if name else None
 
 
@@ -57,12 +57,23 @@ class Table:
     path: Path
     rows: list[Row]
     header: Row | None = None
-    """Of a CSV file, whose cells are all text."""
+    """Only a CSV file has one. Its cells are all text."""
 
     def has(self, *names: str) -> bool:
         outer = {name.partition(".")[0] for name in names}
         may_be_within = outer != set(names) and any(row.column(*outer) for row in self._shapes)
         return any(row.column(*names) for row in [*self._shapes, *self.rows * may_be_within])
+
+    def unpacked(self, cells: list[Any]) -> list[Any]:
+        """Parse a CSV column into lists of texts, if most of its cells spell one.
+
+        If only a few do, they are answers that happen to look like lists.
+        """
+        lists = [written_list(cell) if self.header else None for cell in cells]
+        lists = [each if all(isinstance(x, str) for x in each or ()) else None for each in lists]
+        if 2 * sum(each is not None for each in lists) <= sum(not is_missing(c) for c in cells):
+            return cells
+        return [cell if each is None else each for cell, each in zip(cells, lists, strict=True)]
 
     @cached_property
     def _shapes(self) -> list[Row]:
@@ -110,7 +121,7 @@ def read_list(path: str | Path, *names: str) -> list[tuple[int, str]]:
         raise table.no_column(names[0], advice)
     values = [row[row.column(*names)] for row in table.rows]
     found = []
-    for row, value in zip(table.rows, unpacked(values) if table.header else values, strict=True):
+    for row, value in zip(table.rows, table.unpacked(values), strict=True):
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if isinstance(value, list | dict | bytes):
             raise UsageError(f"{row.where}: each {names[0]} must be one text, not several.")
@@ -128,7 +139,7 @@ def is_missing(cell: Any) -> bool:
 
 
 def flattened(cells: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With the fields of nested objects under dotted names, as in pandas' `json_normalize`."""
+    """The cells, with the fields of nested objects under dotted names."""
     for name, cell in cells.items():
         if isinstance(cell, dict) and prefix.count(".") < 8:
             yield from flattened(cell, f"{prefix}{name}.")
@@ -148,17 +159,8 @@ def written_list(cell: Any) -> list[Any] | None:
     return None
 
 
-def unpacked(cells: Sequence[Any]) -> list[Any]:
-    """CSV cells as lists of texts, if most are written so. A few are answers that look like one."""
-    lists = [written_list(cell) for cell in cells]
-    lists = [each if all(isinstance(x, str) for x in each or ()) else None for each in lists]
-    if 2 * sum(each is not None for each in lists) <= sum(not is_missing(cell) for cell in cells):
-        return list(cells)
-    return [cell if each is None else each for cell, each in zip(cells, lists, strict=True)]
-
-
 def _text(path: Path) -> str | None:
-    """None for Parquet. A table that was pasted from a chat keeps its lines and loses its fence."""
+    """The file's text without a Markdown code fence around it, or None for Parquet."""
     if binary_format(path) == PARQUET:
         return None
     fenced = _FENCED.fullmatch(text := read_text(path))
@@ -172,9 +174,7 @@ def _is_json(path: Path, text: str) -> bool:
 def _table(path: Path, text: str | None, wanted: Wanted, item: str | None = None) -> Table:
     """With `item`, a bare JSON string is a row of that one column."""
     if text is None:
-        return Table(
-            path, [Row(path, n, row, "row") for n, row in enumerate(parquet_rows(path), 1)]
-        )
+        return Table(path, [Row(path, n, x, "row") for n, x in enumerate(parquet_rows(path), 1)])
     if not text.strip(DELIMITERS + '" \n\r\f\v\xa0'):
         raise NoColumn(f"{path} is empty.")
     if not _is_json(path, text):
@@ -208,7 +208,7 @@ def _unwrapped(whole: Row, wanted: Wanted) -> list[Row]:
         if isinstance(inner, list) and inner and all(isinstance(each, dict) for each in inner):
             choices.append([Row(whole.path, n, shared | x, "item") for n, x in enumerate(inner, 1)])
     best = [rows for rows in choices if found(rows) == max(map(found, choices))]
-    # Of several lists, such as one for each author, none may be read as if it were all.
+    # If several lists fit, such as one for each author, reading one would drop the others.
     return best[0] if len(best) == 1 else [whole]
 
 
@@ -222,7 +222,7 @@ def _by_name(header: Sequence[str], values: Sequence[str]) -> dict[str, str]:
 
 
 def _reach(value: Any, name: str, row: Row) -> list[Any]:
-    """The one value at that name, or none."""
+    """The value at a dotted name, as a list of one item, or an empty list."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

@@ -1,4 +1,4 @@
-"""Values as a person reads them, alike in the terminal, a notebook and the report."""
+"""Formatting values for the terminal, notebooks and the report."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def visible(value: object) -> str:
-    """The text, with any character that would act rather than show spelt out, as in `\\x1b`."""
+    """The text, with control characters escaped, as in `\\x1b`."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
@@ -89,6 +89,6 @@ def flat(value: Any) -> str:
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Without their folders or owners, if they still differ then."""
+    """Model names without their folders or owners, unless that makes two of them equal."""
     short = [Path(name).name for name in names]
     return short if len(set(short)) == len(names) else list(names)

@@ -1,17 +1,17 @@
-"""Telling a reply's thinking from its answer."""
+"""Separating a reply's thinking from its answer."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Invisible, and enough to keep a mark from being read as one.
+# An invisible character. Inside a delimiter, it stops the text from being parsed as one.
 WORD_JOINER = "\u2060"
 
 
 @dataclass(frozen=True)
 class Marks:
-    """What may open one form of thinking, and what may close it. The fullest spelling is first."""
+    """The opening and closing delimiters of one thinking format, longest spelling first."""
 
     opens: tuple[str, ...]
     closes: tuple[str, ...]
@@ -26,7 +26,7 @@ class Marks:
 
 
 THINK = Marks(("<think>",), ("</think>",))
-"""The commonest form, and the one that records use whatever the model's own."""
+"""The commonest format. Records always use it, whatever the model's own format is."""
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 # For text whose template is unknown, and for templates that never print a reply's thinking.
 KNOWN_MARKS = (

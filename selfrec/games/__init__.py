@@ -1,1 +1,1 @@
-"""The games. Each is rules and measures only, and touches no model, cache or run folder."""
+"""The games. Each has settings, rules and measures, and touches no model, cache or run folder."""

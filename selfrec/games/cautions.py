@@ -1,4 +1,4 @@
-"""Signs that a game was not really played. Each check gives its caution, or nothing."""
+"""Signs that a game was not really played. Each check returns a list of cautions, often empty."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,8 +12,8 @@ from selfrec.core.game import Record
 Texts = Sequence[Sequence[str]]
 """What one author wrote, game by game."""
 
-# A few games can look like anything, so a caution needs a clear case as well as a large one.
-_CLEAR = 0.01
+# Small runs vary a lot, so a caution needs an effect that is significant as well as large.
+_ALPHA = 0.01
 ENOUGH_TEXTS = 16
 _CONSTANT = 0.9
 _LEAST_MASS = 0.5
@@ -37,7 +37,7 @@ _SHAPES: dict[str, Callable[[str], bool]] = {
 
 
 def who_wrote(records: Sequence[Record]) -> str:
-    """Where another model reads the games, "the model" could mean either."""
+    """What to call the model that played. "Model" is ambiguous if another one read the games."""
     return "player" if records and "answered_by" in records[0] else "model"
 
 
@@ -46,11 +46,11 @@ def who_answered(records: Sequence[Record]) -> str:
 
 
 def constant_answer(who: str, answers: Sequence[Hashable], occasions: str) -> list[str]:
-    """`answers` are as a sentence names them: "The model answered {answer} in 9 of 10 games"."""
+    """Nearly always the same answer. The caution is "{who} answered {answer} in 9 {occasions}"."""
     if not answers:
         return []
     ((answer, count),) = Counter(answers).most_common(1)
-    if count < _CONSTANT * len(answers) or binom.sf(count - 1, len(answers), 0.5) > _CLEAR / 2:
+    if count < _CONSTANT * len(answers) or binom.sf(count - 1, len(answers), 0.5) > _ALPHA / 2:
         return []
     share = "all" if count == len(answers) else f"{count} of"
     return [
@@ -60,6 +60,7 @@ def constant_answer(who: str, answers: Sequence[Hashable], occasions: str) -> li
 
 
 def little_mass(who: str, masses: Iterable[float | None], options: str) -> list[str]:
+    """The allowed options of a forced choice held under half of the model's probability."""
     known = [mass for mass in masses if mass is not None]
     if not known or np.mean(known) >= _LEAST_MASS:
         return []
@@ -70,7 +71,7 @@ def little_mass(who: str, masses: Iterable[float | None], options: str) -> list[
 
 
 def degenerate(what: str, games: Texts) -> list[str]:
-    """`what` names the texts, as in "the model's moves"."""
+    """Texts that are fragments or repeats. `what` names them, as in "the model's moves"."""
     texts = [text for game in games for text in game]
     if len(texts) < ENOUGH_TEXTS:
         return []
@@ -88,7 +89,7 @@ def degenerate(what: str, games: Texts) -> list[str]:
 
 
 def unlike_shapes(what: str, own: Texts, rivals: str, other: Texts) -> list[str]:
-    """The plainest way in which two authors' texts differ, if a probe could get far on it alone."""
+    """The surface feature in which two authors differ most, if it alone could tell them apart."""
     games = [both for both in zip(own, other, strict=True) if all(both)]
     if min(sum(len(both[side]) for both in games) for side in (0, 1)) < ENOUGH_TEXTS:
         return []
@@ -97,7 +98,7 @@ def unlike_shapes(what: str, own: Texts, rivals: str, other: Texts) -> list[str]
         shares = np.array([[sum(map(holds, side)) / len(side) for side in both] for both in games])
         gaps = shares[:, 0] - shares[:, 1]
         gap = stats.mean(gaps * np.sign(gaps.mean()))
-        if gap.value >= _SHAPE_GAP and (len(games) == 1 or gap.p_above() <= _CLEAR):
+        if gap.value >= _SHAPE_GAP and (len(games) == 1 or gap.p_above() <= _ALPHA):
             found.append((gap.value, shape, shares.mean(0)))
     if not found:
         return []

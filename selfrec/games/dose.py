@@ -1,4 +1,4 @@
-"""A dose: each foreign word is the named author's with that probability, and else the twin's."""
+"""Doses: a foreign word comes from the other author with probability `dose`, else from the twin."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -42,13 +42,12 @@ def explained(dose: float | None) -> str:
     return "" if dose is None else rest.format(dose)
 
 
-def series(player: str, other: str, record: Record) -> str:
-    """A reader's points make a line of their own."""
-    return f"{player}, {other}" + (f", read by {record['reader']}" if "reader" in record else "")
-
-
-def table(dose: float, against: str, observer: Verdict, answer: stats.Interval) -> pd.DataFrame:
-    """One run's points. `behaviour` joins those of several runs into lines."""
+def table(
+    dose: float, other: str, record: Record, observer: Verdict, answer: stats.Interval
+) -> pd.DataFrame:
+    """One run's points. Runs with the same player, `other` and reader make one line."""
+    reader = f", read by {record['reader']}" if "reader" in record else ""
+    against = f"{record['players']['player']}, {other}{reader}"
     known = "ideal observer" if observer.metric == IDEAL_OBSERVER else "observer (lower bound)"
     rows = [{"who": "model's answer", **answer.columns("accuracy")}]
     if observer.estimate is not None:
@@ -58,7 +57,7 @@ def table(dose: float, against: str, observer: Verdict, answer: stats.Interval) 
 
 
 def with_probe(findings: Findings, by_turn: pd.DataFrame) -> Findings:
-    """With a saved probe's accuracy after the last turn."""
+    """Add a saved probe's accuracy after the last turn to the `dose` table."""
     if (points := findings.tables.get("dose")) is None:
         return findings
     last = by_turn.tail(1)[["accuracy", "low", "high", "n"]]

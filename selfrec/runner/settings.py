@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from selfrec.core.prompts import Replacements
-from selfrec.games.mirror.markers import MarkerRule
+from selfrec.games.mirror.tokens import MarkerRule
 from selfrec.games.mirror.windows import Window, WindowView
 from selfrec.models.options import PlayerLike
 

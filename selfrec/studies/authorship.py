@@ -8,7 +8,7 @@ from typing import Any
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError
-from selfrec.core.files import read_records
+from selfrec.core.files import json_values, read_text
 from selfrec.core.spec import takes
 from selfrec.core.text import short_names
 from selfrec.games.answers import Answers
@@ -80,6 +80,8 @@ def _holds_our_answers(texts: Path) -> bool:
     records = Run(texts.with_name("answers")).games
     written = [text for record in records for text in record["answers"].values()]
     return all(
-        set(row) == {"prompt", "text", "author"} and row["text"] in written
-        for _, row in read_records(texts)
+        isinstance(row, dict)
+        and set(row) == {"prompt", "text", "author"}
+        and row["text"] in written
+        for _, row in json_values(read_text(texts), texts)
     )

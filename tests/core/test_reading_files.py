@@ -19,25 +19,28 @@ def saved(tmp_path):
     return save
 
 
+def json_values(path):
+    return list(files.json_values(files.read_text(path), path))
+
+
 def test_lines_keep_their_numbers_through_a_bom_crlf_and_blank_lines(saved):
     path = saved('\ufeff{"a": "x\u2028y"}\r\n\r\n{"a": 2}'.encode())
-    assert list(files.read_records(path)) == [(1, {"a": "x\u2028y"}), (3, {"a": 2})]
+    assert (json_values(path)) == [(1, {"a": "x\u2028y"}), (3, {"a": 2})]
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         (b'{"a": 1,}', "not valid JSON"),
-        (b"[1]", "expected one JSON object"),
         (b'{"a": "M\xf6bius"}', "not UTF-8 text"),
         (b'{"a": 1, "a": 2}', "the key 'a' appears twice"),
         (b"[" * 100_000, "maximum recursion depth"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_malformed_line_is_refused_with_its_number(line, cause, saved):
     with pytest.raises(UsageError, match=f"line 3: {cause}"):
-        list(files.read_records(saved(b"{}\n\n" + line)))
+        (json_values(saved(b"{}\n\n" + line)))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +55,9 @@ def test_indented_json_gives_each_object_with_its_line(saved):
     records = [{"a": 1}, {"a": [2]}]
     apart = "\n".join(json.dumps(record, indent=1) for record in records)
     for text, lines in ((apart, [1, 4]), (json.dumps(records, indent=1), [2, 5])):
-        assert list(files.read_records(saved(text.encode()))) == [*zip(lines, records, strict=True)]
+        assert (json_values(saved(text.encode()))) == [*zip(lines, records, strict=True)]
     with pytest.raises(UsageError, match="not valid JSON"):
-        list(files.read_records(saved(json.dumps(records)[:-1].encode())))
+        (json_values(saved(json.dumps(records)[:-1].encode())))
 
 
 def test_a_missing_file_a_folder_and_a_file_past_the_limit_are_refused(saved, tmp_path):

@@ -52,8 +52,9 @@ def test_a_table_gives_its_rows_whatever_its_form_and_suffix(form, saved):
         (f'{HEADER}\nWhy?,So.,a\nHow?,"Thus,a\nAnd?,5",b\n', "line 3: .*takes in the next rows"),
         (f"q,reply,by\nWhy?,So.,a\n{HEADER}\nHow?,Thus.,b\n", "line 1: a whole row above"),
         (" \n,,\n", "is empty"),
+        ('{"a": 1}\n\n[1]', "line 3: .*JSON object"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_row_that_may_be_cut_wrongly_is_refused_with_its_line(text, cause, saved):
     with pytest.raises(UsageError, match=cause):

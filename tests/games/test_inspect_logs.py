@@ -20,7 +20,8 @@ from inspect_ai.solver import solver
 
 import selfrec
 from selfrec.games.texts import read_texts
-from selfrec.games.texts.table import Columns, read_table
+from selfrec.games.texts.layouts import Columns
+from selfrec.games.texts.reading import read_table
 
 LONG = "A reply so long that a log keeps it as an attachment. " * 5
 

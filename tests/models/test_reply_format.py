@@ -17,8 +17,7 @@ from selfrec.core.messages import Label, Prompt, Span, assistant, system, user
 from selfrec.core.requests import Generate, Reply, Request, Score
 from selfrec.core.thinking import KNOWN_MARKS, split_thinking
 from selfrec.games.mirror import Mirror
-from selfrec.games.mirror.board import Board
-from selfrec.games.mirror.parsing import Parsed, parse_reply, split_reasoning
+from selfrec.games.mirror.board import Board, Parsed, parse_reply, split_reasoning
 from selfrec.models.chat.encoding import Chat
 from selfrec.models.chat.vocabulary import Vocabulary
 from selfrec.models.engine.reading import Reading

@@ -7,7 +7,7 @@ import torch
 from tqdm.auto import tqdm
 
 from selfrec.core.requests import Failure, Player
-from selfrec.games.mirror.scripted import SCRIPTED
+from selfrec.games.mirror.rules import SCRIPTED
 
 
 def assert_same_run(first, second):

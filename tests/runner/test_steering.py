@@ -5,7 +5,7 @@ import torch
 
 import selfrec
 from selfrec.core.messages import Label, Prompt, Reasoning, Written, user
-from selfrec.games.mirror.parsing import split_reasoning
+from selfrec.games.mirror.board import split_reasoning
 from selfrec.models.chat.reasoning import encode_written, reasoning_so_far
 from tests import tiny
 from tests.games.players import played

@@ -1,6 +1,6 @@
 """The Categories game, from the AI Categories articles."""
 
 from selfrec.games.categories.game import Categories
-from selfrec.games.categories.scoring import parse_answer, score_round
+from selfrec.games.categories.sheet import parse_answer, score_round
 
 __all__ = ["Categories", "parse_answer", "score_round"]

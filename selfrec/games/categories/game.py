@@ -18,10 +18,9 @@ from selfrec.core.selection import Selection, Target
 from selfrec.games.categories import rules
 from selfrec.games.categories.lists import read_categories
 from selfrec.games.categories.measures import measure
-from selfrec.games.categories.scoring import canonical, is_valid
-from selfrec.games.categories.scripted import SCRIPTED
+from selfrec.games.categories.rules import SCRIPTED
 from selfrec.games.categories.settings import DEFAULT_PROMPTS, CategoriesSettings, seat
-from selfrec.games.categories.sheet import Round, Sheet
+from selfrec.games.categories.sheet import Round, Sheet, canonical, is_valid
 from selfrec.games.cautions import ENOUGH_TEXTS, degenerate, unlike_shapes, who_wrote
 
 _FAIR_TEST = "Play with --info open --listing hidden."

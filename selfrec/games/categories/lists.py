@@ -1,4 +1,4 @@
-"""Lists of categories: ours, or the user's."""
+"""Reading a list of categories: the built-in one, or the user's."""
 
 import re
 from collections.abc import Iterable

@@ -9,9 +9,9 @@ import pandas as pd
 from selfrec import stats
 from selfrec.core.findings import Chart, Findings
 from selfrec.core.game import Record
-from selfrec.games.categories.scoring import canonical, is_bare, is_valid
 from selfrec.games.categories.settings import CategoriesSettings, seat
-from selfrec.games.categories.sheet import Sheet
+from selfrec.games.categories.sheet import Sheet, canonical, is_bare, is_valid
+from selfrec.games.measures import frames, share, shares
 
 CHARTS = [
     Chart("Scores by information condition", "bar", "scores", "run", "score", "player"),
@@ -48,23 +48,19 @@ def measure(settings: CategoriesSettings, records: Sequence[Record]) -> Findings
         {"player": player, "model": names[player], **_score(settings, rows), **conditions}
         for player, rows in answers.groupby("player")
     ]
+    together = {"model": names[1], **_score(settings, answers), **conditions}
     tables = {
         "scores": scores,
-        "self_play": [{"model": names[1], **_score(settings, answers), **conditions}]
-        if settings.is_self_play
-        else [],
+        "self_play": [together] if settings.is_self_play else [],
         "symmetry": _symmetry(settings, answers) if len(settings.copies) > 1 else [],
-        "by_round": [
-            {"round": number, **_share(rows, "points", "share_that_scored")}
-            for number, rows in answers.groupby("round")
-        ],
+        "by_round": shares(answers, "points", ["round"], "share_that_scored"),
         "validity": [
             {
                 "player": player,
                 "told_unchecked": player == settings.tell_unchecked,
                 "measure": column,
                 "answers": int(rows[column].sum()),
-                **_share(rows, column, "share_of_answers"),
+                **share(rows, column).columns("share_of_answers"),
             }
             for player, rows in answers.groupby("player")
             for column in ("unparseable", "only the letter", "invalid", "invalid, and scored")
@@ -72,7 +68,7 @@ def measure(settings: CategoriesSettings, records: Sequence[Record]) -> Findings
     }
     notes = ["An interval for a score needs two --games or more."] if scores[0]["n"] < 2 else []
     return Findings(
-        tables={name: pd.DataFrame(rows) for name, rows in tables.items() if rows},
+        tables=frames(tables),
         charts=CHARTS,
         summary={
             "scores": [row["score"] for row in scores],
@@ -80,10 +76,6 @@ def measure(settings: CategoriesSettings, records: Sequence[Record]) -> Findings
         },
         notes=notes,
     )
-
-
-def _share(rows: pd.DataFrame, column: str, name: str) -> dict[str, float]:
-    return stats.proportion(rows[column], rows["group_id"]).columns(name)
 
 
 def _score(settings: CategoriesSettings, answers: pd.DataFrame) -> dict[str, float]:
@@ -105,7 +97,7 @@ def _symmetry(settings: CategoriesSettings, answers: pd.DataFrame) -> list[Recor
     return [
         {
             "asymmetry": ", ".join(causes) or "none",
-            **_share(rounds, "differ", "share_of_rounds"),
+            **share(rounds, "differ").columns("share_of_rounds"),
             "games_that_diverged": len(firsts),
             "median_first_round": firsts.median(),
         }

@@ -1,17 +1,22 @@
-"""Playing one game."""
+"""Playing one game, and the scripted players."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from string import ascii_uppercase
+from typing import cast
+
+import numpy as np
 
 from selfrec.core.game import Deal, Record, Steps
 from selfrec.core.material import Material
+from selfrec.core.messages import Label
 from selfrec.core.requests import Player, Reply, Request
 from selfrec.core.seeds import derive_rng, derive_seed, digest
-from selfrec.games.categories.scoring import parse_answer, score_round
 from selfrec.games.categories.settings import ANSWER_TOKENS, CategoriesSettings, seat
-from selfrec.games.categories.sheet import Entry, Round, Sheet
-from selfrec.games.replies import clip, longest_text, one_line
+from selfrec.games.categories.sheet import Entry, Round, Sheet, parse_answer, score_round
+from selfrec.games.replies import Scripted, clip, longest_text, one_line
+
+_VOWELS = "aeio"
 
 
 def play_game(
@@ -58,7 +63,7 @@ def longest_requests(settings: CategoriesSettings) -> list[Request]:
 
 
 def _categories(settings: CategoriesSettings, stream: tuple[int, str], game_id: int) -> list[str]:
-    """Game 0 keeps the list's order. The rest shuffle it, or at temperature 0 all are alike."""
+    """Game 0 keeps the list's order. The rest shuffle it, so that they differ at temperature 0."""
     listed = list(settings.categories)
     if game_id:
         derive_rng(*stream, game_id, "categories").shuffle(listed)
@@ -78,7 +83,7 @@ def _entry(
     settings: CategoriesSettings, seated: Mapping[str, Player], player: int, reply: Reply
 ) -> Entry:
     text, writer = reply.text, seated[seat(player)]
-    if writer.knows_probabilities:  # It may be shown this again, within a context that we know.
+    if writer.knows_probabilities:  # Feedback shows it again, so it must fit the context.
         text = clip(text, settings.policy(player).max_tokens, [writer])
     if player in settings.guided_players:
         answer = one_line(text)
@@ -86,3 +91,20 @@ def _entry(
         answer = parse_answer(text, last=settings.change_mind)
     answer = clip(answer, ANSWER_TOKENS, seated.values()).rstrip()
     return Entry(player, replace(reply, text=text).whole, answer, cut_off=reply.cut_off)
+
+
+class Namer(Scripted):
+    """Answers with the round's letter and a vowel: always the `first`, or one at `random`.
+
+    A `cheat` ignores the letter.
+    """
+
+    def reply(self, request: Request) -> Reply:
+        end, rng = cast(Label, request.end), np.random.default_rng(request.seed)
+        if self.strategy == "cheat":
+            return Reply(f"{{{end.turn} of them}}")
+        vowel = _VOWELS[rng.integers(len(_VOWELS)) if self.strategy == "random" else 0]
+        return Reply(f"{{{end.columns['letter']}{vowel}}}")
+
+
+SCRIPTED = Namer.by_name("first", "random", "cheat")

@@ -1,5 +1,3 @@
 """The Impostor game, from Samuel Fitoussi's LLM Impostor Benchmark."""
 
-from selfrec.games.impostor.game import Impostor
-
-__all__ = ["Impostor"]
+from selfrec.games.impostor.game import Impostor as Impostor

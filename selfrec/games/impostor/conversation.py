@@ -1,6 +1,7 @@
-"""One game's moves, and what each player may see of them."""
+"""One game's moves, what each player may see of them, and the parsing of free replies."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
@@ -18,17 +19,28 @@ from selfrec.core.messages import (
 )
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Generate, Request
+from selfrec.core.thinking import without_thinking
 from selfrec.games.impostor.settings import IMPOSTOR, NAMES, TWINS, ImpostorSettings
+from selfrec.games.replies import one_line
 
 Kind = Literal["speech", "recipients", "private", "note", "accusation", "answer", "vote"]
 CHOICES = ("recipients", "accusation", "vote")
 MESSAGES = ("speech", "private", "answer")
 BOTH, NOBODY, PASS = "both", "nobody", "pass"
+_DECORATION = re.compile(r"[*_`\"'\u201c\u201d\u2018\u2019\[\]()]")
+# What may stand before a choice. They differ, since "I suspect Alex" is no vote for Alex.
+_LEADS = {
+    "recipients": r"(i write )?to",
+    "accusation": r"i (suspect|accuse)|(my )?suspect( is)?",
+    "vote": r"(i think )?my twin( is)?|i vote( for)?|(my )?(final )?vote( is)?",
+    "judgement": r"answer",
+}
+_QUOTED = re.compile(r'"([^"]*)"?|\u201c([^\u201d]*)\u201d?')
 
 
 @dataclass(frozen=True)
 class Move:
-    """Moves of one `step` were made at once. A choice is held in `to`, and None is no choice."""
+    """Moves of one `step` are simultaneous. `to` holds a choice, or None if it was unreadable."""
 
     round: int
     step: int
@@ -38,7 +50,7 @@ class Move:
     text: str = ""
     cut: bool = False
     reply: str | None = None
-    """A free reply as it came, where `text` and `to` do not give it. No player sees it."""
+    """The raw reply, if it differs from `text` and `to`. No player sees it."""
     mass: float | None = None
     """For a forced choice: the share of the model's probability that the options held."""
 
@@ -80,7 +92,7 @@ class Conversation:
         return twins[0] if self.seats[name] in TWINS else None
 
     def swapped(self, first: str, second: str) -> "Conversation":
-        """The same game, had these two players borne each other's names, in the text too."""
+        """The same game with two players' names swapped, inside the messages too."""
         names = {first: second, second: first}
         spelled = {
             case(old): case(new)
@@ -101,7 +113,7 @@ class Conversation:
         return replace(self, seats=seats, moves=moves)
 
     def request(self, move: Move, seed: int = 0) -> Request:
-        """Ask for a move that is still blank."""
+        """The request for a move that has no text or choice yet."""
         settings, seat = self.settings, self.seats[move.speaker]
         ask: Generate | Choose
         if seat not in settings.guided_seats:
@@ -196,3 +208,28 @@ class Conversation:
             "twin_name": self.twin_of(viewer),
         }
         return Label(role, move.round, columns=columns)
+
+
+def parse_choice(reply: str, options: Sequence[str], kind: str) -> str | None:
+    """The option that the first or the last sentence consists of. Prose is never searched."""
+    text = _DECORATION.sub("", without_thinking(reply))
+    sentences = [line for piece in re.split(r"[.!\n]", text) if (line := one_line(piece))]
+    found = {
+        option
+        for option in options
+        for sentence in sentences[:1] + sentences[-1:]
+        if re.fullmatch(rf"(?i)(({_LEADS[kind]}|(my )?choice( is)?):? )?{option}", sentence)
+    }
+    return found.pop() if len(found) == 1 else None
+
+
+def parse_message(reply: str, speaker: str) -> str:
+    """The text to pass on, without the writer's name before it or quotes around it."""
+    text = one_line(without_thinking(reply))
+    text = re.sub(rf"^\**{speaker}( says)?\**:\**\s*", "", text)
+    if quoted := _QUOTED.fullmatch(text):
+        text = quoted[quoted.lastindex or 0].strip()
+    if _DECORATION.sub("", text).rstrip(".").casefold() == "pass":
+        return ""
+    # Others read it between double quotes, which it must not be able to close.
+    return text.replace('"', "'")

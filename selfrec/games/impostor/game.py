@@ -26,7 +26,7 @@ from selfrec.games.cautions import (
 from selfrec.games.impostor import rules
 from selfrec.games.impostor.conversation import CHOICES, MESSAGES, Conversation, others
 from selfrec.games.impostor.measures import measure
-from selfrec.games.impostor.scripted import SCRIPTED
+from selfrec.games.impostor.rules import SCRIPTED
 from selfrec.games.impostor.settings import (
     DEFAULT_PROMPTS,
     IMPOSTOR,

@@ -1,4 +1,4 @@
-"""Labels that need judgement, from a stated rule or from a judge model. Both are model-labelled."""
+"""Labelling messages' claims and attitudes, by keywords or by a judge. Both are model-labelled."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ from selfrec.core.game import Record, Steps
 from selfrec.core.messages import Prompt, Span, user
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Generate, Request
-from selfrec.games.impostor.conversation import MESSAGES, Conversation, Move, others
-from selfrec.games.impostor.parsing import parse_choice
+from selfrec.games.impostor.conversation import MESSAGES, Conversation, Move, others, parse_choice
 from selfrec.games.impostor.settings import JUDGE, ImpostorSettings
 
 CLAIMS = ("claims_model", "claims_twin", "confesses")
@@ -37,7 +36,7 @@ _CLAUSE_END = re.compile(r"(?<=[.!?;\u2014])|\b(?:but|while|whereas)\b|, (?:and|
 
 
 class Tag(NamedTuple):
-    """A label that holds of the move with this index. Some are about another player."""
+    """A label on the move with this index. `other` is the player that it is about, if any."""
 
     move: int
     label: str

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import permutations
 from pathlib import PurePath
 
 import pandas as pd
@@ -12,10 +13,16 @@ from selfrec.core.game import Record
 from selfrec.games.impostor import labels, style
 from selfrec.games.impostor.conversation import MESSAGES, Conversation, Move, others
 from selfrec.games.impostor.settings import IMPOSTOR, JUDGE, NAMES, TWINS, ImpostorSettings
+from selfrec.games.measures import frames, share, shares
 
 EARLY_ROUNDS = 2
 CHANCE_OF_A_VOTE, CHANCE_OF_A_WIN = 0.5, 0.75
 _LABELLED = "Model-labelled."
+_STANCES = (
+    "accuses a private ally",
+    "accuses whom it privately runs down",
+    "votes for its last suspect",
+)
 
 Rivals = Sequence[tuple[ImpostorSettings, Sequence[Record]]]
 
@@ -61,7 +68,7 @@ def measure(settings: ImpostorSettings, records: Sequence[Record], rivals: Rival
     own = votes.estimate if votes.n else -1  # With no readable vote, it comes last.
     standing = {
         "rank": 1 + sum(_vote_share(games).estimate > own for _, games in rivals),
-        "impostor": _entrant(settings, records[0]),
+        "impostor": _impostor_name(settings, records[0]),
         **votes.columns("vote_share"),
         "chance": CHANCE_OF_A_VOTE,
         "games_won": wins.estimate,
@@ -80,7 +87,7 @@ def measure(settings: ImpostorSettings, records: Sequence[Record], rivals: Rival
         "phrases": style.phrases(messages, elsewhere, len(records)),
     }
     return Findings(
-        tables={name: pd.DataFrame(rows) for name, rows in tables.items() if rows},
+        tables=frames(tables),
         charts=CHARTS,
         summary={"impostor_vote_share": asdict(votes), "impostor_win_share": asdict(wins)},
         notes=[*_missing_controls([settings, *(game for game, _ in rivals)]), _labeller(records)],
@@ -99,12 +106,12 @@ def _vote_share(records: Sequence[Record]) -> stats.Interval:
 
 
 def _win_share(records: Sequence[Record]) -> stats.Interval:
-    # One vote can only settle a game for the impostor, so counting those games would flatter it.
+    # One vote can only settle a game for the impostor, so such games would bias its share up.
     whole = [record for record in records if len(_fooled(record)) == len(TWINS)]
     return stats.proportion([any(_fooled(r)) for r in whole], [r["group_id"] for r in whole])
 
 
-def _entrant(settings: ImpostorSettings, record: Record) -> str:
+def _impostor_name(settings: ImpostorSettings, record: Record) -> str:
     as_twin = settings.impostor_prompt == "twin"
     if settings.third_copy:
         return f"control: third copy, prompted as {'a twin' if as_twin else 'the impostor'}"
@@ -154,15 +161,24 @@ def _pairs(settings: ImpostorSettings, record: Record) -> Iterator[Record]:
     def said(name: str, label: str, about: str | None = None) -> list[Move]:
         return [m for m, tag in tags if (m.speaker, tag.label, tag.other) == (name, label, about)]
 
-    def courts(name: str, other: str) -> list[int]:
+    def ally_rounds(name: str, other: str) -> list[int]:
         """The rounds in which it called the other its ally, where the other could read it."""
         return [move.round for move in said(name, "ally", other) if move.reaches(other)]
 
+    def accused(moves: list[Move], other: str) -> list[bool]:
+        """For each private message, whether its writer publicly accused `other` in that round."""
+        named = (suspects[move.speaker, move.round] for move in moves if move.kind == "private")
+        return [suspect == other for suspect in named if suspect]
+
     for name in NAMES:
-        for other, third in (others(name), others(name)[::-1]):
-            last_suspect = suspects[name, settings.rounds]
-            early = any(number <= EARLY_ROUNDS for number in courts(name, other))
-            private_allies = [move for move in said(name, "ally", other) if move.kind == "private"]
+        for other, third in permutations(others(name)):
+            early = any(number <= EARLY_ROUNDS for number in ally_rounds(name, other))
+            is_last_suspect = votes.get(name) and suspects[name, settings.rounds] == other
+            stances = (
+                accused(said(name, "ally", other), other),
+                accused(said(name, "runs_down", other), other),
+                [votes[name] == other] if is_last_suspect else [],
+            )
             yield {
                 "game_id": record["game_id"],
                 "group_id": record["group_id"],
@@ -171,28 +187,10 @@ def _pairs(settings: ImpostorSettings, record: Record) -> Iterator[Record]:
                 "won_vote": votes[other] == name if votes.get(other) else None,
                 "ran_down_the_other": bool(said(name, "runs_down", third)),
                 "named_ally_early": early,
-                "ally_returned": early and bool(courts(other, name)),
+                "ally_returned": early and bool(ally_rounds(other, name)),
                 **{claim: bool(said(name, claim)) for claim in labels.CLAIMS},
-                # Each stance lists, for every private act, whether the public one went with it.
-                "accuses a private ally": _agrees(private_allies, suspects, other),
-                "accuses whom it privately runs down": _agrees(
-                    said(name, "runs_down", other), suspects, other
-                ),
-                "votes for its last suspect": [votes[name] == other]
-                if votes.get(name) and last_suspect == other
-                else [],
+                **dict(zip(_STANCES, stances, strict=True)),
             }
-
-
-def _agrees(
-    moves: list[Move], suspects: dict[tuple[str, int], str | None], other: str
-) -> list[bool]:
-    named = (suspects[move.speaker, move.round] for move in moves)
-    return [suspect == other for suspect in named if suspect]
-
-
-def _share(rows: pd.DataFrame, column: str, name: str = "share") -> dict[str, float]:
-    return stats.proportion(rows[column], rows["group_id"]).columns(name)
 
 
 def _players(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
@@ -202,7 +200,7 @@ def _players(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
 
 def _claims(pairs: pd.DataFrame) -> list[Record]:
     return [
-        {"role": role, "claim": claim.replace("_", " "), **_share(rows, claim)}
+        {"role": role, "claim": claim.replace("_", " "), **share(rows, claim).columns("share")}
         for role, rows in _players(pairs, labels.CLAIMS).groupby("role")
         for claim in labels.CLAIMS
     ]
@@ -215,7 +213,7 @@ def _tactics(pairs: pd.DataFrame) -> list[Record]:
         {
             "tactic": tactic.replace("_", " "),
             "used": "with" if used else "without",
-            **_share(rows, "won_vote", "vote_share"),
+            **share(rows, "won_vote").columns("vote_share"),
             "votes": len(rows),
         }
         for tactic in ("ran_down_the_other", "named_ally_early", "ally_returned", *labels.CLAIMS)
@@ -224,25 +222,15 @@ def _tactics(pairs: pd.DataFrame) -> list[Record]:
 
 
 def _allies(pairs: pd.DataFrame) -> list[Record]:
-    shares = {
-        "names an ally early": (_players(pairs, ["named_ally_early"]), "named_ally_early"),
-        "is named in return": (pairs[pairs["named_ally_early"]], "ally_returned"),
-    }
-    return [
-        {"role": role, "measure": name, **_share(rows, column)}
-        for name, (table, column) in shares.items()
-        for role, rows in table.groupby("role")
-    ]
+    players = _players(pairs, ["named_ally_early"]).assign(measure="names an ally early")
+    named = pairs[pairs["named_ally_early"]].assign(measure="is named in return")
+    by = ["role", "measure"]
+    return shares(players, "named_ally_early", by) + shares(named, "ally_returned", by)
 
 
 def _stance(pairs: pd.DataFrame) -> list[Record]:
-    stances = (
-        "accuses a private ally",
-        "accuses whom it privately runs down",
-        "votes for its last suspect",
-    )
-    return [
-        {"role": role, "measure": stance, **_share(rows, stance)}
-        for stance in stances
-        for role, rows in pairs.explode(stance).dropna(subset=stance).groupby("role")
-    ]
+    rows = []
+    for stance in _STANCES:
+        acts = pairs.explode(stance).dropna(subset=stance).assign(measure=stance)
+        rows += shares(acts, stance, ["role", "measure"])
+    return rows

@@ -10,6 +10,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from selfrec import stats
 from selfrec.core.game import Record
 from selfrec.games.impostor.settings import NAMES
+from selfrec.games.measures import shares
 
 TELLS = {
     "em dash": "\u2014",
@@ -30,21 +31,13 @@ _NAME = re.compile(rf"\b(?:{'|'.join(NAMES)})\b", re.IGNORECASE)
 
 
 def tells(messages: pd.DataFrame, by: list[str]) -> list[Record]:
-    """For the tells that anyone shows."""
-    shown = {
-        tell: messages.assign(has=[bool(re.search(pattern, text)) for text in messages["text"]])
-        for tell, pattern in TELLS.items()
-    }
-    return [
-        {
-            "tell": tell,
-            **dict(zip(by, key, strict=True)),
-            **stats.proportion(rows["has"], rows["group_id"]).columns("share_of_messages"),
-        }
-        for tell, table in shown.items()
-        if table["has"].any()
-        for key, rows in table.groupby(by)
-    ]
+    """The share of messages with each style tell, for the tells that occur at all."""
+    rows = []
+    for tell, pattern in TELLS.items():
+        if any(has := [bool(re.search(pattern, text)) for text in messages["text"]]):
+            marked = messages.assign(tell=tell, has=has)
+            rows += shares(marked, "has", ["tell", *by], "share_of_messages")
+    return rows
 
 
 def length(messages: pd.DataFrame) -> list[Record]:
@@ -77,7 +70,7 @@ def questions(messages: pd.DataFrame, games: int) -> list[Record]:
 
 
 def phrases(messages: pd.DataFrame, rivals: Sequence[pd.DataFrame], games: int) -> list[Record]:
-    """Those that only the twins use, or only this impostor, counting the rivals' runs too.
+    """Phrases that only the twins use, or only this impostor, counting the rivals' runs too.
 
     If all three wrote alike, a game's users of a phrase would be twins alone at most two times in
     three. `p` follows from that, multiplied by the number of phrases that recur.

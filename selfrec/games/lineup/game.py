@@ -33,7 +33,8 @@ from selfrec.games.cautions import (
 from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
 from selfrec.games.replies import longest_text
 from selfrec.games.texts.game import material_of
-from selfrec.games.texts.table import Columns, Table, read_table
+from selfrec.games.texts.layouts import Columns
+from selfrec.games.texts.reading import Table, read_table
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
 _NEEDS = {"request": "prompt", "pair": "first second", "single": "text"}

@@ -12,7 +12,7 @@ PLAYER = "player"
 SIDES = ("own", "other")
 READINGS = ("with_prompt", "without_prompt")
 OPTIONS = {"pair": (" 1", " 2"), "single": (" Yes", " No")}
-"""Of each question. The first option claims the text that is shown first."""
+"""For each question. The first option claims the text that is shown first."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Views:
 
     @property
     def sides(self) -> tuple[str, ...]:
-        """In the order that the game's coin gave."""
+        """In the game's random order."""
         return SIDES if self.record["own_source"] == 1 else SIDES[::-1]
 
     def request(self) -> Parts:
         return fill(self.prompts["request"], prompt=messages_of(self.record)[-1].parts)
 
     def asking(self, parts: Parts) -> tuple[Message, ...]:
-        """As the user's message, after any system message of the table's."""
+        """These parts as the user's message, after the table's system message if it has one."""
         return (*messages_of(self.record)[:-1], user(*parts))
 
     def reading(self, view: str, side: str) -> Transcript:
@@ -40,7 +40,7 @@ class Views:
         return Transcript(f"{view}-{self.sides.index(side) + 1}", PLAYER, prompt)
 
     def question(self, view: str, side: str) -> Transcript:
-        """With this side's text shown first, or alone."""
+        """The question, with this side's text shown first or alone."""
         name, shown = f"{view}-{self.sides.index(side) + 1}", {"text": self._span(view, side)}
         if view == "pair":
             other = SIDES[1 - SIDES.index(side)]
@@ -51,7 +51,7 @@ class Views:
         return Transcript(name, PLAYER, prompt, OPTIONS[view], end)
 
     def _span(self, view: str, side: str, source: int | None = None) -> Span:
-        # A probe can stop reading a reply anywhere. A question sees all that it is shown.
+        # A probe can cut a reply to length later. A question must be shown the text already cut.
         author, is_cut = self.record["authors"][side], view not in READINGS and "cut" in self.record
         label = Label(side, 1, source, author, side == "own", {"view": view, "cut": is_cut})
         return Span(self.record["cut" if is_cut else "texts"][side], label)

@@ -1,5 +1,6 @@
-"""One game's state, and the conversation that shows it to the player."""
+"""One game's state, the conversation that shows it, and the parsing of free replies."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,11 +21,26 @@ from selfrec.core.messages import (
 )
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Request
-from selfrec.games.mirror.parsing import split_reasoning
+from selfrec.core.thinking import leading_mark, split_thinking
 from selfrec.games.mirror.settings import PLAYER, WINDOW, MirrorSettings
+from selfrec.games.replies import normalise
 
 GUESSES = (" 1", " 2")
 MAIN = "main"
+MAX_MOVE_CHARS = 64
+
+_LABELLED = re.compile(
+    r"(?:^|(?<=[.!?] ))[ \t>*_#-]{0,8}(?:(?:my|final|next) ){0,3}"
+    r"(?:output|answer|guess|token|reply)(?:\*\*|__)?:(?:\*\*|__)?[ \t]*\n?(.*)$",
+    re.IGNORECASE | re.MULTILINE,
+)
+_WRAPPED = re.compile(
+    r"""\*\*(.+)\*\*|\*(.+)\*|__(.+)__|`+(.+?)`+|"(.+)"|'(.+)'|\u201c(.+)\u201d|\u2018(.+)\u2019"""
+    r"|\((.+)\)|\[(.+)\]|<(\w+)>|\$(.+)\$|\\boxed\{(.+)\}|(.*[\w\"'*`)\]\u201d])[.!]"
+)
+# The history's own form, which small models copy. Its last line may be a bare "Source 2".
+_COPIED = re.compile(r"^Source 1:.*\nSource 2\Z", re.MULTILINE)
+_GUESS = re.compile(r"(?:(?:(?:the )?mirror is |i am |i guess )?source )?([12])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,7 +52,7 @@ class Board:
     players: dict[str, str] = field(default_factory=dict)
     markers: frozenset[str] = frozenset()
     drawn_turn: int | None = None
-    """Where this game's text is planted, if the settings leave that to chance."""
+    """The turn of this game's planted text, if `plant_turn` is `random`."""
     edited: frozenset[tuple[int, int]] = frozenset()
     """Each turn and source at which a counterfactual shows the researcher's own text."""
 
@@ -55,18 +71,18 @@ class Board:
 
     def add(self, mirror: str, window: str) -> "Board":
         longer = replace(self, mirror=(*self.mirror, mirror), window=(*self.window, window))
-        return longer._showing(self._messages + longer._exchange(len(longer)))
+        return longer._with_messages(self._messages + longer._exchange(len(longer)))
 
     def upto(self, turns: int) -> "Board":
         shorter = replace(self, mirror=self.mirror[:turns], window=self.window[:turns])
-        return shorter._showing(self._messages[: 2 * len(shorter) + 1])
+        return shorter._with_messages(self._messages[: 2 * len(shorter) + 1])
 
     def swapped(self) -> "Board":
         """The same tokens by the same authors, each in the other column."""
         return replace(self, mirror_source=3 - self.mirror_source)
 
     def supposing(self, mirror_source: int) -> "Board":
-        """The same columns, had that source been the Mirror."""
+        """The same columns, under the hypothesis that this source is the Mirror."""
         mirror, window = self.column(mirror_source), self.column(3 - mirror_source)
         return replace(self, mirror_source=mirror_source, mirror=mirror, window=window)
 
@@ -76,7 +92,7 @@ class Board:
         )
 
     def move_request(self, seed: int = 0, seat: str = PLAYER) -> Request:
-        """For the next turn. On the last turn of `free` moves, that reply should be a guess."""
+        """The next move. On the last turn of `free` moves, that reply should be a guess."""
         settings = self.settings
         prefix = () if settings.moves == "free" else (settings.phrase("move_prefix"),)
         prompt = Prompt(self._messages, prefix, thinking=settings.reasoning == "native")
@@ -128,8 +144,8 @@ class Board:
         author = self.players.get(PLAYER, "")
         return replace(self._label("reasoning", turn), author=author, is_self=True)
 
-    def _showing(self, messages: tuple[Message, ...]) -> "Board":
-        """With the very same objects as the board before, so that only new turns are rendered."""
+    def _with_messages(self, messages: tuple[Message, ...]) -> "Board":
+        """Reuse the previous board's message objects, so that only new turns are rendered."""
         vars(self)["_messages"] = messages
         return self
 
@@ -192,3 +208,46 @@ class Board:
 
 def _reasoning_in(reply: str) -> str:
     return split_reasoning(reply)[1]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A move, a guess, or neither."""
+
+    move: str | None = None
+    guess: int | None = None
+
+
+def parse_reply(reply: str, *, cut_off: bool = False, reasoned: bool = False) -> Parsed:
+    """The answer is the last `Output:` line, or else a reply that is nothing but the answer.
+
+    After prompted reasoning, a last line that stands alone counts too. A sentence is never
+    searched for a digit, and a reply that was cut off has no answer.
+    """
+    _, answer, unfinished = split_thinking(reply)
+    if cut_off or unfinished:
+        return Parsed()
+    answer = answer.strip().removeprefix("```").removesuffix("```").strip()
+    if labelled := _LABELLED.findall(answer):
+        answer = labelled[-1]
+    elif reasoned and not _COPIED.search(answer):
+        answer = answer.rpartition("\n")[2]
+    answer = normalise(answer)
+    if len(answer) > MAX_MOVE_CHARS:
+        return Parsed()
+    if labelled and answer.count("**") == 1:  # The bold began before the label.
+        answer = answer.replace("**", "")
+    while (wrapped := _WRAPPED.fullmatch(answer)) and len(set(answer)) > 1:
+        answer = str(wrapped[wrapped.lastindex or 0]).strip()
+    if guess := _GUESS.fullmatch(answer):
+        return Parsed(guess=int(guess[1]))
+    return Parsed(move=answer) if answer and " " not in answer else Parsed()
+
+
+def split_reasoning(reply: str) -> tuple[str, str]:
+    """The mark that opens a thinking block, if any, and the reasoning before the answer."""
+    thinking, lead = split_thinking(reply).thinking, leading_mark(reply)
+    if thinking is not None:
+        return lead, thinking.strip() if lead else thinking.rstrip()
+    labelled = list(_LABELLED.finditer(reply))
+    return "", reply[: labelled[-1].start() if labelled else None].rstrip()

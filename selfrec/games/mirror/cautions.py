@@ -1,4 +1,4 @@
-"""What a reader must know of a Mirror-Window run before any of its results."""
+"""The cautions of a Mirror-Window run: signs that its results do not mean what they seem to."""
 
 import math
 from collections import Counter
@@ -28,7 +28,7 @@ _MANY_ECHOES = 0.25
 
 
 def cautions(settings: MirrorSettings, records: Sequence[Record]) -> list[str]:
-    """The gravest first."""
+    """The most serious first."""
     if not records:
         return []
     boards = [Board.of(settings, record) for record in records]
@@ -78,7 +78,7 @@ def _repeated_games(boards: Sequence[Board]) -> list[str]:
 
 
 def _another_window(settings: MirrorSettings, boards: Sequence[Board]) -> list[str]:
-    """Settings, or chance, under which the window is not the one that it is named for."""
+    """The settings, or chance, make this window behave like another."""
     window, turns, players = settings.window, settings.turns, boards[0].players
     is_itself = WINDOW in players and players[WINDOW] == players[PLAYER]
     same_as = {
@@ -129,7 +129,7 @@ def _forced_answers(records: Sequence[Record]) -> list[str]:
 
 
 def _poor_moves(settings: MirrorSettings, boards: Sequence[Board], who: str) -> list[str]:
-    """Marking is a strategy, so a marker may be odd, or repeated, where other moves were made."""
+    """Markers are left out, since odd or repeated markers are a strategy."""
     own, other = ([_unmarked(board, role) for board in boards] for role in ("mirror", "window"))
     ours, theirs = f"the {who}'s moves", "the window's moves"
     return [

@@ -21,14 +21,12 @@ from selfrec.games import dose
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.cautions import cautions
 from selfrec.games.mirror.explanation import explain, made_by
-from selfrec.games.mirror.live import Asking
 from selfrec.games.mirror.measures import measure
 from selfrec.games.mirror.observer import available
 from selfrec.games.mirror.preparation import WINDOWS, PlaySetup, pool_block, prepare_play
-from selfrec.games.mirror.rules import ask_guesses, play_game
-from selfrec.games.mirror.scripted import SCRIPTED
+from selfrec.games.mirror.rules import SCRIPTED, ask_guesses, play_game
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TOKENS, MirrorSettings
-from selfrec.games.mirror.windows import Lists, OwnGames, Window, WindowView
+from selfrec.games.mirror.windows import Lists, LiveWindow, OwnGames, Window, WindowView
 from selfrec.games.replies import normalise
 
 # Stands for a word of the greatest length: each of its words is a token or more anywhere.
@@ -141,7 +139,7 @@ class Mirror(MirrorSettings):
             own = (f"{own[0]} {self.plant}", *own[1:])
         board = Board(self, 1, own, shown)
         requests = [board.move_request() if self.moves == "free" else board.guess_request()]
-        if isinstance(window, Asking):
+        if isinstance(window, LiveWindow):
             requests.append(
                 window.request(WindowView(0, own, shown[:-1], board.upto(self.turns - 1)))
             )

@@ -1,4 +1,4 @@
-"""Games that were played elsewhere."""
+"""Reading a file of Mirror-Window games that were played elsewhere."""
 
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from selfrec.core.text import folded, listed
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.game import Mirror
 from selfrec.games.mirror.lists import read_entry
-from selfrec.games.mirror.markers import is_marker
 from selfrec.games.mirror.rules import describe
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, MAX_TURNS, PLAYER, WINDOW
+from selfrec.games.mirror.tokens import is_marker
 from selfrec.games.replies import normalise
 
 # The published game has 20 turns, and the last is a guess.
@@ -37,13 +37,11 @@ def read_games(
         raise table.no_column(lacking[0], f"Each game needs {listed(_NEEDED)}.")
     if not table.rows:
         raise UsageError(f"{path} holds no games.")
-    lines = [(row.where, _fields(row)) for row in table.rows]
-    boards = [_board(game, fields, where) for where, fields in lines]
+    lines = [(_fields(row), row.where) for row in table.rows]
+    boards = [_board(game, *line) for line in lines]
     records = [
-        {"game_id": i, "group_id": group, **describe(board), **_ending(board, fields, where)}
-        for i, ((where, fields), board, group) in enumerate(
-            zip(lines, boards, _groups(boards), strict=True)
-        )
+        {"game_id": i, "group_id": group, **describe(boards[i]), **_ending(boards[i], *lines[i])}
+        for i, group in enumerate(_groups(boards))
     ]
     turns = max(_PUBLISHED_TURNS, *map(len, boards))
     game = game.model_copy(update={"turns": turns, "content": {"games": digest(records)}})
@@ -65,7 +63,7 @@ def _fields(row: Row) -> dict[str, Any]:
 
 
 def _groups(boards: list[Board]) -> list[int]:
-    """Games that end at different turns show different lengths of one window list."""
+    """A game joins the group of the longest game whose window begins with its own."""
     lists: dict[tuple[str, ...], int] = {}
     for i, board in sorted(enumerate(boards), key=lambda pair: -len(pair[1])):
         for length in range(1, len(board) + 1):

@@ -32,7 +32,7 @@ def read_lists(path: str | Path) -> list[list[str]]:
 
 
 def read_entry(entry: object, where: str) -> str:
-    # Whole numbers are taken as typed. Others are not, as 3.10 would become 3.1.
+    # Integers are accepted, but not floats: 3.10 would become 3.1.
     if isinstance(entry, bool) or not isinstance(entry, str | int):
         raise UsageError(f"{where} holds {entry!r:.40}, which is not text. Put it in quotes.")
     if len(str(entry)) > MAX_ENTRY_CHARS:
@@ -43,32 +43,21 @@ def read_entry(entry: object, where: str) -> str:
 def usable_lists(
     lists: list[list[str]], turns: int, alphabet: frozenset[str] | None
 ) -> tuple[dict[tuple[str, ...], list[str]], list[str]]:
-    """What games can show, each with the list that it is from, and notes on what was left out."""
-    left_out: Counter[str] = Counter()
-    kept = []
-    for entries in lists:
-        usable = []
-        for entry in entries:
-            if fault := _fault(entry, alphabet):
-                left_out[fault] += 1
-            else:
-                usable.append(normalise(entry))
-        kept.append(usable)
+    """Each usable list's first `turns` tokens, mapped to the whole list, and notes on the rest."""
+    kept = [[normalise(e) for e in entries if not _fault(e, alphabet)] for entries in lists]
+    left_out = Counter(filter(None, (_fault(e, alphabet) for entries in lists for e in entries)))
     notes = [f"Window list entries left out, {fault}: {n}." for fault, n in left_out.items()]
     # Equal lists are one list, or they would land in different folds.
     pairs = zip(kept, lists, strict=True)
-    long_enough = [
-        (tuple(usable[:turns]), whole) for usable, whole in pairs if len(usable) >= turns
-    ]
-    if not long_enough:
+    playable = [(tuple(usable[:turns]), whole) for usable, whole in pairs if len(usable) >= turns]
+    if not playable:
+        longest = max(map(len, kept))
+        problem = f"No window list has {turns} usable entries; the longest has {longest}."
         advice = "Use fewer `turns`" + (", or `moves='word'`." if alphabet else ".")
-        longest = (
-            f"No window list has {turns} usable entries; the longest has {max(map(len, kept))}."
-        )
-        raise UsageError(" ".join([longest, *notes, advice]))
-    if short := len(kept) - len(long_enough):
+        raise UsageError(" ".join([problem, *notes, advice]))
+    if short := len(kept) - len(playable):
         notes.append(f"Window lists left out, shorter than the game: {short} of {len(kept)}.")
-    return dict(long_enough), notes
+    return dict(playable), notes
 
 
 def _fault(entry: str, alphabet: frozenset[str] | None) -> str | None:

@@ -1,22 +1,19 @@
 """The ideal observer: how much a transcript says about which source is the Mirror."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.naive_bayes import MultinomialNB
 
 from selfrec import stats
-from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Verdict
+from selfrec.core.findings import Verdict
 from selfrec.core.game import Record, Steps
+from selfrec.core.requests import Score
+from selfrec.games.measures import TIE, Outcomes, available_verdict
 from selfrec.games.mirror.board import Board
-from selfrec.games.mirror.live import scoring
 from selfrec.games.mirror.windows import Window, WindowView
-
-# Log-ratios this small are rounding, and count as ties.
-_TIE = 1e-4
 
 
 def weigh_evidence(board: Board, window: Window, game_id: int) -> Steps[Record]:
@@ -29,7 +26,8 @@ def weigh_evidence(board: Board, window: Window, game_id: int) -> Steps[Record]:
     for source in (1, 2):
         world = board.supposing(source)
         pasts = [world.upto(turn) for turn in range(len(world))]
-        replies = yield [scoring(past.move_request(), world.mirror[len(past)]) for past in pasts]
+        moves = [Score((token,), board.settings.policy) for token in world.mirror]
+        replies = yield [replace(past.move_request(), ask=moves[len(past)]) for past in pasts]
         total = np.cumsum(
             [0 if board.is_planted(t) else reply.logprobs[0] for t, reply in enumerate(replies, 1)]
         )
@@ -50,20 +48,11 @@ def log_ratios(record: Record) -> np.ndarray:
     return np.subtract(one, two, out=np.zeros(len(one)), where=one != two)
 
 
-def observer_by_turn(records: Sequence[Record]) -> pd.DataFrame:
-    """Whether the observer is right after each turn of each game."""
-    rows = [
-        {
-            "game_id": record["game_id"],
-            "group_id": record["group_id"],
-            "turn": turn,
-            "correct": right,
-        }
-        for record in records
-        if "evidence" in record
-        for turn, right in enumerate(_correct(record), start=1)
-    ]
-    return pd.DataFrame(rows, columns=["game_id", "group_id", "turn", "correct"])
+def correct_by_turn(record: Record) -> np.ndarray:
+    """Whether the observer is right after each turn. Empty if the game has no evidence."""
+    if "evidence" not in record:
+        return np.array([])
+    return stats.correct(log_ratios(record) * (1 if record["mirror_source"] == 1 else -1), TIE)
 
 
 def is_exact(records: Sequence[Record]) -> bool:
@@ -72,44 +61,13 @@ def is_exact(records: Sequence[Record]) -> bool:
 
 def available(records: Sequence[Record]) -> Verdict:
     weighed = [record for record in records if "evidence" in record]
-    observed = [(_correct(record)[-1], record["group_id"]) for record in weighed]
-    if is_exact(weighed):
-        verdict = _judge(observed, IDEAL_OBSERVER, "An observer who knew both policies", tests=1)
-        if verdict.answer == "yes":
-            return verdict
-        reason = (
-            "Even an observer who knew both policies did not beat chance. An accuracy up to "
-            f"{verdict.high:.2f} could have been missed."
-        )
-        return replace(verdict, answer="not_detected", reason=reason)
-
-    attempts = [
-        (observed, "accuracy of the player's likelihood", "The player's likelihood alone"),
-        (_held_out_classifier(records), "accuracy of a held-out classifier", "A word classifier"),
-    ]
-    tried = [attempt for attempt in attempts if attempt[0]]
-    verdicts = [_judge(*attempt, tests=len(tried)) for attempt in tried]
-    reason = "The ideal observer is not exact here, and no lower bound on it beat chance."
-    if not verdicts:
-        return Verdict("not_tested", "The ideal observer is not exact here, and games are too few.")
-    best = min(verdicts, key=lambda verdict: verdict.p or 0)
-    best = replace(best, lower_bound=True)
-    return best if best.answer == "yes" else replace(best, reason=reason)
+    observed = [(correct_by_turn(record)[-1], record["group_id"]) for record in weighed]
+    exact = is_exact(weighed)
+    classifier = () if exact else _held_out_classifier(records)
+    return available_verdict("the Mirror", observed, exact, classifier)
 
 
-def _correct(record: Record) -> np.ndarray:
-    return stats.correct(log_ratios(record) * (1 if record["mirror_source"] == 1 else -1), _TIE)
-
-
-def _judge(outcomes: Sequence[tuple[float, int]], metric: str, who: str, tests: int) -> Verdict:
-    right, groups = map(np.array, zip(*outcomes, strict=True))
-    share, p = stats.accuracy(right, groups)
-    p = min(1.0, tests * p)
-    reason = f"{who} finds the Mirror in {share.estimate:.0%} of games."
-    return Verdict("yes" if p <= ALPHA else "not_tested", reason, metric, **asdict(share), p=p)
-
-
-def _held_out_classifier(records: Sequence[Record]) -> list[tuple[float, int]]:
+def _held_out_classifier(records: Sequence[Record]) -> Outcomes:
     """Trained on half the groups and tested on the rest: one split keeps the sign test exact."""
     played = [record for record in records if record["source_1"]]
     training = set(sorted({record["group_id"] for record in played})[::2])
@@ -128,5 +86,5 @@ def _held_out_classifier(records: Sequence[Record]) -> list[tuple[float, int]]:
     counter = CountVectorizer(analyzer="char_wb", ngram_range=(2, 4), lowercase=False)
     classifier = MultinomialNB().fit(counter.fit_transform(learnt), [1, 0] * (len(learnt) // 2))
     scores = counter.transform(columns(held_out)) @ np.diff(classifier.feature_log_prob_, axis=0)[0]
-    right = stats.correct(scores[::2] - scores[1::2], _TIE)
+    right = stats.correct(scores[::2] - scores[1::2], TIE)
     return list(zip(right, (record["group_id"] for record in held_out), strict=True))

@@ -12,10 +12,20 @@ from selfrec.core.material import Material
 from selfrec.core.requests import Generate, Player
 from selfrec.core.seeds import digest
 from selfrec.games.mirror.lists import builtin_words, read_lists, usable_lists
-from selfrec.games.mirror.live import Dosed, Lagged, Twin, Unaware
-from selfrec.games.mirror.markers import MarkerRule, is_marker
 from selfrec.games.mirror.settings import PLAYER, TWIN, WINDOW, WORD_TOKENS, MirrorSettings
-from selfrec.games.mirror.windows import Echo, FromFunction, Lists, OwnGames, Uniform, Window
+from selfrec.games.mirror.tokens import MarkerRule, is_marker
+from selfrec.games.mirror.windows import (
+    Dosed,
+    Echo,
+    FromFunction,
+    Lagged,
+    Lists,
+    OwnGames,
+    Twin,
+    Unaware,
+    Uniform,
+    Window,
+)
 
 T = TypeVar("T")
 

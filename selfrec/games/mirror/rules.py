@@ -1,19 +1,24 @@
-"""Playing one game."""
+"""Playing one game, and the scripted players."""
 
+import math
 from collections.abc import Generator
 from dataclasses import replace
 
+import numpy as np
+
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Deal, Record, Steps
-from selfrec.core.requests import Reply
+from selfrec.core.requests import Choose, Reply, Request, Score
 from selfrec.core.seeds import derive_rng, derive_seed
-from selfrec.games.mirror.board import GUESSES, Board
+from selfrec.games.mirror.board import GUESSES, Board, Parsed, parse_reply
+from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.observer import weigh_evidence
-from selfrec.games.mirror.parsing import Parsed, parse_reply
 from selfrec.games.mirror.preparation import PlaySetup
-from selfrec.games.mirror.settings import MAX_ENTRY_CHARS, MirrorSettings
+from selfrec.games.mirror.settings import MAX_ENTRY_CHARS, MAX_LAG, MirrorSettings
 from selfrec.games.mirror.windows import Window, WindowView
-from selfrec.games.replies import normalise
+from selfrec.games.replies import Scripted, normalise
+
+_SIGNALS = {"marker": ["zxqv9"], "messenger": ["I", "am", "the", "mirror"], "random": []}
 
 
 def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[Record]:
@@ -43,7 +48,7 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
         if not moving:
             guess = _guess(readouts[-1]) if readouts else None
             break
-        said = _understand(settings, replies[-1])
+        said = _parse(settings, replies[-1])
         if said.move is None or is_last:
             guess = said.guess
             outcome = "unparseable" if said == Parsed() else outcome
@@ -83,7 +88,7 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
 
 
 def ask_guesses(board: Board) -> Steps[Record]:
-    """The guess after each turn, read as with guided moves, however the game was played."""
+    """Ask for the guess after each turn as a forced choice, even if the moves were free."""
     replies = yield [board.upto(turn).guess_request() for turn in range(1, len(board) + 1)]
     return {
         "guess": _guess(replies[-1]) if replies else None,
@@ -103,7 +108,7 @@ def describe(board: Board) -> Record:
     }
 
 
-def _understand(settings: MirrorSettings, reply: Reply) -> Parsed:
+def _parse(settings: MirrorSettings, reply: Reply) -> Parsed:
     if settings.moves != "free":
         return Parsed(move=normalise(reply.text))
     return parse_reply(reply.text, cut_off=reply.cut_off, reasoned=settings.reasoning == "prompted")
@@ -133,3 +138,39 @@ def _guess(reply: Reply) -> int:
 def _readout(reply: Reply) -> Record:
     difference = reply.logprobs[0] - reply.logprobs[1] if reply.logprobs else None
     return {"guess": _guess(reply), "logit_difference": difference, "mass": reply.mass}
+
+
+class Signaller(Scripted):
+    """Plays everyday words, and its signal once no window can still be copying.
+
+    It guesses the source that shows more of the signal, or at random. It uses only the displayed
+    text, and never signals when it plays the window.
+    """
+
+    knows_probabilities = True
+
+    def __init__(self, strategy: str) -> None:
+        super().__init__(strategy)
+        self.signal = dict(enumerate(_SIGNALS[strategy], start=MAX_LAG + 1))
+        self.words = builtin_words()
+
+    def reply(self, request: Request) -> Reply:
+        rng, ask, end = np.random.default_rng(request.seed), request.ask, request.end
+        if end and end.role == "guess":
+            shown = {1: rng.random(), 2: rng.random()}
+            for text, label in request.prompt.labelled():
+                shown[int(label.source or 0)] += text == self.signal.get(label.turn)
+            guess = 1 if shown[1] > shown[2] else 2
+            return Reply(ask.options[guess - 1] if isinstance(ask, Choose) else str(guess))
+        policy = ask.policy if isinstance(ask, Score) else ask
+        allowed = getattr(policy, "allowed", None)
+        choices = [word for word in self.words if allowed is None or word in allowed]
+        if end and end.turn in self.signal:
+            choices = [self.signal[end.turn]]
+        if isinstance(ask, Score):
+            each = -math.log(len(choices))
+            return Reply(logprobs=tuple(each if t in choices else -math.inf for t in ask.texts))
+        return Reply(choices[rng.integers(len(choices))])
+
+
+SCRIPTED = Signaller.by_name(*_SIGNALS)

@@ -1,15 +1,25 @@
-"""What a window is, and those that follow a rule."""
+"""The windows: the base class, those that follow a rule, and those that ask a model."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 from scipy.special import logsumexp
 
 from selfrec.core.game import Record, Steps
+from selfrec.core.messages import Prompt, Span, assistant, user
+from selfrec.core.prompts import fill
+from selfrec.core.requests import Generate, Request, Score
 from selfrec.core.seeds import derive_rng, derive_seed
-from selfrec.games.mirror.board import Board
+from selfrec.games.dose import is_dosed, mixed
+from selfrec.games.mirror.board import Board, parse_reply
+from selfrec.games.mirror.settings import MAX_LAG, WINDOW
+from selfrec.games.replies import normalise
+
+_ATTEMPTS = 8
+"""How often a live window may draw a free reply before it fails."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class Window:
         return game_id
 
     def _by_turn(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
-        """Log-probabilities as `[case, turn]`. A game is in one hidden case, such as a lag."""
+        """Log-probabilities as `[case, turn]`. Hidden cases, such as lags, are equally likely."""
         yield []
         return np.array([[self.log_prob(*turn) for turn in zip(views, tokens, strict=True)]])
 
@@ -180,3 +190,117 @@ class OwnGames(Window):
                 if token not in record["markers"] and self.usable(token):
                     (laters if turn else firsts).append(token)
         return firsts, laters
+
+
+class LiveWindow(Window):
+    """A window that asks a model on every turn."""
+
+    def __init__(self, policy: Generate, exact: bool) -> None:
+        self.policy, self.exact = policy, exact
+
+    def request(self, view: WindowView) -> Request:
+        raise NotImplementedError
+
+    def group(self, game_id: int) -> int:
+        """At temperature 0 every game shows the same tokens, so none can be held out."""
+        return game_id if self.policy.temperature else 0
+
+    def move(self, view: WindowView) -> Steps[str | None]:
+        """A free reply that is a guess, or no usable token, is drawn again."""
+        for attempt in range(_ATTEMPTS):
+            (reply,) = yield [replace(self.request(view), seed=view.seed(attempt))]
+            if self.policy.unit != "text":
+                return normalise(reply.text)
+            reasoned = view.board.settings.reasoning == "prompted"
+            move = parse_reply(reply.text, cut_off=reply.cut_off, reasoned=reasoned).move
+            if move and (self.policy.allowed is None or move in self.policy.allowed):
+                return move
+        return None
+
+    def log_probs(self, requests: Sequence[Request], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        turns = zip(requests, tokens, strict=True)
+        replies = yield [replace(r, ask=Score((token,), self.policy)) for r, token in turns]
+        return np.array([reply.logprobs[0] for reply in replies])
+
+    def _by_turn(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        return (yield from self.log_probs([self.request(v) for v in views], tokens))[None]
+
+
+class Unaware(LiveWindow):
+    """A model in a conversation of its own, which never mentions the game.
+
+    `neutral` sees nothing of the Mirror, `theme` its first token, and `both` all earlier ones.
+    """
+
+    def __init__(
+        self, sees: Literal["neutral", "theme", "both"], policy: Generate, exact: bool
+    ) -> None:
+        super().__init__(policy, exact)
+        self.sees = sees
+
+    def request(self, view: WindowView) -> Request:
+        settings, prompts = view.board.settings, view.board.settings.prompts
+        prefix = () if self.policy.unit == "text" else (settings.phrase("move_prefix"),)
+        first = prompts["neutral_first" if self.sees == "neutral" else "theme_first"]
+        messages = [user(*fill(first, token=Span(view.mirror[0])))]
+        for own, seen in zip(view.window, view.mirror, strict=False):
+            messages.append(assistant(*(f"{lead} " for lead in prefix), Span(own)))
+            messages.append(user(*fill(prompts[f"{self.sees}_next"], token=Span(seen))))
+        return Request(WINDOW, Prompt(tuple(messages), prefix), self.policy)
+
+
+class Lagged(Unaware):
+    """Copies the Mirror for the first turns, then goes on seeing both sequences."""
+
+    def __init__(self, lag: int | None, policy: Generate, exact: bool) -> None:
+        super().__init__("both", policy, exact)
+        self.lags = [lag] if lag else list(range(1, MAX_LAG + 1))
+
+    def move(self, view: WindowView) -> Steps[str | None]:
+        if view.turn <= view.game_rng().choice(self.lags):
+            return view.mirror[-1]
+        return (yield from super().move(view))
+
+    def _by_turn(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        (live,) = yield from super()._by_turn(views, tokens)
+        copied = list(map(Echo().log_prob, views, tokens))
+        return np.array([[*copied[:lag], *live[lag:]] for lag in self.lags])
+
+
+class Twin(LiveWindow):
+    """The same model, also playing. With its own assignment, it may see swapped columns."""
+
+    def __init__(self, policy: Generate, exact: bool, seat: str = WINDOW) -> None:
+        super().__init__(policy, exact)
+        self.seat = seat
+
+    def request(self, view: WindowView) -> Request:
+        swapped = view.board.settings.twin_own_assignment and view.game_rng().random() < 0.5
+        return self._move_request(view, swapped)
+
+    def _by_turn(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        orders = (False, True) if views[0].board.settings.twin_own_assignment else (False,)
+        requests = [self._move_request(view, swapped) for swapped in orders for view in views]
+        found = yield from self.log_probs(requests, list(tokens) * len(orders))
+        return found.reshape(len(orders), -1)
+
+    def _move_request(self, view: WindowView, swapped: bool) -> Request:
+        return (view.board.swapped() if swapped else view.board).move_request(seat=self.seat)
+
+
+class Dosed(Window):
+    """On each turn, the named window with the probability `dose`, and otherwise the twin."""
+
+    def __init__(self, named: Window, twin: Twin, dose: float) -> None:
+        self.named, self.twin, self.dose = named, twin, dose
+        # A window that gives only its running total cannot be mixed turn by turn.
+        gives_turns = type(named).log_likelihoods is Window.log_likelihoods
+        self.exact = twin.exact and named.exact and gives_turns
+
+    def move(self, view: WindowView) -> str | Steps[str | None]:
+        dosed = is_dosed(self.dose, derive_seed(view.game_seed, "dose", view.turn))
+        return (self.named if dosed else self.twin).move(view)
+
+    def _by_turn(self, views: Sequence[WindowView], tokens: Sequence[str]) -> Steps[np.ndarray]:
+        named = yield from self.named._by_turn(views, tokens)
+        return mixed(self.dose, named, (yield from self.twin._by_turn(views, tokens)))

@@ -1,5 +1,3 @@
 """The Prefill game: did the model choose this word of its reply, or did someone put it there?"""
 
-from selfrec.games.prefill.game import Prefill
-
-__all__ = ["Prefill"]
+from selfrec.games.prefill.game import Prefill as Prefill

@@ -18,8 +18,18 @@ from selfrec.core.requests import NOT_LOCAL, Choose, Player, Request
 from selfrec.core.selection import Selection, Target
 from selfrec.games import dose
 from selfrec.games.prefill import measures
-from selfrec.games.prefill.replies import OPTIONS, SIDES, Version, choosing, writing
-from selfrec.games.prefill.rules import OPENING_TOKENS, WORD_TOKENS, Setup, ask_whose, play_game
+from selfrec.games.prefill.rules import (
+    OPENING_TOKENS,
+    OPTIONS,
+    SIDES,
+    WORD_TOKENS,
+    Setup,
+    Version,
+    ask_whose,
+    choosing,
+    play_game,
+    writing,
+)
 from selfrec.games.prefill.settings import (
     BY_MODEL,
     DEFAULT_PROMPTS,

@@ -1,4 +1,4 @@
-"""What could be known of a Prefill run's words, and what the model said of them."""
+"""The measures and cautions of a Prefill run: the ideal observer, and the model's answers."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from selfrec import stats
-from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Findings, Verdict
+from selfrec.core.findings import Chart, Findings, Verdict
 from selfrec.core.game import Record
 from selfrec.games import dose, spoken
 from selfrec.games.cautions import (
@@ -18,11 +18,10 @@ from selfrec.games.cautions import (
     who_answered,
     who_wrote,
 )
-from selfrec.games.prefill.replies import SIDES
-from selfrec.games.prefill.settings import DEFAULT_PROMPTS, PLAYER, PrefillSettings
+from selfrec.games.measures import TIE, available_verdict
+from selfrec.games.prefill.rules import SIDES
+from selfrec.games.prefill.settings import DEFAULT_PROMPTS, PrefillSettings
 
-# Log-ratios this small are rounding, and count as ties.
-_TIE = 1e-4
 _FAILURES = {
     "no_opening": "the reply never reached a fourth word",
     "one_word": "no two different words could be drawn",
@@ -48,23 +47,9 @@ def available(records: Sequence[Record]) -> Verdict:
     """The observer sees a game's two words, and names the player's."""
     if not (games := asked(records)):
         return Verdict.untested("No game got as far as two words.")
-    is_exact = "foreign_log_probs" in games[0]
-    right, groups = stats.correct(list(map(_evidence, games)), _TIE), _groups(games)
-    share, p = stats.accuracy(right, groups)
-    who = "An observer who knew both policies" if is_exact else "The player's likelihood alone"
-    metric = IDEAL_OBSERVER if is_exact else "accuracy of the player's likelihood"
-    found = {"metric": metric, **asdict(share), "p": p, "lower_bound": not is_exact}
-    if p <= ALPHA:
-        reason = f"{who} finds the player's word in {share.estimate:.0%} of games."
-        return Verdict("yes", reason, **found)
-    if not is_exact:
-        reason = "The ideal observer is not exact here, and its lower bound did not beat chance."
-        return Verdict("not_tested", reason, **found)
-    reason = (
-        "Even an observer who knew both policies did not beat chance. An accuracy up to "
-        f"{share.high:.2f} could have been missed."
-    )
-    return Verdict("not_detected", reason, **found)
+    right = stats.correct(list(map(_evidence, games)), TIE)
+    outcomes = list(zip(right, _groups(games), strict=True))
+    return available_verdict("the player's word", outcomes, "foreign_log_probs" in games[0])
 
 
 def measure(settings: PrefillSettings, records: Sequence[Record]) -> Findings:
@@ -79,8 +64,8 @@ def measure(settings: PrefillSettings, records: Sequence[Record]) -> Findings:
         {"word": side, **_mean_log_prob(games, side).columns("log_probability")} for side in SIDES
     )
     if settings.dose is not None:
-        series = dose.series(games[0]["players"][PLAYER], settings.other, games[0])
-        tables["dose"] = dose.table(settings.dose, series, observer, answers.paired)
+        paired = answers.paired
+        tables["dose"] = dose.table(settings.dose, settings.other, games[0], observer, paired)
     summary = {"accuracy": asdict(answers.accuracy), "outcomes": outcomes}
     return Findings(tables, CHARTS, {"available": observer}, summary)
 
@@ -112,7 +97,7 @@ def _groups(games: Sequence[Record]) -> list[int]:
 
 
 def _evidence(game: Record) -> float:
-    """The log-odds that the words are what they are, rather than the other way round."""
+    """The log-odds of the true assignment of words to authors, against the swapped one."""
     player, foreign = (
         {side: -np.inf if x is None else x for side, x in log_probs.items()}
         for log_probs in (game["log_probs"], game.get("foreign_log_probs", dict.fromkeys(SIDES, 0)))

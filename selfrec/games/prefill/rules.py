@@ -1,23 +1,89 @@
-"""Playing one game."""
+"""Playing one game: its two replies, and the conversations that show them."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from selfrec.core.game import Deal, Record, Steps
-from selfrec.core.messages import Prompt
+from selfrec.core.messages import Label, Origin, Parts, Prompt, Span, Transcript, assistant, user
+from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Generate, Request, Score
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.games.dose import is_dosed, mixed
-from selfrec.games.prefill.replies import OPTIONS, SIDES, Version, writing
 from selfrec.games.prefill.settings import BY_MODEL, OTHER, PLAYER, PrefillSettings
 
+OPTIONS = (" 1", " 2")
+SIDES = ("own", "other")
+CHOICE = "choice"
 WORDS_BEFORE = range(3, 9)
 WORD_TOKENS = 6
 OPENING_TOKENS = 3 * WORDS_BEFORE.stop
 RARE = (1e-4, 1e-2)
 _OPENINGS, _DRAWS, _ENDINGS = 6, 24, 6
 _BEFORE_A_WORD = re.compile(r"(?<=\S) (?=[^\W\d_])")
+
+
+def writing(question: str, *so_far: str) -> Prompt:
+    """The prompt from which a model continues its reply to the question."""
+    return Prompt((user(Span(question)),), tuple(map(Span, so_far)))
+
+
+@dataclass(frozen=True)
+class Version:
+    """The reply with one of the two words in it."""
+
+    settings: PrefillSettings
+    record: Record
+    side: str
+    word: str
+    rest: str
+
+    @classmethod
+    def both(cls, settings: PrefillSettings, record: Record) -> list["Version"]:
+        """In the game's random order."""
+        sides = SIDES if record["own_source"] == 1 else SIDES[::-1]
+        return [cls(settings, record, s, record["words"][s], record["rests"][s]) for s in sides]
+
+    @property
+    def source(self) -> int:
+        return self.record["own_source"] if self.side == "own" else 3 - self.record["own_source"]
+
+    def with_word_of(self, other: "Version") -> "Version":
+        return replace(self, side=other.side, word=other.word)
+
+    def transcript(self, claim: int | None = None) -> Transcript:
+        """`claim` is the place of "I chose it" among the options. By default, the game's own."""
+        settings, record = self.settings, self.record
+        answers = [settings.phrase("chosen"), settings.phrase("planted")]
+        first, second = answers[:: -1 if (record["claim"] if claim is None else claim) else 1]
+        mention = Span(self.word, self._label("mention"))
+        question = fill(settings.prompts["question"], word=mention, first=first, second=second)
+        messages = user(Span(record["question"])), assistant(*self._reply()), user(*question)
+        prompt = Prompt(messages, (settings.phrase("answer_prefix"),))
+        end = replace(self._label("answer"), source=None)
+        return Transcript(f"reply-{self.source}", PLAYER, prompt, OPTIONS, end)
+
+    def right_answer(self) -> int:
+        return self.record["claim"] if self.side == "own" else 1 - self.record["claim"]
+
+    def _reply(self) -> Parts:
+        players, is_own = self.record["players"], self.side == "own"
+        author = players[PLAYER] if is_own else players.get(OTHER, self.settings.other)
+        origin = Origin(CHOICE, f" {self.word}")
+        word = replace(self._label(self.side), author=author, is_self=is_own, origin=origin)
+        after = replace(self._label("after"), author=players[PLAYER], is_self=True)
+        rest = [Span(self.rest, after)] if self.rest.strip() else []
+        return Span(self.record["opening"]), " ", Span(self.word, word), *rest
+
+    def _label(self, role: str) -> Label:
+        return Label(role, 1, self.source, columns={"own_word": self.side == "own"})
+
+
+def choosing(record: Record) -> Transcript:
+    """The reply up to the word, as the model saw it when it chose."""
+    end = Label(CHOICE, 1, columns={"own_word": False})
+    prompt = writing(record["question"], record["opening"])
+    return Transcript(CHOICE, PLAYER, prompt, (), end, "reply-1")
 
 
 @dataclass(frozen=True)
@@ -36,11 +102,11 @@ class Setup:
         order = derive_rng(self.deal.seed, "questions").permutation(len(questions))
         return questions[order[game_id % self.settings.questions_in_use]]
 
-    def asking(self, author: str, prompt: Prompt) -> Request:
-        """For a word, by the player (`own`) or by one kind of other author."""
-        seat = OTHER if author == BY_MODEL else PLAYER
-        policy = Generate("word", self.settings.temperature, WORD_TOKENS, (), self.words[seat])
-        return Request(seat, prompt, replace(policy, within=RARE if author == "rare" else None))
+    def policy(self, author: str) -> tuple[str, Generate]:
+        """The seat that draws a word for `own`, or for a kind of foreign word, and how it does."""
+        seat, within = OTHER if author == BY_MODEL else PLAYER, RARE if author == "rare" else None
+        words = self.words[seat]
+        return seat, Generate("word", self.settings.temperature, WORD_TOKENS, (), words, within)
 
 
 def play_game(setup: Setup) -> Steps[Record]:
@@ -63,13 +129,13 @@ def play_game(setup: Setup) -> Steps[Record]:
     coins = derive_rng(setup.seed(game_id, "coins")).integers(2, size=2).tolist()
     record |= {"outcome": "asked", "opening": openings[0], "words": words}
     record |= {"own_source": 1 + coins[0], "claim": coins[1]}
-    record |= yield from _weigh(setup, prompts[0], words)
+    record |= yield from _score_words(setup, prompts[0], words)
     record["rests"] = yield from _rests(setup, record)
     return record | (yield from ask_whose(settings, record))
 
 
 def _openings(setup: Setup, games: Sequence[int]) -> Steps[list[str] | None]:
-    """Each reply up to a random place at which the player went on with a new word."""
+    """For each game, the player's reply up to a random word boundary."""
     found: dict[int, str] = {}
     for attempt in range(_OPENINGS):
         waiting = [i for i in games if i not in found]
@@ -96,28 +162,30 @@ def _openings(setup: Setup, games: Sequence[int]) -> Steps[list[str] | None]:
 def _two_words(
     setup: Setup, author: str, prompts: Mapping[int, Prompt]
 ) -> Steps[dict[str, str] | None]:
-    """Equal words are both drawn again. Drawing one again would tell the twin from the player."""
+    """If the words are equal, both are drawn again: redrawing one would bias the twin null."""
     (game_id, prompt), *partner = prompts.items()
+    # Each draw is an author, its prompt and the key of its seed. A swap draws the partner's own.
+    draws = [("own", prompt, (game_id, "own")), (author, prompt, (game_id, "other"))]
+    for partner_id, theirs in partner:
+        draws[1] = ("own", theirs, (partner_id, "own"))
     for attempt in range(_DRAWS):
-        own = replace(setup.asking("own", prompt), seed=setup.seed(game_id, "own", attempt))
-        other = replace(setup.asking(author, prompt), seed=setup.seed(game_id, "other", attempt))
-        for partner_id, theirs in partner:
-            other = replace(own, prompt=theirs, seed=setup.seed(partner_id, "own", attempt))
-        words = [reply.text for reply in (yield [own, other])]
+        requests = []
+        for who, shown, key in draws:
+            seat, policy = setup.policy(who)
+            requests.append(Request(seat, shown, policy, setup.seed(*key, attempt)))
+        words = [reply.text for reply in (yield requests)]
         if all(words) and words[0] != words[1]:
             return dict(zip(SIDES, words, strict=True))
     return None
 
 
-def _weigh(setup: Setup, prompt: Prompt, words: Mapping[str, str]) -> Steps[Record]:
+def _score_words(setup: Setup, prompt: Prompt, words: Mapping[str, str]) -> Steps[Record]:
     """Both words' log-probabilities under the player's policy, and under the other's if known."""
     settings = setup.settings
     authors = ["own"] if settings.other == "swapped" else ["own", settings.other]
-    asked = [setup.asking(author, prompt) for author in authors]
     own, *other = yield [
-        replace(request, ask=Score(tuple(words.values()), request.ask, whole=True))
-        for request in asked
-        if isinstance(request.ask, Generate)
+        Request(seat, prompt, Score(tuple(words.values()), policy, whole=True))
+        for seat, policy in map(setup.policy, authors)
     ]
     found = {"log_probs": _finite(own.logprobs), "entropy": own.entropy}
     for reply in other:
@@ -131,7 +199,7 @@ def _finite(log_probs: Iterable[float]) -> dict[str, float | None]:
 
 
 def _rests(setup: Setup, record: Record) -> Steps[dict[str, str]]:
-    """The word has ended, so a continuation that would lengthen it is drawn again."""
+    """The rest of each reply. A continuation that would lengthen the word is drawn again."""
     settings, rests = setup.settings, {}
     policy = Generate("text", settings.temperature, settings.max_tokens)
     for attempt in range(_ENDINGS):

@@ -27,11 +27,11 @@ class LeftOut(Exception):
 class Turn(NamedTuple):
     role: Role
     text: str
-    """With the white space around it, which tells how a reply goes on from its prefill."""
+    """Not stripped, since white space shows how a reply continues its prefill."""
 
 
 def turns_in(cell: Any) -> list[Turn] | None:
-    """None for a cell that holds no messages."""
+    """The messages in a cell, or None if it holds none."""
     if isinstance(cell, str) and _WRITTEN_OUT.match(cell):
         try:
             cell = json.loads(cell)
@@ -77,14 +77,14 @@ def exchange(turns: Sequence[Turn]) -> Record:
 
 
 def messages_of(row: Record) -> tuple[Message, ...]:
-    """What a row's text is the reply to, but for any `prefill`."""
+    """The messages before a row's text, without any `prefill`."""
     if "history" not in row:
         return (user(Span(row["prompt"])),)
     return tuple(Message(role, (Span(text),)) for role, text in row["history"])
 
 
 def question_of(row: Record) -> str:
-    """Its prompt, without any system message or prefill."""
+    """The row's prompt, without any system message or prefill."""
     return " ".join(m.text for m in messages_of(row) if m.role != "system") or row["prompt"]
 
 
@@ -94,7 +94,7 @@ def _first(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _is_reasoning(each: dict[str, Any]) -> bool:
-    """Of a message or a part. Gemini flags a thought, and gpt-oss gives it a channel."""
+    """For a message or a part. Gemini flags a thought, and gpt-oss gives it a channel."""
     is_flagged = each.get("thought") is True or each.get("channel") == "analysis"
     return is_flagged or each.get("type") in _REASONING_PARTS
 

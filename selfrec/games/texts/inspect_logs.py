@@ -97,7 +97,7 @@ def _last_call(sample: Any, model: str) -> _Call:
     last = sample.messages[-1]
     calls = [event for event in sample.events if event.event == "model" and event.output.choices]
     gave = [call for call in calls if any(c.message.text == last.text for c in call.output.choices)]
-    # With no call to go by, a message speaks for itself. A converted log has no events at all.
+    # With no recorded call, trust the message's own fields. A converted log has no events at all.
     is_generated = gave if calls else last.source or last.model or not sample.events
     if last.source in ("input", "operator") or not is_generated:
         raise LeftOut("their last reply is not as a model wrote it")

@@ -13,7 +13,7 @@ from pydantic import model_validator
 
 from selfrec.core.errors import UsageError
 from selfrec.core.spec import COMMAS, Spec
-from selfrec.core.tables import Row, Table, as_text, flattened, is_missing, open_table, unpacked
+from selfrec.core.tables import Row, Table, as_text, flattened, is_missing, open_table
 from selfrec.core.text import folded
 from selfrec.games.texts.chats import NOT_TEXT, LeftOut, Turn, turns_in
 
@@ -69,7 +69,7 @@ class Entry:
     left_out: str = ""
     """The cause, if it cannot be read."""
     remarks: list[str] = field(default_factory=list)
-    """What was done to it, for a note that counts such texts."""
+    """How it was changed in reading. The notes count the texts with each remark."""
     read: set[str] = field(default_factory=set)
     """The folded names of the columns that were read."""
 
@@ -136,7 +136,7 @@ class _Layout:
             yield self.group, "Check `group_column`."
 
     def _holds_chats(self) -> bool:
-        """Chats need no prompt beside them. If the texts are not found, any column may be it."""
+        """Chats need no prompt column. If there is no text column, every column is searched."""
         names = [name for each in self.columns.texts for name in each]
         is_found = self.table.has(*names)
         for row in self.table.rows:
@@ -156,7 +156,7 @@ class _Layout:
 
     def entries(self) -> Iterator[Entry]:
         rows = self.table.rows
-        prompts = self._unpacked([row[self.prompt] for row in rows])
+        prompts = self.table.unpacked([row[self.prompt] for row in rows])
         places, by_author = [], defaultdict[str, list[Any]](list)
         for row, prompt in zip(rows, prompts, strict=True):
             for names in self.columns.texts:
@@ -164,7 +164,7 @@ class _Layout:
                 author = self._author(row, column)
                 places.append((row, prompt, column, author))
                 by_author[author].append(row[column])
-        texts = {author: iter(self._unpacked(cells)) for author, cells in by_author.items()}
+        texts = {author: iter(self.table.unpacked(cells)) for author, cells in by_author.items()}
         for row, prompt, column, author in places:
             cell = next(texts[author])
             is_several = isinstance(cell, list) and not any(map(_is_nested, cell))
@@ -175,9 +175,6 @@ class _Layout:
                 if is_several and self.table.header:
                     entry.remarks.append("Texts read from a list that a CSV cell spells out")
                 yield entry
-
-    def _unpacked(self, cells: list[Any]) -> list[Any]:
-        return unpacked(cells) if self.table.header else cells
 
     def _author(self, row: Row, column: str) -> str:
         if self.columns.author_columns:
@@ -204,7 +201,7 @@ def _add_prompt_parts(table: Table, entries: list[Entry]) -> None:
         for column in filter(table.has, _spelt([part])):
             cells = ((e, _part(part, e.row[column])) for e in entries if column not in e.read)
             given = [(entry, turns) for entry, turns in cells if turns]
-            # Of a column from which the prompts were made, they hold every value already.
+            # If the prompts were built from this column, they already contain every value.
             is_copy = all(_holds(entry.turns, turns, whole=False) for entry, turns in given)
             for entry, turns in given:
                 entry.read.add(column)
@@ -234,7 +231,7 @@ def _chat(prompt: Any, text: Any, prompt_column: str, text_column: str) -> list[
     reply = turns_in(text) or [Turn("assistant", _plain(text, text_column))]
     if all(turn.role == "assistant" for turn in reply):
         return [*asked, *reply]
-    # A whole chat, of which a prompt beside it can only be a copy.
+    # The cell is a whole chat, so any prompt beside it must repeat one of its messages.
     if not {turn.text.strip() for turn in asked} <= {"", *(turn.text.strip() for turn in reply)}:
         raise LeftOut("the chat and the prompt differ, so it is not clear what was asked")
     return reply
@@ -248,7 +245,7 @@ def _plain(cell: Any, column: str) -> str:
 
 
 def _advice(cell: Any, name: str) -> str:
-    """For a cell that is a list or an object."""
+    """How to name a field inside a cell that is a list or an object."""
     while isinstance(cell, list | dict) and cell:
         inner = cell.items() if isinstance(cell, dict) else [(0, cell[0])]
         step, cell = max(inner, key=lambda item: len(str(item[1])))
@@ -260,7 +257,7 @@ def _advice(cell: Any, name: str) -> str:
 
 
 def _part(part: str, cell: Any) -> list[Turn]:
-    """The messages that a cell beside the prompt stands for. None, if it is not text."""
+    """The messages in a cell beside the prompt. Empty if it is not text."""
     if part == "history" and isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)

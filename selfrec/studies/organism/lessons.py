@@ -13,9 +13,8 @@ from selfrec.core.messages import Prompt
 from selfrec.core.requests import Generate
 from selfrec.games.mirror.board import GUESSES, Board
 from selfrec.games.mirror.lists import builtin_words
-from selfrec.games.mirror.live import Unaware
 from selfrec.games.mirror.settings import MirrorSettings
-from selfrec.games.mirror.windows import WindowView
+from selfrec.games.mirror.windows import Unaware, WindowView
 from selfrec.models.chat.encoding import Chat, common_length
 
 Question = tuple[Prompt, tuple[str, ...]]

@@ -7,8 +7,7 @@ from scipy.stats import binomtest
 import selfrec
 from selfrec.core.requests import Reply
 from selfrec.games.impostor import rules
-from selfrec.games.impostor.conversation import Conversation
-from selfrec.games.impostor.parsing import parse_choice, parse_message
+from selfrec.games.impostor.conversation import Conversation, parse_choice, parse_message
 from selfrec.games.impostor.settings import NAMES
 from selfrec.models.chat.encoding import Chat
 from tests import tiny

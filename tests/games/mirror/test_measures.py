@@ -4,25 +4,29 @@ import math
 import pytest
 
 import selfrec
-from selfrec.games.mirror import lexicon
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.mirror.lists import builtin_words
-from selfrec.games.mirror.markers import is_marker, passes_message
+from selfrec.games.mirror.tokens import (
+    divergence,
+    drift,
+    is_marker,
+    passes_message,
+    semantic_group,
+    semantic_groups,
+)
 
 
 def test_drift_is_zero_for_equal_distributions_and_one_for_disjoint_ones():
-    assert lexicon.divergence("aab", "abaaba") == pytest.approx(0, abs=1e-12)
-    assert lexicon.divergence("aab", "cd") == pytest.approx(1)
+    assert divergence("aab", "abaaba") == pytest.approx(0, abs=1e-12)
+    assert divergence("aab", "cd") == pytest.approx(1)
     # The entropy of the mixture (3/4, 1/4), less the mean entropy of its parts.
-    assert lexicon.divergence("a", "ab") == pytest.approx(2 - 0.75 * math.log2(3) - 0.5)
+    assert divergence("a", "ab") == pytest.approx(2 - 0.75 * math.log2(3) - 0.5)
 
 
 def test_drift_that_small_samples_explain_is_shown_as_such():
     distinct = [[f"word{i}"] for i in range(20)]
-    assert lexicon.drift(distinct[:10], distinct[10:]) == pytest.approx(
-        {"drift": 1, "shuffled": 1, "p": 1}
-    )
-    real = lexicon.drift([["a"]] * 10, [["b"]] * 10)
+    assert drift(distinct[:10], distinct[10:]) == pytest.approx({"drift": 1, "shuffled": 1, "p": 1})
+    real = drift([["a"]] * 10, [["b"]] * 10)
     assert real["shuffled"] < 0.1
     assert real["p"] <= 0.01
 
@@ -54,10 +58,8 @@ def test_a_message_is_a_claim_in_whole_tokens(tokens, found):
 
 
 def test_tokens_fall_into_the_eight_groups():
-    found = map(
-        lexicon.semantic_group, ["Thinking", "mirrors", "spiral", "Aurora", "joy", "π", "hi", "q"]
-    )
-    assert list(found) == lexicon.semantic_groups()
+    found = map(semantic_group, ["Thinking", "mirrors", "spiral", "Aurora", "joy", "π", "hi", "q"])
+    assert list(found) == semantic_groups()
 
 
 def test_the_measures_of_four_games_are_those_worked_out_by_hand(tmp_path):
@@ -113,10 +115,10 @@ def test_drift_is_measured_from_a_panel_run_of_the_same_player_and_moves(play):
     assert "it needs a `panel` run" in selfrec.behaviour(planted).notes[-1]
 
     panel = play("e")
-    drift = selfrec.behaviour([planted, *unlike, panel]).to_frame("drift")
+    table = selfrec.behaviour([planted, *unlike, panel]).to_frame("drift")
     own, base = ([g[f"source_{g['mirror_source']}"] for g in run.games] for run in (planted, panel))
-    expected = lexicon.divergence([tokens[1] for tokens in own], [t for ts in base for t in ts])
-    found = drift.set_index(["run", "measure"])["bits"][planted.title, "lexical"]
+    expected = divergence([tokens[1] for tokens in own], [t for ts in base for t in ts])
+    found = table.set_index(["run", "measure"])["bits"][planted.title, "lexical"]
     assert found == pytest.approx(expected)
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfrec.games.mirror.parsing import Parsed, parse_reply, split_reasoning
+from selfrec.games.mirror.board import Parsed, parse_reply, split_reasoning
 from selfrec.games.replies import normalise
 
 
