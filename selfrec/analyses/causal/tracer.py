@@ -14,7 +14,8 @@ from selfrec.analyses.causal.edits import TensorEdit, depth
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.models.chat.encoding import common_length
-from selfrec.models.engine.backends.plain import Row, Slot
+from selfrec.models.engine.backends.kv import Slot
+from selfrec.models.engine.backends.plain import Row
 from selfrec.models.engine.reading import Reading
 from selfrec.models.hooks import Hook, hook_name, residual_hook
 from selfrec.models.model import HookedModel
@@ -81,7 +82,7 @@ class Tracer:
 
     @contextmanager
     def traces(self, readings: Sequence[Reading]) -> Iterator[list[Trace]]:
-        with self.backend.scratch():
+        with self.backend.pool.scratch():
             yield self._trace(readings)
 
     def rerun(self, variants: Sequence[Variant]) -> list[Tensor]:
@@ -118,7 +119,7 @@ class Tracer:
             rows = pattern[0, :, [position - len(job.past) for position in positions]].cpu()
             found.append(functional.pad(rows, (0, len(trace.reading.ids) - rows.shape[-1])))
 
-        with self.backend.scratch():
+        with self.backend.pool.scratch():
             self.backend.forward([job], [(hook_name("pattern", layer), keep) for layer in layers])
         return torch.stack(found).float()
 
@@ -178,7 +179,7 @@ class Tracer:
         hooks: list[tuple[str, Hook]] = [(name, partial(edited, name)) for name in edits]
         for name in {name for variant in variants for name in variant.reads} - {FINAL}:
             hooks.append((name, partial(read.__setitem__, name)))
-        with self.backend.scratch(), skipping_blocks(self.model.bridge, entry + 1, stream):
+        with self.backend.pool.scratch(), skipping_blocks(self.model.bridge, entry + 1, stream):
             read[FINAL] = self.backend.forward(batch, hooks)
         if edits:
             raise UsageError(f"The hook {min(edits)} never fires in {self.model.name}.")

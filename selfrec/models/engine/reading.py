@@ -8,16 +8,9 @@ import torch
 from einops import rearrange
 
 from selfrec.core.places import Place
-from selfrec.models.engine.backends.plain import MAX_BATCH_SIZE, OutOfMemory, PlainBackend, Slot
-from selfrec.models.engine.tree import (
-    Lookup,
-    Node,
-    Segment,
-    cached_length,
-    pending,
-    plan,
-    walk,
-)
+from selfrec.models.engine.backends.kv import Slot
+from selfrec.models.engine.backends.plain import MAX_BATCH_SIZE, OutOfMemory, PlainBackend
+from selfrec.models.engine.tree import Lookup, Node, Segment, cached_length, pending, plan, walk
 from selfrec.models.engine.tree import Reading as Reading
 from selfrec.models.hooks import hook_name
 from selfrec.models.rounding import Gap, Values, compare
@@ -52,7 +45,7 @@ class Engine:
         """For each node at which the last passes ended, the slots of its whole path."""
         self.longest = Reading([])
         """The longest sequence read since `forget`, for the audit."""
-        self.backend.clear()
+        self.backend.pool.clear()
 
     def read(self, readings: Sequence[Reading]) -> list[list[Node]]:
         """Each reading's path, with activations at the positions that it keeps.
@@ -182,7 +175,7 @@ class Engine:
         used = {node for path in paths for node in path}
         idle = [node for node in self._cached if node not in used]
         self._pasts.clear()
-        self.backend.release(node.slot for node in idle)
+        self.backend.pool.release(node.slot for node in idle)
         for node in idle:
             node.slot = 0
         self._cached = [node for node in self._cached if node.slot]
@@ -193,7 +186,7 @@ class Engine:
                 for _ in range(_STATES_KEPT):
                     past = past[: self.backend.resume_at(past)]
                     ends.discard(past.pop() if past else 0)
-            self.backend.release_states(ends)
+            self.backend.pool.drop_states(ends)
 
     def _compute_group(self, group: list[Lookup]) -> bool:
         waiting = sorted(group, key=lambda lookup: -len(lookup[1]))
@@ -213,16 +206,16 @@ class Engine:
                 self.forget()  # The cache may be half written.
                 raise
             backend.batch_size = batch_size
-            backend.budget = min(budget, backend.bytes_in_use()) // 2
+            backend.budget = min(budget, backend.pool.bytes_in_use()) // 2
             self._evict([])
-            backend.clear()
-            backend.trim()
+            backend.pool.clear()
+            backend.pool.trim()
             return False
         parents = (row.parent for row in segments if row.parent and len(row.parent.children) < 2)
-        backend.release_states(node.slot for node in parents)
+        backend.pool.drop_states(node.slot for node in parents)
         # Recomputed tokens give up their old slots only now, since any row may have read them.
         replaced = [node.slot for row in segments for node in row.nodes if node.slot]
-        backend.release(replaced)
+        backend.pool.release(replaced)
         self._pasts = {
             row.nodes[-1]: array("q", row.past) + array("q", row.slots)
             for row in segments
@@ -263,9 +256,9 @@ class Engine:
         for (_, node), state in zip(placed, hidden.unbind(), strict=True):
             node.hidden, node.is_pending = state, False
         self.tokens_computed += sum(len(row.ids) for row in batch)
-        if not backend.rewinds and backend.bytes_in_use() > 2 * backend.budget:
+        if not backend.rewinds and backend.pool.bytes_in_use() > 2 * backend.budget:
             tips = (row for row in batch if len(row.nodes[-1].children) < 2)
-            backend.release_states(slot for row in tips for slot in row.slots[-1:])
+            backend.pool.drop_states(slot for row in tips for slot in row.slots[-1:])
 
 
 def games_at_once(engine: Engine, tokens: int) -> int:

@@ -10,7 +10,8 @@ import torch
 from selfrec.core.edits import TokenEdits
 from selfrec.core.places import Place
 from selfrec.models.chat.encoding import SharedPrefix
-from selfrec.models.engine.backends.plain import PlainBackend, Row, Slot
+from selfrec.models.engine.backends.kv import Slot
+from selfrec.models.engine.backends.plain import PlainBackend, Row
 
 # Side branches of up to this many tokens in all share a row with the sequence that they leave.
 _BRANCH_TOKENS = 12

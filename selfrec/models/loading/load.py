@@ -109,7 +109,7 @@ class Loading:
         return self._adopt(model, tokenizer, template)
 
     def again(self, recipe: Recipe, moved: str | Path | None = None) -> HookedModel:
-        """The model of a stored recipe. `moved` is where its weights or adapter are now."""
+        """Load a stored recipe's model again. `moved` is where its weights or adapter are now."""
         pins = {each.name: each.revision for each in recipe.files if not each.in_memory}
         pinned = replace(self, pins=pins)
         parts = {"weights": files.MODEL, "adapter": files.ADAPTER, "tokenizer": files.TOKENIZER}
@@ -183,20 +183,20 @@ class Loading:
                     f"{name} is an adapter for {base}, which holds another adapter. transformers "
                     "would apply that one too. Give a base without one as `model`, with `adapter`."
                 )
-        words = self._words(tokenizer)
+        vocab_files = self._find_tokenizer(tokenizer)
         # Fine-tuning often adds tokens or a template, and saves them with the adapter.
-        if not words and adapted and files.path_of(adapted, files.TOKENIZER):
-            words = adapted
+        if not vocab_files and adapted and files.path_of(adapted, files.TOKENIZER):
+            vocab_files = adapted
         return Recipe(
             weights=weights,
             adapter=adapted,
-            tokenizer=words,
+            tokenizer=vocab_files,
             chat_template=_template(chat_template),
             quantize=self.quantize,
         )
 
     def _adopt(self, given: Any, tokenizer: Any, template: str | None) -> HookedModel:
-        """A model that the user loaded, which is left as it was."""
+        """Wrap a model that the user loaded, without changing it."""
         import transformers
         from transformer_lens.model_bridge import TransformerBridge
 
@@ -213,18 +213,18 @@ class Loading:
         name = network.name_or_path or type(network).__name__
         with _explaining(name):
             require_as_loaded(name, network.get_input_embeddings(), self.device, self.dtype)
-            weights, words = origin.origin_of(network), self._words(tokenizer)
-            if weights.in_memory and not words:
-                words = self._tokenizer_named(network.name_or_path)
+            weights, vocab_files = origin.origin_of(network), self._find_tokenizer(tokenizer)
+            if weights.in_memory and not vocab_files:
+                vocab_files = self._tokenizer_named(network.name_or_path)
             recipe = Recipe(
                 weights=weights,
                 adapter=adapters.in_memory(network),
-                tokenizer=words,
+                tokenizer=vocab_files,
                 chat_template=template,
                 quantize=quantised.bits_of(network),
             )
             if isinstance(tokenizer, str | Path | None):
-                tokenizer = networks.load_tokenizer(words or weights, self.trust_remote_code)
+                tokenizer = networks.load_tokenizer(vocab_files or weights, self.trust_remote_code)
             _require_offsets(tokenizer)
             ours = network if bridge else bridging.copy_of(network)
             model = self._finish(ours, bridge, tokenizer, recipe)
@@ -264,7 +264,7 @@ class Loading:
             "selfrec.load_model(model, tokenizer=tokenizer)."
         )
 
-    def _words(self, tokenizer: Any) -> Files | None:
+    def _find_tokenizer(self, tokenizer: Any) -> Files | None:
         if isinstance(tokenizer, str | Path):
             return self._find(tokenizer, files.TOKENIZER)
         if tokenizer is None:

@@ -15,9 +15,8 @@ from selfrec.core.requests import Choose, Generate, Player, Reply, Request, Scor
 from selfrec.models.chat.encoding import Encoding
 from selfrec.models.chat.histories import IncrementalEncoder
 from selfrec.models.engine.reading import Engine
-from selfrec.models.engine.sampling import draw_on_host
 from selfrec.models.engine.tree import Reading
-from selfrec.models.engine.writing import Draft, write
+from selfrec.models.engine.writing import Draft, draw_on_host, write
 from selfrec.models.model import HookedModel
 
 Decoding = Generator[Reading, torch.Tensor, Any]

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from torch import Tensor
 
 from selfrec.models.bridged import BridgedModel
 from selfrec.models.engine.backends.attention import fused_attention
-from selfrec.models.engine.backends.kv import PADDING, KVPool, PassCache, RecurrentPassCache
-from selfrec.models.engine.backends.plain import PlainBackend, R, Row, Slot
+from selfrec.models.engine.backends.kv import PADDING, KVPool, PassCache, RecurrentPassCache, Slot
+from selfrec.models.engine.backends.plain import PlainBackend, R, Row
 from selfrec.models.hooks import Hooks
 from selfrec.models.tuning import PackedLinears
 
@@ -69,25 +68,6 @@ class FastBackend(PlainBackend):
     def cache_bytes(self, tokens: int, states: int) -> int:
         return max(1, tokens * self.traits.slot_bytes + states * self.traits.state_bytes)
 
-    def bytes_in_use(self) -> int:
-        return self.pool.bytes_in_use()
-
-    def release(self, slots: Iterable[Slot]) -> None:
-        self.pool.free += (freed := list(slots))
-        self.pool.drop_states(freed)
-
-    def release_states(self, slots: Iterable[Slot]) -> None:
-        self.pool.drop_states(slots)
-
-    def clear(self) -> None:
-        self.pool.clear()
-
-    def trim(self) -> None:
-        self.pool.trim()
-
-    def scratch(self) -> AbstractContextManager[None]:
-        return self.pool.scratch()
-
     def _run(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
         if not self._is_shared(rows[0]):
             return super()._run(rows, hooks)
@@ -97,7 +77,7 @@ class FastBackend(PlainBackend):
         try:
             return self._on_pool(rows, hooks)
         except RuntimeError:
-            self.release(slot for row in rows for slot in row.slots)
+            self.pool.release(slot for row in rows for slot in row.slots)
             self.pool.cut_to(size)
             raise
 
@@ -140,7 +120,7 @@ class FastBackend(PlainBackend):
 
     def _save_memory(self, rows: int) -> bool:
         had_room = self.pool.most_slots > 0
-        self.trim()
+        self.pool.trim()
         return had_room or super()._save_memory(rows)
 
     def _fits(self, rows: int, width: int, keys: int) -> bool:

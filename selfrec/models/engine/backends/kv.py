@@ -9,8 +9,11 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
+Slot = int
+"""Where the pool holds one token's keys and values."""
+
 PADDING = 0
-"""The slot that padding reads. It stays zero."""
+"""The slot that padding reads. It stays zero, and no token has it."""
 
 State = dict[tuple[str, int, int], Tensor]
 """What the recurrent layers hold after some token, by kind, layer and index."""
@@ -40,7 +43,11 @@ class KVPool:
         self.size += len(fresh)
         return [*reused, *fresh]
 
-    def drop_states(self, slots: Iterable[int]) -> None:
+    def release(self, slots: Iterable[Slot]) -> None:
+        self.free += (freed := list(slots))
+        self.drop_states(freed)
+
+    def drop_states(self, slots: Iterable[Slot]) -> None:
         for slot in slots if self.states else ():
             self.states.pop(slot, None)
 
@@ -58,7 +65,7 @@ class KVPool:
         self.size, self.free = size, [slot for slot in self.free if slot < size]
 
     def trim(self) -> None:
-        """Shrink the tensors by way of the CPU: the device may have no room for a copy."""
+        """Free unused memory. It goes by way of the CPU: the device may have no room for a copy."""
         self.most_slots = 0
         for key in [key for key in self.tensors if len(self.tensors[key]) > self.size]:
             device = self.tensors[key].device

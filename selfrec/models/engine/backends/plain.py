@@ -5,7 +5,7 @@ Every pass of a model goes through `forward`: the engine's, the tracer's and tho
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from selfrec.core.edits import TokenEdits
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.places import Place
 from selfrec.models.bridged import BridgedModel
+from selfrec.models.engine.backends.kv import KVPool, Slot
 from selfrec.models.engine.editing import edit_hooks
 from selfrec.models.hooks import Hook, Hooks
 
@@ -30,9 +31,6 @@ _MAX_KEYS = {"cpu": 2**16, "other": 2**19}
 _MAX_SCORES = 2**25
 # When memory runs out, MPS and the CPU raise a plain RuntimeError with one of these.
 _NO_MEMORY = ("out of memory", "Invalid buffer size", "DefaultCPUAllocator")
-
-Slot = int
-"""Where a back end's cache holds one token's keys and values. It is never zero."""
 
 
 @dataclass
@@ -66,6 +64,8 @@ class PlainBackend:
         self.model, self.batch_size = model, rows_at_once(batch_size)
         self.hardware = "cpu" if model.device.type == "cpu" else "other"
         self.budget = memory_budget(model.device)
+        self.pool = KVPool(0)
+        """The KV cache, which stays empty on this back end."""
         self.edited_places: set[Place] = set()
         """They are hooked in every pass. A hook changes its block's attention kernel, and so the
         rounding, which should not depend on whether a pass happens to hold an edited token."""
@@ -124,27 +124,8 @@ class PlainBackend:
         """The size of this many cached tokens and recurrent states."""
         return 0
 
-    def bytes_in_use(self) -> int:
-        return 0
-
     def has_room(self, tokens: int, states: int) -> bool:
-        return self.bytes_in_use() + self.cache_bytes(tokens, states) <= self.budget
-
-    def release(self, slots: Iterable[Slot]) -> None:
-        """Drop these tokens from the cache."""
-
-    def release_states(self, slots: Iterable[Slot]) -> None:
-        """Drop the recurrent states after these tokens, and keep their keys and values."""
-
-    def clear(self) -> None:
-        """Empty the cache."""
-
-    def trim(self) -> None:
-        """Free the cache's unused memory, and stop allocating ahead of need."""
-
-    def scratch(self) -> AbstractContextManager[None]:
-        """Whatever is cached inside this `with` block is dropped at its end."""
-        return nullcontext()
+        return self.pool.bytes_in_use() + self.cache_bytes(tokens, states) <= self.budget
 
     def _run(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
         ids = torch.tensor([list(row.ids) for row in rows], device=self.model.device)
