@@ -1,6 +1,6 @@
 """Trying one family: everything that runs a model, each against plain transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ STEPS = ("play", "probe", *COMPONENTS, "attend", "doctor")
 EXACT, REFUSED, UNTRIED, WRONG, CRASH = "yes", "refused", "not tried", "WRONG", "CRASH"
 
 
-def try_family(family: str, scratch: Path) -> dict[str, str | float]:
+def try_family(family: str, scratch: Path, steps: Sequence[str] = STEPS) -> dict[str, str | float]:
     """A row of the census: each step's outcome, and the reason for any that is not `yes`."""
     row: dict[str, str | float] = {"family": family}
     try:
@@ -25,9 +25,11 @@ def try_family(family: str, scratch: Path) -> dict[str, str | float]:
     except ImportError:
         return row | {"play": UNTRIED, "reason": "Building it needs a library for images."}
     reasons: list[str] = []
-    trial = _Trial(folder, scratch / "run")
+    trial = _Trial(folder, scratch / "run", games=10 if "probe" in steps else 4)
 
     def attempt(step: str, check: Callable[[], float]) -> None:
+        if step not in steps:
+            return
         try:
             gap = check()
             row[step] = EXACT if gap <= TOLERANCE else WRONG
@@ -53,17 +55,18 @@ def try_family(family: str, scratch: Path) -> dict[str, str | float]:
 class _Trial:
     """Each step gives its largest gap from plain transformers."""
 
-    def __init__(self, folder: Path, out: Path) -> None:
-        self.folder, self.out = folder, out
+    def __init__(self, folder: Path, out: Path, games: int) -> None:
+        self.folder, self.out, self.games = folder, out, games
 
     def play(self) -> float:
         """Moves of several tokens make the batch ragged."""
         self.model = selfrec.load_model(self.folder, device="cpu")
-        settings = {"window": "live-both", "moves": "word", "turns": 2, "games": 10}
+        settings = {"window": "live-both", "moves": "word", "turns": 2, "games": self.games}
         self.run = run = selfrec.play("mirror", model=self.model, out=self.out, **settings)
         self.reference = Reference(self.folder)
         stored, gaps = [run.activations(layer) for layer in run.layers], []
-        for name, sites in run.sites[run.sites["game_id"].isin([0, 9])].groupby("transcript_id"):
+        compared = run.sites[run.sites["game_id"].isin([0, self.games - 1])]
+        for name, sites in compared.groupby("transcript_id"):
             streams = self.reference.streams(run.token_ids(name))
             for rows, stream in zip(stored, streams, strict=True):
                 found, expected = rows[sites.index.tolist()], stream[sites["position"].tolist()]

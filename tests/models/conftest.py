@@ -1,7 +1,32 @@
+import gc
+from functools import cache
+
 import pytest
 
+import selfrec
+from experiments.census.families import build
 from selfrec.models.players import remote
 from tests.models.endpoint import KEY, serving
+
+
+@pytest.fixture(scope="module", autouse=True)
+def rare_garbage_collection():
+    """These tests build many small models, and each full collection walks all of torch."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*usual)
+
+
+@pytest.fixture(scope="session")
+def census_folder(made_once):
+    """The folder of a tiny model of any family in the census."""
+    return lambda family: made_once(f"census-{family}", lambda folder: build(family, folder))
+
+
+@pytest.fixture(scope="session")
+def census_model(census_folder):
+    return cache(lambda family: selfrec.load_model(census_folder(family), device="cpu"))
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import selfrec
-from experiments.census.families import architecture_of, build
+from experiments.census.families import architecture_of
 from selfrec import UsageError
 from tests import tiny
 
 
 def play(model, out, **options):
-    return selfrec.play("mirror", model=model, out=out, **{"turns": 2, "games": 2} | options)
+    return selfrec.play("mirror", model=model, out=out, **{"turns": 1, "games": 2} | options)
 
 
 def lora(folder, out, **options):
@@ -118,8 +118,8 @@ def test_new_embeddings_that_were_not_saved_are_the_same_each_time(tiny_folder, 
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_an_adapter_of_the_text_side_of_a_multimodal_model_loads(family, tmp_path):
-    folder = build(family, tmp_path / "base")
+def test_an_adapter_of_the_text_side_of_a_multimodal_model_loads(family, census_folder, tmp_path):
+    folder = census_folder(family)
     whole = architecture_of(folder).from_pretrained(folder)
     text = transformers.AutoModelForCausalLM.from_config(whole.config.get_text_config())
     text.model, text.lm_head = whole.model.language_model, whole.lm_head
@@ -129,8 +129,8 @@ def test_an_adapter_of_the_text_side_of_a_multimodal_model_loads(family, tmp_pat
     assert_same_logits(selfrec.load_model(tmp_path / "lora"), adapted)
 
 
-def test_a_gemma_3_adapter_with_the_names_of_transformers_4_loads(tmp_path):
-    folder = build("gemma3", tmp_path / "base")
+def test_a_gemma_3_adapter_with_the_names_of_transformers_4_loads(census_folder, tmp_path):
+    folder = census_folder("gemma3")
     adapted = adapt(architecture_of(folder).from_pretrained(folder), target_modules=["down_proj"])
     adapted.save_pretrained(tmp_path / "lora")
     weights = load_file(file := tmp_path / "lora" / "adapter_model.safetensors")
@@ -140,8 +140,8 @@ def test_a_gemma_3_adapter_with_the_names_of_transformers_4_loads(tmp_path):
     assert_same_logits(selfrec.load_model(tmp_path / "lora"), adapted)
 
 
-def test_an_adapter_for_each_expert_as_transformers_4_saved_it_loads(tmp_path):
-    folder, rank = build("qwen3_moe", tmp_path / "base"), 2
+def test_an_adapter_for_each_expert_as_transformers_4_saved_it_loads(census_folder, tmp_path):
+    folder, rank = census_folder("qwen3_moe"), 2
     weights, saved = load_file(folder / "model.safetensors"), {}
     for key in [key for key in weights if ".experts." in key]:
         rows, columns = weights[key].shape

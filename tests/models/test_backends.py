@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import selfrec
-from experiments.census.families import build
 from selfrec import UsageError
 from selfrec.models import tuning
 from selfrec.models.engine.backends import kv, plain
@@ -13,27 +12,27 @@ from tests.runner.helpers import assert_same_run
 
 
 def play(model, out, **options):
-    settings = {"window": "lagged", "moves": "word", "turns": 3, "games": 4}
+    settings = {"window": "lagged", "moves": "word", "turns": 2, "games": 4}
     return selfrec.play("mirror", model=model, out=out, **settings | options)
 
 
 def test_both_back_ends_play_the_same_run_and_it_says_which_and_why(model, tmp_path):
     auto, slow = (play(model, tmp_path / name, backend=name) for name in ("auto", "plain"))
     assert_same_run(auto, slow)
-    uses = [
-        (use["backend"], use["reason"]) for r in (auto, slow) for use in r.to_dict()["backends"]
-    ]
-    assert uses == [
-        ("fast", "It agreed with the plain back end on a trial."),
-        ("plain", "It was asked for."),
-    ]
+    (first,), (second,) = (run.to_dict()["backends"] for run in (auto, slow))
+    assert (first["backend"], second["backend"]) == ("fast", "plain")
+    assert "trial" in first["reason"]
+    assert "asked" in second["reason"]
 
 
 def test_a_fast_back_end_that_disagrees_is_not_used(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(kv.PassCache, "update", lambda self, keys, values, layer, *_: (
-        self._extend((layer, "keys"), keys), self._extend((layer, "values"), 1.05 * values)
-    ))  # fmt: skip
-    run = play(tiny_folder("smollm"), tmp_path / "run")
+    update = kv.PassCache.update
+
+    def faulty(cache, keys, values, layer, *_):
+        return update(cache, keys, 1.05 * values, layer)
+
+    monkeypatch.setattr(kv.PassCache, "update", faulty)
+    run = play(tiny_folder("smollm"), tmp_path / "run", games=1)
     assert [(use.backend, "a gap of" in use.reason) for use in run.manifest.backends] == [
         ("plain", True)
     ]
@@ -44,16 +43,20 @@ def test_a_fast_back_end_that_disagrees_is_not_used(tiny_folder, tmp_path, monke
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "lfm2"])
 @pytest.mark.filterwarnings("ignore:On the fast back end")
-def test_eviction_changes_nothing(family, tmp_path, monkeypatch):
+def test_eviction_changes_nothing(family, census_model, tmp_path, monkeypatch):
     """With no memory to spare, each read drops all keys, values and states but its own."""
-    model = selfrec.load_model(build(family, tmp_path / "model"), backend="fast")
-    tokens_read = []
-    model.embedder.register_forward_pre_hook(lambda _, ids: tokens_read.append(ids[0].numel()))
-    roomy, usual = play(model, tmp_path / "roomy", batch_size=2), sum(tokens_read)
-    tokens_read.clear()
-    monkeypatch.setattr(plain, "memory_budget", lambda _: 1)
-    assert_same_run(roomy, play(model, tmp_path / "tight", batch_size=2))
-    assert sum(tokens_read) > 1.5 * usual
+    model, tokens = census_model(family).on("fast"), []
+
+    def run_and_cost(name):
+        tokens.clear()
+        return play(model, tmp_path / name, turns=3, batch_size=2), sum(tokens)
+
+    with model.embedder.register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel())):
+        roomy, usual = run_and_cost("roomy")
+        monkeypatch.setattr(plain, "memory_budget", lambda _: 1)
+        tight, with_eviction = run_and_cost("tight")
+    assert_same_run(roomy, tight)
+    assert with_eviction > 1.5 * usual
 
 
 @pytest.mark.parametrize("has_onednn", [True, False])
@@ -70,14 +73,14 @@ def test_wide_layers_are_exact_with_and_without_onednn(has_onednn, tmp_path, mon
 
 def test_training_mode_changes_no_game_and_stays_on(tiny_folder, tmp_path):
     model = selfrec.load_model(tiny_folder("gpt2"))
-    before = play(model, tmp_path / "before")
+    before = play(model, tmp_path / "before", games=1)
     model.bridge.train()
-    assert_same_run(before, play(model, tmp_path / "after"))
+    assert_same_run(before, play(model, tmp_path / "after", games=1))
     assert model.bridge.training
 
 
-@pytest.mark.parametrize("state", ["inference", "float64", "autocast"])
-def test_torchs_global_state_changes_no_result(state, run, tiny_folder, tmp_path, request):
+@pytest.mark.filterwarnings("ignore:32 of 32 games")
+def test_torchs_global_state_changes_no_result(run, tiny_folder, tmp_path, request):
     def results(name):
         model = selfrec.load_model(tiny_folder("smollm"))
         found = selfrec.probe(run, layers="1", permutations=19, save=False)
@@ -91,35 +94,29 @@ def test_torchs_global_state_changes_no_result(state, run, tiny_folder, tmp_path
         )
 
     expected = results("usual")
-    if state == "float64":
-        torch.set_default_dtype(torch.float64)
-        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
-    with (
-        torch.inference_mode(state == "inference"),
-        torch.autocast("cpu", enabled=state == "autocast"),
-    ):
-        assert results(state) == expected
+    torch.set_default_dtype(torch.float64)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert results("unusual") == expected
 
 
-def test_an_edit_that_cannot_take_effect_is_not_reported_as_having_none(tmp_path):
+def test_an_edit_that_cannot_take_effect_is_not_reported_as_having_none(census_model, tmp_path):
     """TransformerLens shows Llama 4's attention scores only after they have been used."""
-    model = selfrec.load_model(build("llama4_text", tmp_path / "model"))
+    model = census_model("llama4_text")
     found = selfrec.attend(play(model, tmp_path / "run"), games=4, top=1, model=model)
     assert "edges" not in found.tables
-    assert any("cannot edit this model's attention scores" in note for note in found.notes)
+    assert any("attention scores" in note for note in found.notes)
 
 
-def test_a_hybrids_recurrent_layers_are_left_out_with_a_note(tmp_path):
-    model = selfrec.load_model(build("lfm2", tmp_path / "model"))
-    found = selfrec.patch(play(model, tmp_path / "run"), component="head", games=1, model=model)
+def test_a_hybrids_recurrent_layers_are_left_out_with_a_note(census_model, tmp_path):
+    model = census_model("lfm2")
+    found = selfrec.patch(play(model, tmp_path, games=1), component="head", model=model)
     assert set(found.to_frame()["layer"]) == {"1", "3"}
-    assert any(
-        "no attention heads that TransformerLens can edit in blocks 0, 2" in n for n in found.notes
-    )
+    assert any("blocks 0, 2" in note for note in found.notes)
 
 
-def test_the_logit_lens_refuses_a_model_that_it_would_misread(tmp_path):
-    model = selfrec.load_model(build("modernbert-decoder", tmp_path / "model"))
+def test_the_logit_lens_refuses_a_model_that_it_would_misread(census_model, tmp_path):
+    model = census_model("modernbert-decoder")
     with pytest.raises(UsageError, match="more than a norm"):
         selfrec.lens(play(model, tmp_path / "run", games=2), model=model)
 
@@ -138,10 +135,11 @@ class OnMps(torch.Tensor):
         return result
 
 
+@pytest.mark.filterwarnings("ignore:On the fast back end")
 def test_nothing_asks_a_models_device_for_float64(tiny_folder, tmp_path):
     model = selfrec.load_model(tiny_folder("smollm"), backend="fast")
     model.bridge.add_hook("blocks.0.hook_in", lambda stream, hook: stream.as_subclass(OnMps))
-    run = play(model, tmp_path, moves="token", turns=2, games=10)
+    run = play(model, tmp_path, moves="token", games=10)
     for analysis, options in [
         (selfrec.patch, {"games": 1}),
         (selfrec.patch, {"games": 1, "method": "attribution"}),

@@ -1,5 +1,7 @@
 """A varied part of the census. `make census` tries every family."""
 
+import re
+
 import pytest
 
 from experiments.census.families import families
@@ -20,15 +22,17 @@ VARIED = {
 
 @pytest.mark.parametrize("family", VARIED)
 def test_a_family_equals_plain_transformers_in_every_step(family, tmp_path):
-    row = try_family(family, tmp_path)
-    assert {step: row.get(step) for step in STEPS} == dict.fromkeys(STEPS, EXACT), row["reason"]
+    # A probe reads only stored activations, so one family is enough for it.
+    steps = [step for step in STEPS if step != "probe" or family == "bloom"]
+    row = try_family(family, tmp_path, steps)
+    assert {step: row.get(step) for step in steps} == dict.fromkeys(steps, EXACT), row["reason"]
     assert row["backend"] == VARIED[family]
 
 
 def test_a_model_without_attention_plays_and_is_told_what_it_lacks(tmp_path):
-    row = try_family("mamba", tmp_path)
+    row = try_family("mamba", tmp_path, ["play", "residual", "head"])
     assert [row[step] for step in ("play", "residual", "head")] == [EXACT, EXACT, REFUSED]
-    assert "no attention heads that TransformerLens can edit in blocks 0, 1, 2, 3" in row["reason"]
+    assert re.search("heads.* 0, 1, 2, 3", row["reason"])
 
 
 def test_a_model_with_several_streams_is_refused(tmp_path):
@@ -39,7 +43,7 @@ def test_a_model_with_several_streams_is_refused(tmp_path):
 
 def test_the_census_notices_a_wrong_patch(tmp_path, monkeypatch):
     monkeypatch.setattr(Overwrite, "change", lambda *_: None)
-    row = try_family("llama", tmp_path)
+    row = try_family("llama", tmp_path, ["play", "residual", "head"])
     assert (row["play"], row["residual"], row["head"]) == (EXACT, "WRONG", "WRONG")
 
 

@@ -8,7 +8,7 @@ import torch
 
 import selfrec
 from experiments.census.families import architecture_of, build
-from selfrec.models.engine.sampling import draw_on_device
+from selfrec.models.engine.writing import draw_on_device
 from tests import tiny
 
 REASONING = {"moves": "free", "reasoning": "prompted", "reasoning_sites": True, "max_tokens": 16}

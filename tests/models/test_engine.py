@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import selfrec
-from experiments.census.families import build
 from selfrec.core.edits import Edit
 from selfrec.core.places import residual_stream
 from selfrec.models.engine.backends.fast import FastBackend
@@ -29,14 +28,14 @@ def passes(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "neox", "gpt2", "qwen3_5_text"])
 @pytest.mark.parametrize("budget", [None, 50], ids=["roomy", "50 tokens"])
 def test_random_trees_of_sequences_equal_a_plain_reading(
-    family, budget, tiny_model, passes, tmp_path
+    family, budget, tiny_model, census_model, passes
 ):
     """They grow past Gemma's window, and later rounds want tokens that were read before.
 
     Sequences with the same tokens are edited in different ways.
     """
     is_tiny = family in tiny.FAMILIES
-    model = tiny_model(family) if is_tiny else selfrec.load_model(build(family, tmp_path))
+    model = tiny_model(family) if is_tiny else census_model(family)
     engine, sequences = model.engine(residual_stream(model.layers)), [[5, 6]]
     rng = np.random.default_rng(budget or 0)
     if budget:

@@ -27,26 +27,31 @@ def prompts(**settings):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_it_equals_the_whole_encoding(family, settings):
     chat = Chat(tiny.build_tokenizer(family))
-    histories = IncrementalEncoder(chat)
+    encoder = IncrementalEncoder(chat)
     for prompt, options in prompts(**settings):
-        assert histories.encode(prompt, options) == chat.encode(prompt, options)
+        assert encoder.encode(prompt, options) == chat.encode(prompt, options)
 
 
-def test_a_late_turn_tokenises_no_more_than_an_early_one():
+def test_a_late_turn_tokenises_no_more_than_an_early_one(monkeypatch):
     chat = Chat(tiny.build_tokenizer("qwen3"))
-    histories, lengths, tokenise = IncrementalEncoder(chat), [], chat._tokenise
+    encoder, lengths, encode = IncrementalEncoder(chat), [], chat.encode_marked
     for prompt, options in prompts(moves="word"):  # The first game of a run is checked whole.
-        histories.encode(prompt, options)
-    chat._tokenise = lambda text: lengths[-1].append(len(text)) or tokenise(text)
+        encoder.encode(prompt, options)
+
+    def measured(marked, *more):
+        lengths[-1].append(len(marked.text))
+        return encode(marked, *more)
+
+    monkeypatch.setattr(chat, "encode_marked", measured)
     for prompt, options in prompts(moves="word"):
         lengths.append([])
-        histories.encode(prompt, options)
+        encoder.encode(prompt, options)
     assert max(max(each) for each in lengths[2:]) < len(chat.encode(prompt).text) / 4
 
 
 @pytest.mark.parametrize("from_message", ["4", "9"])
 def test_a_template_that_numbers_its_turns_is_rendered_whole(from_message):
     chat = Chat(tiny.build_tokenizer("smollm"), NUMBERED.replace("LATE", from_message))
-    histories = IncrementalEncoder(chat)
+    encoder = IncrementalEncoder(chat)
     for prompt, options in prompts(moves="word"):
-        assert histories.encode(prompt, options) == chat.encode(prompt, options)
+        assert encoder.encode(prompt, options) == chat.encode(prompt, options)

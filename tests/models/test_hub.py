@@ -9,7 +9,6 @@ from huggingface_hub import constants
 from transformer_lens.model_bridge import TransformerBridge
 
 import selfrec
-from experiments.census.families import build
 from selfrec import UsageError
 from tests import tiny
 
@@ -151,8 +150,8 @@ def test_a_folder_that_was_written_again_is_not_the_loaded_models(tiny_folder, t
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "phi3", "gpt_neox"])
-def test_weights_that_loading_joins_or_splits_are_traced_to_their_files(family, tmp_path):
-    folder = build(family, tmp_path)
+def test_weights_that_loading_joins_or_splits_are_traced_to_their_files(family, census_folder):
+    folder = census_folder(family)
     bridge = TransformerBridge.boot_transformers(str(folder), device="cpu")
     for given in (tiny.plain_network(folder), bridge):
         assert not selfrec.load_model(given).recipe.weights.in_memory

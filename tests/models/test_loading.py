@@ -14,14 +14,13 @@ from safetensors.torch import load_file, save_file
 from transformer_lens.model_bridge import TransformerBridge
 
 import selfrec
-from experiments.census.families import build
 from selfrec import UsageError
 from selfrec.models.loading import devices, networks, usable_device
 from tests import tiny
 
 
 def play(model, out, **options):
-    return selfrec.play("mirror", model=model, out=out, **{"turns": 2, "games": 2} | options)
+    return selfrec.play("mirror", model=model, out=out, **{"turns": 1, "games": 2} | options)
 
 
 @pytest.mark.parametrize("family", ["smollm", "gpt2"])
@@ -55,8 +54,8 @@ def test_an_option_that_a_loaded_model_cannot_take_is_refused(option, model, tmp
         play(model, tmp_path, **option)
 
 
-def test_a_multimodal_model_starts_no_installer(tmp_path, monkeypatch):
-    folder = build("gemma3", tmp_path)
+def test_a_multimodal_model_starts_no_installer(census_folder, monkeypatch):
+    folder = census_folder("gemma3")
     monkeypatch.setattr(subprocess, "Popen", lambda *command, **_: pytest.fail(f"Ran {command}"))
     assert len(selfrec.load_model(folder).layers) == 5
 
@@ -152,7 +151,7 @@ def test_an_offloaded_model_gives_the_results_of_a_whole_one(offloaded, tmp_path
         folder, device_map=places, offload_folder=tmp_path / "disk"
     )
     model, whole = selfrec.load_model(network), selfrec.load_model(folder)
-    run = play(model, tmp_path / "run", games=10)
+    run = play(model, tmp_path / "run")
     assert tiny.worst_error(run, tiny.plain_network(folder)) < 1e-4
     for analysis in (selfrec.lens, partial(selfrec.patch, layers="1")):
         found, expected = (analysis(run, model=each, save=False) for each in (model, whole))

@@ -1,14 +1,13 @@
 """Keys and values stay within their budget, and running out of memory loses nothing."""
 
 import json
-from functools import partial
+from functools import cache, partial
 
 import pandas as pd
 import pytest
 import torch
 
 import selfrec
-from experiments.census.families import build
 from selfrec.models.engine.backends import kv, plain
 from tests import tiny
 from tests.runner.helpers import assert_same_run
@@ -51,13 +50,25 @@ def play(model, out, **options):
     return selfrec.play("mirror", model=model, turns=1, games=6, out=out, **settings | options)
 
 
+@pytest.fixture(scope="module")
+def roomy(model, census_model, tmp_path_factory):
+    """A model by family, and the run that it plays with memory to spare."""
+
+    @cache
+    def played(family):
+        chosen = model if family == "smollm" else census_model(family)
+        return chosen, play(chosen, tmp_path_factory.mktemp(family))
+
+    return played
+
+
 def test_replies_under_a_tight_budget_are_the_same_and_are_not_read_again(
     model, held, tmp_path, monkeypatch
 ):
-    roomy, passes = play(model, tmp_path / "roomy"), len(held)
+    expected, passes = play(model, tmp_path / "roomy"), len(held)
     budget = model.open_backend().cache_bytes(300, 0)
     monkeypatch.setattr(plain, "memory_budget", lambda _: budget)
-    assert_same_run(roomy, play(model, tmp_path / "tight", batch_size=6))
+    assert_same_run(expected, play(model, tmp_path / "tight", batch_size=6))
     assert len(held) < 8 * passes
 
 
@@ -69,8 +80,8 @@ def test_replies_under_a_tight_budget_are_the_same_and_are_not_read_again(
         (0, torch.OutOfMemoryError),
     ],
 )
-def test_running_out_of_memory_shrinks_the_batch(most_rows, error, model, tmp_path, monkeypatch):
-    expected, update = play(model, tmp_path / "roomy"), kv.PassCache.update
+def test_running_out_of_memory_shrinks_the_batch(most_rows, error, roomy, tmp_path, monkeypatch):
+    (model, expected), update = roomy("smollm"), kv.PassCache.update
 
     def cramped(cache, keys, values, layer, *_):
         if layer == 1 and len(keys) > most_rows:
@@ -111,14 +122,12 @@ def limit_the_pool(monkeypatch, limit):
     return refused
 
 
-@pytest.mark.parametrize("family", ["smollm", "hybrid"])
+@pytest.mark.parametrize("family", ["smollm", "qwen3_5_text"])
 @pytest.mark.parametrize("sequences", [1.2, 3])
 def test_play_goes_on_when_the_pool_of_keys_runs_out(
-    family, sequences, model, tmp_path, monkeypatch
+    family, sequences, roomy, tmp_path, monkeypatch
 ):
-    if family == "hybrid":
-        model = selfrec.load_model(build("qwen3_5_text", tmp_path / "model"))
-    expected = play(model, tmp_path / "roomy")
+    model, expected = roomy(family)
     longest = max(len(expected.token_ids(name)) for name in expected.transcripts.index)
     refused = limit_the_pool(monkeypatch, model.open_backend().cache_bytes(sequences * longest, 0))
     assert_same_run(expected, play(model, tmp_path / "cramped"))

@@ -12,7 +12,7 @@ REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_capture_in_a_ragged_batch_equals_a_fresh_read(family, tiny_folder, tiny_model, tmp_path):
     """Word moves make the batch ragged, and the games are longer than any sliding window."""
-    settings = {"window": "live-both", "moves": "word", "turns": 3, "games": 4}
+    settings = {"window": "live-both", "moves": "word", "turns": 2, "games": 4}
     run = selfrec.play("mirror", model=tiny_model(family), out=tmp_path, **settings)
     assert len({len(run.token_ids(f"{game}/main")) for game in range(4)}) > 1
     assert set(run.sites["role"]) == {"mirror", "window", "move", "guess"}

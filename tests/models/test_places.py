@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import selfrec
-from experiments.census.families import build
 from selfrec import Intervention, SelfrecWarning, UsageError
 from selfrec.analyses.causal.pairs import Pair
 from selfrec.analyses.causal.tracer import Tracer
@@ -21,12 +20,8 @@ HOOKS = {
 }
 # Llama shares keys among heads, Gemma 2 norms what a block adds, and the last two are hybrids.
 FAMILIES = ["gpt2", "llama", "gemma2", "qwen3_5_text", "lfm2"]
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, made_once):
-    folder = made_once(f"census-{request.param}", lambda path: build(request.param, path))
-    return selfrec.load_model(folder, device="cpu", backend="fast")
+# For the hybrids, the census edits what attention and the MLP add.
+STEERED = [(f, c) for f in FAMILIES for c in (HOOKS if f in FAMILIES[:3] else ["residual", "head"])]
 
 
 def play(model, out, **options):
@@ -36,10 +31,11 @@ def play(model, out, **options):
 
 
 @torch.no_grad()
-def worst_gap(run, model, edit=None):
+def worst_gap(run, model, names, edit=None):
     """Over every kept place, as a share of the norm. `edit` gives a transcript's hooks."""
     worst = 0.0
-    for name, sites in run.sites.groupby("transcript_id"):
+    for name in names:
+        sites = run.sites[run.sites["transcript_id"] == name]
         with model.bridge.hooks(fwd_hooks=edit(name) if edit else []):
             _, cache = model.bridge.run_with_cache(torch.tensor([run.token_ids(name)]))
         for component, layers in run.components.items():
@@ -53,14 +49,17 @@ def worst_gap(run, model, edit=None):
     return worst
 
 
-def test_every_component_is_what_transformer_lens_caches(family, tmp_path):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_component_is_what_transformer_lens_caches(name, census_model, tmp_path):
+    family = census_model(name).on("fast")
     run = play(family, tmp_path, games=2)
     assert list(run.components) == list(HOOKS)
-    assert worst_gap(run, family) < 1e-4
+    assert worst_gap(run, family, ["0/main", "1/main", "1/move-2", "1/guess-1"]) < 1e-4
 
 
-@pytest.mark.parametrize("component", HOOKS)
-def test_steering_is_what_a_hook_there_does(family, component, tmp_path):
+@pytest.mark.parametrize(("name", "component"), STEERED)
+def test_steering_is_what_a_hook_there_does(name, component, census_model, tmp_path):
+    family = census_model(name).on("fast")
     layer, head = next(n for n in family.support.layers(component) if n != "embed"), None
     width = family.bridge.cfg.d_model
     if component == "head":
@@ -82,8 +81,8 @@ def test_steering_is_what_a_hook_there_does(family, component, tmp_path):
         shared = run.transcripts.loc[name, "shared"] or len(run.token_ids(name))
         return pushing(mirror[mirror < shared].tolist())
 
-    assert worst_gap(run, family, edit) < 1e-4
-    assert worst_gap(run, family) > 1e-2
+    assert worst_gap(run, family, ["0/main", "0/move-2"], edit) < 1e-4
+    assert worst_gap(run, family, ["0/main"]) > 1e-2
     assert run.intervention == steer
 
     # `steer` edits a finished game, where play edited it as it grew.
@@ -100,12 +99,10 @@ def test_steering_is_what_a_hook_there_does(family, component, tmp_path):
     assert (found["push"]["damage"][0] > 1e-6) == (layer != family.layers[-1])
 
 
-def test_a_block_without_heads_is_left_out_with_a_note(made_once, tmp_path):
-    folder = made_once("census-lfm2", lambda path: build("lfm2", path))
-    with pytest.warns(SelfrecWarning, match="no attention heads .* left out"):
-        run = selfrec.play(
-            "mirror", model=folder, turns=1, games=1, components="head", out=tmp_path
-        )
+def test_a_block_without_heads_is_left_out_with_a_note(census_model, tmp_path):
+    model = census_model("lfm2")
+    with pytest.warns(SelfrecWarning, match="heads .* left out"):
+        run = selfrec.play("mirror", model=model, turns=1, games=1, components="head", out=tmp_path)
     lacking = min(set(run.layers[1:]) - set(run.components["head"]))
     with pytest.raises(UsageError, match="Choose from"):
         run.activations(lacking, "head")

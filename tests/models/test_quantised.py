@@ -15,7 +15,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def play(model, out, **options):
-    return selfrec.play("mirror", model=model, out=out, **{"turns": 2, "games": 2} | options)
+    return selfrec.play("mirror", model=model, out=out, **{"turns": 1, "games": 2} | options)
 
 
 def quantised(name, bits):

@@ -117,42 +117,41 @@ def compare(name):
     return [kind, *["thought compared"] * bool(thoughts)]
 
 
+def folds_system_message(name):
+    """Raises unless it is where the template puts it, or else opens the user's message."""
+    told, asked = Span("Be brief", Label("told", 0)), Span("Where?", Label("asked", 1))
+    messages, chat = (system(told), user(asked), *HISTORY[1:]), chat_of(name)
+    asking = {"add_generation_prompt": True, "enable_thinking": True}
+    try:
+        text = theirs(name, history=messages, **asking)
+    except (TemplateError, TypeError):
+        text = ""
+    if is_folded := told.text not in text:
+        text = theirs(name, history=(user("Be brief\n\nWhere?"), *HISTORY[1:]), **asking)
+    encoding = chat.encode(Prompt(messages, thinking=True))
+    assert encoding.ids == chat.encode_text(text)
+    spans = {
+        span.label.role: chat.decode([encoding.ids[p] for p in span.positions]).strip()
+        for span in encoding.spans
+    }
+    assert spans == {"told": told.text, "asked": asked.text}
+    return is_folded
+
+
 def test_every_template_of_trl_gives_the_tokens_of_apply_chat_template(monkeypatch):
+    """All in one loop, since compiling a template is most of the cost."""
     clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
     monkeypatch.setattr(chat_template_utils, "datetime", clock)
-    counts, wrong = Counter(), {}
+    counts, folded, wrong = Counter(), set(), {}
     for name in TEMPLATES:
         try:
             counts.update(compare(name))
+            folded |= {name} if folds_system_message(name) else set()
         except (AssertionError, selfrec.UsageError) as error:
             wrong[name] = repr(error)[:200]
     print(len(TEMPLATES), "templates:", dict(counts))
     assert not wrong
     assert counts["finished reply"] > len(TEMPLATES) / 2
-
-
-def test_a_system_message_is_where_each_template_puts_it_or_opens_the_users(monkeypatch):
-    clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
-    monkeypatch.setattr(chat_template_utils, "datetime", clock)
-    told, asked = Span("Be brief", Label("told", 0)), Span("Where?", Label("asked", 1))
-    messages, folded = (system(told), user(asked), *HISTORY[1:]), set()
-    asking = {"add_generation_prompt": True, "enable_thinking": True}
-    for name in TEMPLATES:
-        try:
-            text = theirs(name, history=messages, **asking)
-        except (TemplateError, TypeError):
-            text = ""
-        if told.text not in text:
-            folded.add(name)
-            text = theirs(name, history=(user("Be brief\n\nWhere?"), *HISTORY[1:]), **asking)
-        chat = chat_of(name)
-        encoding = chat.encode(Prompt(messages, thinking=True))
-        assert encoding.ids == chat.encode_text(text), name
-        spans = {
-            span.label.role: chat.decode([encoding.ids[p] for p in span.positions]).strip()
-            for span in encoding.spans
-        }
-        assert spans == {"told": told.text, "asked": asked.text}, name
     assert "gemma" in folded
     assert not folded & {"gemma3", "smollm2", "llama3_2", "qwen3", "gptoss"}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import chi2_contingency, chisquare
 
-from selfrec.models.engine.sampling import draw_on_device
+from selfrec.models.engine.writing import draw_on_device
 
 DRAWS = 20_000
 

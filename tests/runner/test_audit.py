@@ -37,15 +37,15 @@ def test_a_fault_that_only_long_rows_meet_stops_the_run(
     dtype, layers, tiny_folder, tmp_path, monkeypatch
 ):
     """The trial at loading is too short to see that the cache loses what lies 64 tokens back."""
-    extend = PassCache._extend
+    update = PassCache.update
 
     def forgetful(*given):
-        held = extend(*given)
-        held[:, :, :-64] = 0
-        return held
+        keys, values = update(*given)
+        keys[:, :, :-64] = values[:, :, :-64] = 0
+        return keys, values
 
-    monkeypatch.setattr(PassCache, "_extend", forgetful)
-    with pytest.raises(UsageError, match="audit .* failed.*fast back end is wrong"):
+    monkeypatch.setattr(PassCache, "update", forgetful)
+    with pytest.raises(UsageError, match="audit .*backend='plain'"):
         play(tiny_folder("smollm"), tmp_path, dtype=dtype, layers=layers)
     assert selfrec.open_run(tmp_path).game_ids == []
 
