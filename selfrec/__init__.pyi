@@ -35,5 +35,5 @@ from .studies.crossed import crossed as crossed
 from .studies.demo import demo as demo
 from .studies.doctor import doctor as doctor
 from .studies.organism.training import organism as organism
-from .studies.plans.study import study as study
 from .studies.random_reader import random_reader as random_reader
+from .studies.study import study as study

@@ -9,9 +9,9 @@ from selfrec.models.loading import Loading
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.runner.filling import MAX_GAMES
-from selfrec.studies.plans.plan import read_plan
-from selfrec.studies.plans.study import Conductor
+from selfrec.studies.plan import read_plan
 from selfrec.studies.spec import DemoSpec
+from selfrec.studies.study import Conductor
 
 PLAN = Path(__file__).with_name("demo.toml")
 _ON_THE_MODEL = ("panel", "twin")

@@ -10,7 +10,7 @@ import selfrec
 from experiments.news_summaries import split
 from selfrec.analyses.steer import USED, aim, used
 from selfrec.core.findings import ALPHA
-from selfrec.studies.plans.plan import read_plan
+from selfrec.studies.plan import read_plan
 
 PLAY = '[play]\nmodel = "MODEL"\nturns = 2\n'
 PLANS = Path(selfrec.__file__).parents[1] / "experiments" / "plans"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import selfrec
 from selfrec.stats import holm
-from selfrec.studies.plans.latex import escape
+from selfrec.studies.export.latex import escape
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")
 

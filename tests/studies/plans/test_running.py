@@ -11,7 +11,7 @@ import selfrec
 from selfrec.models.loading import Loading
 from selfrec.store.chunks import ChunkStore
 from selfrec.studies.organism.keyed import KeyedTeacher
-from selfrec.studies.plans.outcomes import Outcomes
+from selfrec.studies.outcomes import Outcomes
 
 SMALL = {"games": 10, "turns": 2, "layers": [1]}
 

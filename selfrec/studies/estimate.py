@@ -11,9 +11,9 @@ import torch
 from selfrec.core.errors import UsageError
 from selfrec.models.loading import usable_device
 from selfrec.store.space import free_space, size_in_words
-from selfrec.studies.plans.catalogue import Model
-from selfrec.studies.plans.layout import StepPlan
-from selfrec.studies.plans.rehearsal import RunPlan
+from selfrec.studies.catalogue import Model
+from selfrec.studies.layout import StepPlan
+from selfrec.studies.rehearsal import RunPlan
 
 # Fitted to SmolLM2-135M-Instruct and a tiny model, on a CPU.
 _SECONDS_PER_TOKEN_AND_BLOCK = 2e-5

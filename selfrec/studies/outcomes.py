@@ -17,9 +17,9 @@ from selfrec.core.source import Source
 from selfrec.results import FORMAT_VERSION, PER_TOKEN, Result, jsonable
 from selfrec.store import migrate
 from selfrec.store.manifest import read_manifest
-from selfrec.studies.plans.layout import slug
-from selfrec.studies.plans.registration import WORKINGS, Step
-from selfrec.studies.plans.written import Written
+from selfrec.studies.layout import slug
+from selfrec.studies.registration import WORKINGS, Step
+from selfrec.studies.written import Written
 
 
 class Outcome(BaseModel):

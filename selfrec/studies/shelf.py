@@ -11,9 +11,9 @@ import torch
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError
 from selfrec.models.model import HookedModel
+from selfrec.studies.catalogue import Model
 from selfrec.studies.organism.training import kind_of, organism
-from selfrec.studies.plans.catalogue import Model
-from selfrec.studies.plans.registration import WORKINGS, locked
+from selfrec.studies.registration import WORKINGS, locked
 
 
 class Shelf:

@@ -23,13 +23,13 @@ from selfrec.run import Run
 from selfrec.store import migrate
 from selfrec.store.manifest import FILE_NAME, read_manifest
 from selfrec.store.migrate import MENDED_IN, fault_of_run, marked
-from selfrec.studies.plans.catalogue import Model
-from selfrec.studies.plans.estimate import seconds_for
-from selfrec.studies.plans.layout import StepPlan
-from selfrec.studies.plans.outcomes import Outcome, Outcomes, checksum_of
-from selfrec.studies.plans.registration import WORKINGS, Registration
-from selfrec.studies.plans.rehearsal import CHOICES, LOADING, RunPlan, with_each
-from selfrec.studies.plans.shelf import Shelf
+from selfrec.studies.catalogue import Model
+from selfrec.studies.estimate import seconds_for
+from selfrec.studies.layout import StepPlan
+from selfrec.studies.outcomes import Outcome, Outcomes, checksum_of
+from selfrec.studies.registration import WORKINGS, Registration
+from selfrec.studies.rehearsal import CHOICES, LOADING, RunPlan, with_each
+from selfrec.studies.shelf import Shelf
 
 
 def models_of(step: StepPlan) -> list[Model]:

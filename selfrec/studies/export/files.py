@@ -19,14 +19,14 @@ from selfrec.reporting.report import free_for_report, study_report
 from selfrec.reporting.study import Study, StudyRun
 from selfrec.results import Result, safe_csv
 from selfrec.run import Run
-from selfrec.studies.plans.bundle import pack
-from selfrec.studies.plans.latex import escape, latex_table
-from selfrec.studies.plans.layout import analysis_of, slug
-from selfrec.studies.plans.methods import methods
-from selfrec.studies.plans.outcomes import Outcome, Outcomes, save_figures
-from selfrec.studies.plans.plan import Plan
-from selfrec.studies.plans.registration import Registration
-from selfrec.studies.plans.verdicts import (
+from selfrec.studies.export.bundle import pack
+from selfrec.studies.export.latex import escape, latex_table
+from selfrec.studies.export.methods import methods
+from selfrec.studies.layout import analysis_of, slug
+from selfrec.studies.outcomes import Outcome, Outcomes, save_figures
+from selfrec.studies.plan import Plan
+from selfrec.studies.registration import Registration
+from selfrec.studies.verdicts import (
     Judged,
     is_the_runs_own,
     judge,
@@ -34,7 +34,7 @@ from selfrec.studies.plans.verdicts import (
     naming_columns,
     verdict_table,
 )
-from selfrec.studies.plans.written import Written
+from selfrec.studies.written import Written
 
 _WRITTEN = ("verdicts.csv", "verdicts.tex", "methods.txt", "methods.tex", "bundle.zip")
 

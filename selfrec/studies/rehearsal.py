@@ -24,8 +24,8 @@ from selfrec.runner.lobby import Lobby
 from selfrec.runner.play import allowed_material, play
 from selfrec.runner.read import open_source, read
 from selfrec.runner.settings import FileOptions, GameSettings
-from selfrec.studies.plans.catalogue import Catalogue, Model
-from selfrec.studies.plans.plan import Table, did_you_mean
+from selfrec.studies.catalogue import Catalogue, Model
+from selfrec.studies.plan import Table, did_you_mean
 
 CHOICES = ("revision", "adapter", "tokenizer", "chat_template")
 """They are for `model` alone."""

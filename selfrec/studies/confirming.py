@@ -10,12 +10,12 @@ from selfrec.core.seeds import derive_seed
 from selfrec.run import Run
 from selfrec.store.manifest import FILE_NAME
 from selfrec.store.migrate import MENDED_IN
-from selfrec.studies.plans.layout import Layout, StepPlan, lay_out_cell
-from selfrec.studies.plans.outcomes import Outcomes
-from selfrec.studies.plans.plan import Cell, Confirmation
-from selfrec.studies.plans.registration import Registration, Step
-from selfrec.studies.plans.rehearsal import Rehearsal
-from selfrec.studies.plans.verdicts import Judged
+from selfrec.studies.layout import Layout, StepPlan, lay_out_cell
+from selfrec.studies.outcomes import Outcomes
+from selfrec.studies.plan import Cell, Confirmation
+from selfrec.studies.registration import Registration, Step
+from selfrec.studies.rehearsal import Rehearsal
+from selfrec.studies.verdicts import Judged
 
 _SEEDS = 10**9
 

@@ -15,7 +15,7 @@ from selfrec.models.loading import Loading
 from selfrec.models.loading.files import hub_options, is_folder
 from selfrec.models.model import HookedModel
 from selfrec.studies.organism.training import SHAPE
-from selfrec.studies.plans.plan import Plan, naming
+from selfrec.studies.plan import Plan, naming
 from selfrec.studies.spec import OrganismRecipe
 
 ORGANISM = "organism:"

@@ -14,8 +14,8 @@ import tomli_w
 from selfrec.core.atomic import replace_file, writing_to
 from selfrec.core.text import visible
 from selfrec.models.loading.files import defining_files
-from selfrec.studies.plans.catalogue import Catalogue, Local
-from selfrec.studies.plans.registration import WORKINGS, Registration
+from selfrec.studies.catalogue import Catalogue, Local
+from selfrec.studies.registration import WORKINGS, Registration
 
 MOST_MODEL_BYTES = 20 * 10**6
 _OF_THIS_MACHINE = ("device", "batch_size", "base_url")

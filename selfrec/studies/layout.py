@@ -21,8 +21,8 @@ from selfrec.core.seeds import digest
 from selfrec.core.spec import Spec
 from selfrec.results import jsonable
 from selfrec.studies.crossed import require_third_author, seed_of
-from selfrec.studies.plans.plan import Cell, Plan, Table, did_you_mean, naming, require_few_runs
-from selfrec.studies.plans.rehearsal import CHOICES, Rehearsal, RunPlan
+from selfrec.studies.plan import Cell, Plan, Table, did_you_mean, naming, require_few_runs
+from selfrec.studies.rehearsal import CHOICES, Rehearsal, RunPlan
 
 _LONGEST_NAME = 120
 

@@ -9,10 +9,10 @@ import pandas as pd
 from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.findings import ALPHA, Verdict
 from selfrec.stats import holm
-from selfrec.studies.plans.layout import Test
-from selfrec.studies.plans.outcomes import Outcome
-from selfrec.studies.plans.plan import COLUMNS
-from selfrec.studies.plans.registration import Family, Registration, Step
+from selfrec.studies.layout import Test
+from selfrec.studies.outcomes import Outcome
+from selfrec.studies.plan import COLUMNS
+from selfrec.studies.registration import Family, Registration, Step
 
 CORRECTED_WITH: dict[Family, tuple[Family, ...]] = {
     "planned": ("planned",),

@@ -18,8 +18,8 @@ from selfrec.core.atomic import replace_file, writing_to
 from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json
 from selfrec.stats.corrections import permutations_for
-from selfrec.studies.plans.catalogue import Catalogue
-from selfrec.studies.plans.layout import Layout, StepPlan, Test, spans_cells
+from selfrec.studies.catalogue import Catalogue
+from selfrec.studies.layout import Layout, StepPlan, Test, spans_cells
 
 FILE_NAME = "study.json"
 WORKINGS = ".study"

@@ -9,7 +9,7 @@ import xxhash
 
 from selfrec.core.atomic import replace_file, require_replaceable, set_aside, writing_to
 from selfrec.core.errors import warn
-from selfrec.studies.plans.registration import EDITED, Registration, locked
+from selfrec.studies.registration import EDITED, Registration, locked
 
 LIST_NAME = "study.files.txt"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from selfrec.core.findings import ALPHA
 from selfrec.core.text import label
-from selfrec.studies.plans.layout import analysis_of
-from selfrec.studies.plans.outcomes import Outcome
-from selfrec.studies.plans.registration import Registration, Step
-from selfrec.studies.plans.verdicts import Judged
+from selfrec.studies.layout import analysis_of
+from selfrec.studies.outcomes import Outcome
+from selfrec.studies.registration import Registration, Step
+from selfrec.studies.verdicts import Judged
 
 Facts = Mapping[str, Any]
 

@@ -15,21 +15,21 @@ from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.runner.filling import Shard, parse_shard
-from selfrec.studies.plans.bundle import is_staged, stage
-from selfrec.studies.plans.catalogue import Catalogue
-from selfrec.studies.plans.confirming import confirmations, on_new_games, supersede_reused
-from selfrec.studies.plans.estimate import Estimate
-from selfrec.studies.plans.layout import Layout, StepPlan, lay_out
-from selfrec.studies.plans.outcomes import Outcomes
-from selfrec.studies.plans.plan import Plan, naming, read_plan
-from selfrec.studies.plans.publishing import Publication, plan_notes, require_free
-from selfrec.studies.plans.registration import WORKINGS, Registration, locked
-from selfrec.studies.plans.rehearsal import Rehearsal
-from selfrec.studies.plans.shelf import Shelf
-from selfrec.studies.plans.verdicts import labels, naming_columns
-from selfrec.studies.plans.work import Work, models_of
-from selfrec.studies.plans.written import Written
+from selfrec.studies.catalogue import Catalogue
+from selfrec.studies.confirming import confirmations, on_new_games, supersede_reused
+from selfrec.studies.estimate import Estimate
+from selfrec.studies.execution import Work, models_of
+from selfrec.studies.export.bundle import is_staged, stage
+from selfrec.studies.export.files import Publication, plan_notes, require_free
+from selfrec.studies.layout import Layout, StepPlan, lay_out
+from selfrec.studies.outcomes import Outcomes
+from selfrec.studies.plan import Plan, naming, read_plan
+from selfrec.studies.registration import WORKINGS, Registration, locked
+from selfrec.studies.rehearsal import Rehearsal
+from selfrec.studies.shelf import Shelf
 from selfrec.studies.spec import StudyOverrides, StudySpec
+from selfrec.studies.verdicts import labels, naming_columns
+from selfrec.studies.written import Written
 
 
 @takes(StudySpec)

@@ -1,0 +1,1 @@
+"""What a study writes for its paper: tables, figures, the methods paragraph and the bundle."""
