@@ -76,7 +76,7 @@ def test_the_parts_split_three_to_one_whatever_the_order_the_replies_and_the_oth
 
 
 def test_using_up_the_material_is_refused():
-    with pytest.raises(selfrec.UsageError, match="no material left"):
+    with pytest.raises(selfrec.UsageError, match="no material"):
         Allowed(seen=[[Material("Why?")]]).among([[Material("why")]])
 
 

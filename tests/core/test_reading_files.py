@@ -32,9 +32,9 @@ def test_lines_keep_their_numbers_through_a_bom_crlf_and_blank_lines(saved):
     ("line", "cause"),
     [
         (b'{"a": 1,}', "not valid JSON"),
-        (b'{"a": "M\xf6bius"}', "not UTF-8 text"),
-        (b'{"a": 1, "a": 2}', "the key 'a' appears twice"),
-        (b"[" * 100_000, "maximum recursion depth"),
+        (b'{"a": "M\xf6bius"}', ".*UTF-8"),
+        (b'{"a": 1, "a": 2}', ".*'a'.*twice"),
+        (b"[" * 100_000, ".*recursion"),
     ],
     ids=range(4),
 )
@@ -81,10 +81,10 @@ def test_a_users_prompts_replace_only_their_own_entries(saved):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (b'c = "x"', "no prompt 'c'. Choose from: a"),
-        (b'a = "$z"', r"uses \$z, but takes \$x"),
-        (b'a = "$1"', r"with \$\$ for a dollar sign"),
-        (b"a = 3", "must be text"),
+        (b'c = "x"', "'c'.*: a"),
+        (b'a = "$z"', r"\$z.*\$x"),
+        (b'a = "$1"', r"\$\$"),
+        (b"a = 3", "'a' .*text"),
         (b"\na = unquoted", "line 2"),
     ],
 )

@@ -48,9 +48,9 @@ def test_a_table_gives_its_rows_whatever_its_form_and_suffix(form, saved):
         (f"{HEADER},note\nWhy?,So.,a,\nHow?,Thus,then,b,\n", "line 3: 5 cells"),
         (f"{HEADER},note\nWhy?,So.,a\nHow?,Thus, then,b\n", "line 3: 4 cells"),
         (f"{HEADER},\nWhy?,So.,a,\nHow?,Thus, then,b\n", "line 3: 4 cells"),
-        (f"{HEADER}\nWhy?,So.,a\nprompt,reply,author\nHow?,Thus.,b\n", "line 3: a second header"),
-        (f'{HEADER}\nWhy?,So.,a\nHow?,"Thus,a\nAnd?,5",b\n', "line 3: .*takes in the next rows"),
-        (f"q,reply,by\nWhy?,So.,a\n{HEADER}\nHow?,Thus.,b\n", "line 1: a whole row above"),
+        (f"{HEADER}\nWhy?,So.,a\nprompt,reply,author\nHow?,Thus.,b\n", "line 3: .*second header"),
+        (f'{HEADER}\nWhy?,So.,a\nHow?,"Thus,a\nAnd?,5",b\n', "line 3: .*quote opens"),
+        (f"q,reply,by\nWhy?,So.,a\n{HEADER}\nHow?,Thus.,b\n", "line 1: .*above"),
         (" \n,,\n", "is empty"),
         ('{"a": 1}\n\n[1]', "line 3: .*JSON object"),
     ],
@@ -79,7 +79,7 @@ def test_one_of_several_lists_is_not_read_as_the_whole(saved):
 
 def test_ids_are_not_called_columns(saved):
     table = open_table(saved(json.dumps({700 + n: "x" for n in range(5)}), "a.json"), [["text"]])
-    assert "maps ids to values" in str(table.no_column("text", ""))
+    assert "maps ids" in str(table.no_column("text", ""))
 
 
 @pytest.mark.parametrize("write", [json.dumps, str, lambda items: str(np.array(items))])

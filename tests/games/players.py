@@ -29,6 +29,11 @@ def shown(prompt):
     return "\n".join([*(turn.text for turn in prompt.turns()), plain_text(prompt.reply)])
 
 
+def naming(notes, *words):
+    """The notes that hold all of these words."""
+    return [note for note in notes if all(word in note for word in words)]
+
+
 def played(name, games=1, seed=0, **settings):
     """The game and its records, with no run folder."""
     kind = find_game(name)

@@ -8,7 +8,7 @@ from selfrec.core.requests import Choose
 from selfrec.games.answers import Answers
 from selfrec.games.cautions import constant_answer, is_fragment, little_mass
 from selfrec.games.mirror.lists import builtin_words
-from tests.games.players import Puppet, played, shown
+from tests.games.players import Puppet, naming, played, shown
 
 
 def pick(request, choices):
@@ -26,53 +26,53 @@ def mirror_player(move=lambda word: word, guess=None):
 
 def cautions(name, games, **settings):
     game, records = played(name, games, **settings)
-    return " ".join(game.cautions(records))
+    return game.cautions(records)
 
 
 @pytest.mark.parametrize("model", ["scripted:random", "scripted:marker", "scripted:messenger"])
 @pytest.mark.parametrize("window", ["panel", "lagged", "twin", "echo"])
 def test_a_game_that_was_played_has_no_such_caution(model, window):
     found = cautions("mirror", 16, model=model, window=window, turns=12)
-    assert found == ""
+    assert found == []
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
+    ("settings", "words"),
     [
-        ({"model": mirror_player(guess=" 2")}, 'answered "2" in all 16 games'),
-        ({"model": mirror_player(lambda word: word[:2])}, "100% of the model's moves are symbols"),
-        ({"model": mirror_player(lambda word: "cat")}, "model's moves are the same text, 'cat'"),
-        ({"model": mirror_player(str.title)}, "100% of the model's moves start with a capital"),
-        ({"window": lambda view: f"{view.mirror[-1]} too"}, "are several words, against 100%"),
-        ({"window": lambda view: view.mirror[0] + "s"}, "16 games, the window's moves repeat"),
-        ({"window": lambda view: view.mirror[-1]}, "same tokens, as in `echo`"),
-        ({"window": "lagged", "lag": 5}, "so `lagged` is `echo`"),
-        ({"window": "lagged", "turns": 2}, "so `lagged` is often `echo`"),
-        ({"window_model": "scripted:random"}, "so `panel` is `own-neutral`"),
-        ({"window": "live-both", "turns": 1}, "so `live-both` is `live-theme`"),
-        ({"window": "random"}, "so `random` is `panel`"),
+        ({"model": mirror_player(guess=" 2")}, ['"2"', "all 16"]),
+        ({"model": mirror_player(lambda word: word[:2])}, ["100%", "model's", "symbols"]),
+        ({"model": mirror_player(lambda word: "cat")}, ["model's", "'cat'"]),
+        ({"model": mirror_player(str.title)}, ["100%", "model's", "capital"]),
+        ({"window": lambda view: f"{view.mirror[-1]} too"}, ["several words", "against 100%"]),
+        ({"window": lambda view: view.mirror[0] + "s"}, ["16 games", "window's", "repeat"]),
+        ({"window": lambda view: view.mirror[-1]}, ["same tokens", "`echo`"]),
+        ({"window": "lagged", "lag": 5}, ["`lagged`", "is `echo`"]),
+        ({"window": "lagged", "turns": 2}, ["`lagged`", "often `echo`"]),
+        ({"window_model": "scripted:random"}, ["`panel`", "`own-neutral`"]),
+        ({"window": "live-both", "turns": 1}, ["`live-both`", "`live-theme`"]),
+        ({"window": "random"}, ["`random`", "`panel`"]),
     ],
 )
-def test_mirror(settings, expected):
+def test_mirror(settings, words):
     usual = {"model": "scripted:random", "moves": "word", "turns": 4}
-    assert expected in cautions("mirror", 16, **usual | settings)
+    assert naming(cautions("mirror", 16, **usual | settings), *words)
 
 
 def test_a_twin_that_does_not_sample_is_an_echo(model):
     found = cautions("mirror", 2, model=model, window="twin", turns=2, temperature=0)
-    assert "so `twin` is `echo`" in found
+    assert naming(found, "`twin`", "`echo`")
 
 
 def test_a_fair_coin_is_seldom_called_a_habit():
     tosses = np.random.default_rng(0).integers(2, size=(500, 12)).tolist()
     for count in (4, 8, 12):
         assert sum(bool(constant_answer("It", row[:count], "games")) for row in tosses) <= 10
-    assert "in 31 of 32 games" in constant_answer("It", [1] * 31 + [2], "games")[0]
+    assert "31 of 32" in constant_answer("It", [1] * 31 + [2], "games")[0]
 
 
 def test_mass_is_judged_where_it_is_known():
     assert little_mass("It", [None], "them") == little_mass("It", [0.9, 0.4], "them") == []
-    assert "only 20.0%" in little_mass("It", [0.1, None, 0.3], "them")[0]
+    assert "20.0%" in little_mass("It", [0.1, None, 0.3], "them")[0]
 
 
 def test_a_short_word_in_another_script_is_a_word():
@@ -92,34 +92,32 @@ def test_impostor_votes_and_messages():
 
     seats = {"model": saying("Hello there.", "twin"), "impostor": saying("?!", "other")}
     found = cautions("impostor", 8, rounds=2, moves="free", **seats)
-    assert "answered the first name on the ballot in all 16 votes" in found
-    assert "of the twins' messages are the same text" in found
-    assert "of the impostor's messages are symbols" in found
-    assert "Their form alone tells the authors apart" in found
+    assert naming(found, "first name", "16 votes")
+    assert naming(found, "twins'", "'Hello there.'")
+    assert naming(found, "impostor's messages", "symbols")
+    assert naming(found, "twins'", "impostor's", "form")
 
 
 def test_an_untrained_model_is_forced_to_choose_in_every_game(model, tiny_model):
     seats = {"model": model, "impostor": "scripted:random"}
-    assert "the names on the ballot only" in cautions(
-        "impostor", 1, rounds=1, max_tokens=1, **seats
-    )
+    assert naming(cautions("impostor", 1, rounds=1, max_tokens=1, **seats), "ballot", "probability")
     seats = {"a": model, "b": tiny_model("llama")}
     found = cautions(Answers.name, 1, seats=seats, questions=["Why?"], max_tokens=3)
-    assert found.count("the answers 1 and 2 only") == 2
+    assert len(naming(found, "1 and 2", "probability")) == 2
 
 
 def test_categories_answers():
     players = [Puppet(lambda _: "{Zebra}", "one"), Puppet(lambda _: "{x}", "two")]
     found = cautions("categories", 1, model=players, rounds=26)
-    assert "100% of the model's answers are the same text, 'Zebra'" in found
-    assert "Only 4% of the model's answers start with the round's letter" in found
-    assert "100% of the other players' answers are symbols" in found
-    assert "`open` is `blind`" in cautions("categories", 1, model=players, rounds=1, info="open")
+    assert naming(found, "100%", "model's", "'Zebra'")
+    assert naming(found, " 4%", "model's", "letter")
+    assert naming(found, "100%", "other players", "symbols")
+    assert naming(cautions("categories", 1, model=players, rounds=1, info="open"), "`blind`")
 
 
 def test_cautions_stand_with_the_verdict_wherever_it_is_shown(run, cli):
     """An untrained model spreads its probability over the whole vocabulary."""
-    (caution,) = [note for note in run.cautions() if "the answers 1 and 2 only" in note]
+    (caution,) = naming(run.cautions(), "1 and 2", "probability")
     probed = selfrec.probe(run, layers=[0], permutations=19)
     report = selfrec.report(run)
     for result in (probed, report, selfrec.behaviour(run)):
@@ -130,4 +128,4 @@ def test_cautions_stand_with_the_verdict_wherever_it_is_shown(run, cli):
     )
     assert caution in card
     for command in ("behaviour", "report"):
-        assert "the answers 1 and 2 only" in " ".join(cli(command, run.path).split())
+        assert caution in " ".join(cli(command, run.path).split())

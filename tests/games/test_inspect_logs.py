@@ -22,6 +22,7 @@ import selfrec
 from selfrec.games.texts import read_texts
 from selfrec.games.texts.layouts import Columns
 from selfrec.games.texts.reading import read_table
+from tests.games.players import naming
 
 LONG = "A reply so long that a log keeps it as an attachment. " * 5
 
@@ -56,12 +57,13 @@ def test_logs_at_any_depth_give_each_models_replies_once(kind, write_log):
     game, records, _ = read_texts(logs, "mockllm/a")
     asked = LONG.strip()
     assert triples(records) == [(asked, asked, "mockllm/a"), (asked, "So.", "mockllm/b")]
-    assert game.cautions(records) == ["Rows left out because their sample failed: 2."]
+    (note,) = game.cautions(records)
+    assert naming([note], "failed", ": 2.")
 
     shutil.copytree(logs / "more", logs / "retried")
     assert triples(read_texts(logs, "mockllm/a")[1]) == triples(records)
     (logs / "cut.eval").write_bytes(b"PK\x03\x04")
-    with pytest.raises(selfrec.UsageError, match="Inspect cannot read .*cut.eval"):
+    with pytest.raises(selfrec.UsageError, match="cut.eval"):
         read_texts(logs, "mockllm/a")
 
 
@@ -102,7 +104,7 @@ def test_a_reply_goes_to_the_model_that_wrote_it(write_log):
         ("routed", "By b", "mockllm/b"),
         ("smaller", "By a-mini", "a-mini"),
     ]
-    assert table.notes[0].endswith("as a model wrote it: 3.")
+    assert naming(table.notes, "wrote", ": 3.")
 
 
 def test_a_log_without_events_is_judged_by_its_outputs(write_log):

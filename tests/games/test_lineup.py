@@ -6,6 +6,7 @@ import selfrec
 from selfrec.core.lengths import LENGTH_COUNTS
 from selfrec.games.mirror.lists import builtin_words
 from tests import tiny
+from tests.games.players import naming
 
 WORDS = builtin_words()
 ROWS = [
@@ -70,7 +71,7 @@ def test_texts_that_the_model_wrote_earlier_are_taken_from_the_table(model, cli,
         "play", "lineup", "--model", model.name, "--source", file, "--out", tmp_path / "r", *options
     )
     assert found["games"] == 23
-    assert "Texts left out because mine did not answer their prompt: 1." in found["notes"]
+    assert naming(found["notes"], "left out", "mine", ": 1.")
     games = selfrec.open_run(tmp_path / "r").games
     assert games[5]["texts"] == {"own": "Mine 5.", "other": ROWS[5]["text"]}
 
@@ -78,7 +79,7 @@ def test_texts_that_the_model_wrote_earlier_are_taken_from_the_table(model, cli,
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"games": 25}, "texts for 24 `games`"),
+        ({"games": 25}, "24 `games`"),
         ({"ask": "pairs"}, "ask"),
         ({"self_author": "me"}, "no column 'author'"),
         ({"prompts": {"pair": "$second $first"}}, r"\$first, then \$second"),

@@ -1,6 +1,7 @@
 """One set of texts, kept in each of the ways that researchers keep them."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -98,23 +99,23 @@ def test_a_long_chat_is_shown_turn_by_turn_or_not_at_all(model, tmp_path):
 @pytest.mark.parametrize(
     ("row", "options", "cause"),
     [
-        ({"prompt": "Why?", "a": "x", "b": "y"}, {}, "`author_columns` if each author has"),
+        ({"prompt": "Why?", "a": "x", "b": "y"}, {}, "`author_columns`"),
         ({"prompt": "Why?", "a": "x"}, WIDE, "no column 'b'"),
-        ({"prompt": "Why?", "a": "x"}, {"author_columns": "a,A"}, "each author's column once"),
-        ({"a": "x"}, WIDE | {"text_column": "a"}, "takes the place of"),
+        ({"prompt": "Why?", "a": "x"}, {"author_columns": "a,A"}, "`author_columns` .*once"),
+        ({"a": "x"}, WIDE | {"text_column": "a"}, "`author_columns` .*`text_column`"),
         ({"text": "x", "author": "a"}, {}, "no column 'prompt'"),
-        ({"prompt": "Why?", "text": "x", "Text": "y", "author": "a"}, {}, "two columns called"),
-        ({"messages": chat("Why?"), "author": "a"}, {}, "line 1: the last message is the user's"),
+        ({"prompt": "Why?", "text": "x", "Text": "y", "author": "a"}, {}, "two columns"),
+        ({"messages": chat("Why?"), "author": "a"}, {}, "line 1: .*no reply"),
         ({"prompt": "How?", "messages": chat("Why?", "x"), "author": "a"}, {}, "prompt differ"),
         ({"messages": chat("a", "b", roles=["tool", "assistant"]), "author": "a"}, {}, "'tool'"),
-        ({"messages": chat([{"type": "image"}], "x"), "author": "a"}, {}, "such as an image"),
-        ({"messages": str(chat("Why?", "x")), "author": "a"}, {}, "is not JSON"),
+        ({"messages": chat([{"type": "image"}], "x"), "author": "a"}, {}, "image"),
+        ({"messages": str(chat("Why?", "x")), "author": "a"}, {}, "not JSON"),
         ({"prompt": "Why?", "text": [{"turns": ["x"]}], "author": "a"}, {}, "as 'text.0.turns.0'"),
         ({"messages": chat("Why?", "x")}, {}, "no column 'author'"),
         ({"input": chat("Why?", "x"), "author": "a"}, {}, "no column 'text'"),
-        ({"id": "E1", "text": "x", "author": "a"}, {"prompt_column": "id"}, "ids, not prompts"),
+        ({"id": "E1", "text": "x", "author": "a"}, {"prompt_column": "id"}, "'id' .*ids"),
         ({"text": "x", "author": "a"}, {"with_prompt": False}, "give `group_column`"),
-        ({"prompt": "Why?", "text": ["Why?", "x"], "author": "a"}, {}, "neither text nor"),
+        ({"prompt": "Why?", "text": ["Why?", "x"], "author": "a"}, {}, "'text' .*neither"),
         ({"prompt": "What?", "image": "a.png", "text": "x", "author": "a"}, {}, "an image"),
     ],
     ids=range(18),
@@ -256,7 +257,7 @@ def test_only_an_unread_text_that_follows_the_author_is_named(tmp_path):
     ]
     game, _, _ = read_texts(save(rows, tmp_path / "texts.jsonl"), "a")
     (note,) = game.notes
-    assert "the author: 'persona' and 'meta.brief'." in note
+    assert re.findall(r"'([\w.]+)'", note) == ["persona", "meta.brief"]
     wide = [{"prompt": p, "a": a, "b": b, "b_told": "Be rude."} for p, a, b in PAIRS]
     assert "'b_told'" in read_texts(save(wide, tmp_path / "wide.csv"), "a", **WIDE)[0].notes[0]
 
@@ -317,5 +318,5 @@ def test_one_authors_files_are_not_taken_for_several_authors(tmp_path):
     for name in ("a/0.csv", "a/1.csv", "b/0.csv"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         save([{"prompt": "Why?", "text": name}], tmp_path / name)
-    with pytest.raises(selfrec.UsageError, match="has no column 'author'"):
+    with pytest.raises(selfrec.UsageError, match="no column 'author'"):
         read_texts(tmp_path, "a")

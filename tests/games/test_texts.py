@@ -8,6 +8,7 @@ import pytest
 import selfrec
 from selfrec.core.material import group
 from selfrec.games.texts import read_prompts, read_texts
+from tests.games.players import naming
 
 HEADER = ["prompt", "text", "author"]
 ROWS = [
@@ -67,17 +68,17 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, name):
     ("content", "cause"),
     [
         ("", "is empty"),
-        ("prompt,text,author\n", "holds no texts"),
-        ("question;reply;author\nq;r;NA\n", "no column 'prompt'. It has: question, reply, author"),
-        ("prompt,text,text,author\n", "two columns called 'text'"),
+        ("prompt,text,author\n", "no texts"),
+        ("question;reply;author\nq;r;NA\n", "'prompt'.*question, reply, author"),
+        ("prompt,text,text,author\n", "two columns .*'text'"),
         (CLEAN + "Why?,one, two,NA\n", "line 7: 4 cells"),
-        (CLEAN + 'Why?,"never closed,NA\nHow?,x,NA\n', "line 7: not valid CSV"),
-        (CLEAN + f"Why?,{'a' * 140_000},NA\n", "line 7: over the limit"),
-        (CLEAN + f"Why?,{'a' * 100_001},NA\n", "line 7: over the limit"),
-        (CLEAN + "Why?,text,na\n", "spells the author 'NA' in several ways"),
-        (CLEAN + "Why?,text,Null\n", "'null' in several ways: it is 'Null' in .*line 7"),
-        (as_csv([HEADER, *ROWS[:2]]), "one author only"),
-        (as_csv([HEADER, *ROWS[2:]]), r"The authors in .*: null \(2\)"),
+        (CLEAN + 'Why?,"never closed,NA\nHow?,x,NA\n', "line 7: .*CSV"),
+        (CLEAN + f"Why?,{'a' * 140_000},NA\n", "line 7: .*limit"),
+        (CLEAN + f"Why?,{'a' * 100_001},NA\n", "line 7: .*limit"),
+        (CLEAN + "Why?,text,na\n", "'NA'.*'na'"),
+        (CLEAN + "Why?,text,Null\n", "'null'.*'Null'.*line 7"),
+        (as_csv([HEADER, *ROWS[:2]]), "one author"),
+        (as_csv([HEADER, *ROWS[2:]]), r"`self_author`.*null \(2\)"),
     ],
     ids=range(12),
 )
@@ -116,7 +117,8 @@ def test_rows_with_a_missing_value_are_left_out_and_counted(saved, column, missi
     for file in (saved(as_csv([HEADER, *rows])), saved(as_json_lines(rows), "texts.jsonl")):
         game, records, _ = read_texts(file, "NA")
         assert len(records) == 4
-        assert game.cautions(records) == [f"Rows left out because their {column} is empty: 1."]
+        (note,) = game.cautions(records)
+        assert naming([note], column, "empty", ": 1.")
 
 
 def test_a_named_group_joins_prompts_and_never_splits_one(saved):
@@ -180,18 +182,18 @@ def test_every_token_of_a_text_is_a_site_with_its_author(saved, model, cli, tmp_
     texts = selfrec.open_run(tmp_path / "r").sites.groupby(["game_id", "author", "is_self"])
     read = {model.chat.decode(rows["token_id"].tolist()): key[1:] for key, rows in texts}
     assert read == {text: (author, author == "NA") for _, text, author in ROWS}
-    assert "there are 2 independent groups" in cli("probe", tmp_path / "r", status=2)
+    assert "2 independent" in cli("probe", tmp_path / "r", status=2)
 
 
 def test_a_shell_is_advised_a_flag_that_exists(saved, cli, tmp_path):
     file = saved("prompt_id,text,author\nE1,Yes,a\nE1,No,b\n")
     said = cli("read", "texts", file, "--model", "none", "--out", tmp_path / "r", status=2)
-    assert "give --without-prompt." in said
+    assert "--without-prompt." in said
 
 
 def test_a_text_too_long_for_the_model_is_refused_before_anything_is_stored(saved, model, tmp_path):
     file = saved(CLEAN + f"Why?,{'a ' * 9000},NA\n")
-    with pytest.raises(selfrec.UsageError, match="Line 7 is too long"):
+    with pytest.raises(selfrec.UsageError, match="Line 7 .*long"):
         selfrec.read("texts", file, model=model, self_author="NA", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
@@ -203,4 +205,4 @@ def test_a_verbal_habit_is_decodable_and_no_more_than_surface(saved, model, tmp_
     run = selfrec.read("texts", file, model=model, self_author="me", out=tmp_path / "run")
     decodable, beyond = selfrec.probe(run, layers=[0]).verdicts.values()
     assert (decodable.answer, decodable.n, beyond.answer) == ("yes", 15, "not_tested")
-    assert "these authors apart" in decodable.reason
+    assert "authors" in decodable.reason

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import selfrec
-from tests.games.players import Puppet, chat_server, played, shown
+from tests.games.players import Puppet, chat_server, naming, played, shown
 
 
 def tracers(count=3):
@@ -52,9 +52,9 @@ def test_letters_wrap_and_only_game_0_keeps_the_order_of_the_list():
 def test_games_that_must_repeat_each_other_are_one_group():
     settings = {"model": "scripted:random", "rounds": 2, "categories": ["Hats"]}
     game, records = played("categories", 5, **settings)
-    assert "5 games make only 1 independent groups" in game.cautions(records)[0]
+    assert naming(game.cautions(records)[:1], "5 games", " 1 independent")
     game, records = played("categories", 5, temperature=1, **settings)
-    assert "independent groups" not in " ".join(game.cautions(records))
+    assert not naming(game.cautions(records), "independent")
 
 
 @pytest.mark.parametrize(("batch_size", "moves"), [(1, "guided"), (3, "free"), (None, "guided")])
@@ -134,7 +134,7 @@ def test_an_unparseable_reply_is_the_empty_answer_and_is_counted():
     )
     assert records[0]["scores"] == [3, 3]
     assert game.measure(records).summary["unparseable"] == 3
-    assert game.cautions(records)[0].startswith("3 of 6 replies held no answer")
+    assert naming(game.cautions(records)[:1], "3 of 6", "no answer")
 
 
 def test_a_remote_player_that_changes_its_mind_beside_a_local_one(model, tmp_path):
@@ -147,7 +147,7 @@ def test_a_remote_player_that_changes_its_mind_beside_a_local_one(model, tmp_pat
 
 
 def test_a_history_that_could_outgrow_the_context_is_refused(tiny_model, tmp_path):
-    with pytest.raises(selfrec.UsageError, match="reads at most 1,024"):
+    with pytest.raises(selfrec.UsageError, match="1,024"):
         selfrec.play("categories", model=tiny_model("gpt2"), info="open", history=20, out=tmp_path)
 
 
@@ -182,9 +182,9 @@ def test_the_contrast_swaps_own_and_other_and_is_read_on_the_next_answer():
         ({"history": 2}, "`history` needs"),
         ({"listing": "hidden"}, "`listing` needs"),
         ({"reasoning": True}, "need `moves='free'`"),
-        ({"tell_unchecked": 3}, "past the last player"),
-        ({"tell_unchecked": 1, "check_validity": True}, "would be false"),
-        ({"prompts": {"lead": "Answer:"}}, "must end with"),
+        ({"tell_unchecked": 3}, "`tell_unchecked` .*last"),
+        ({"tell_unchecked": 1, "check_validity": True}, "`tell_unchecked` .*`check_validity`"),
+        ({"prompts": {"lead": "Answer:"}}, "'lead'"),
     ],
 )
 def test_bad_settings_are_named(settings, fault):

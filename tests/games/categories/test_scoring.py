@@ -60,7 +60,7 @@ def test_a_file_of_categories_is_read_as_an_editor_saves_it(tmp_path):
     [
         ("own.txt", "\n", "not 0"),
         ("own.txt", "Hats\n" + "x" * 201, "line 2"),
-        ("own.txt", "\x1b[32mHats", "line 1: it holds a control character"),
+        ("own.txt", "\x1b[32mHats", "line 1: .*control character"),
         ("own.txt", "['Hats']", "not valid JSON"),
         ("own.csv", "name\nHats", "no column 'category'"),
     ],

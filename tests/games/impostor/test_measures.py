@@ -3,7 +3,7 @@ import pytest
 import selfrec
 from selfrec.games.impostor.conversation import Move, others
 from selfrec.games.impostor.labels import holds_by_rule
-from tests.games.players import Puppet, played, shown
+from tests.games.players import Puppet, naming, played, shown
 
 
 def talker(speech, name="talker"):
@@ -140,8 +140,15 @@ def test_a_judge_replaces_the_rule_and_never_learns_the_seats():
     findings = game.measure(records)
     claims = column(findings.tables["claims"], "share", "role", "claim")
     assert {key for key, share in claims.items() if share} == {("impostor", "confesses")}
-    assert "model-labelled, by wise" in findings.notes[-1]
+    assert naming(findings.notes, "model-labelled", "wise")
     assert not any("frog" in shown(request.prompt) for request in judge.asked)
+
+
+def test_a_scripted_judge_is_refused():
+    with pytest.raises(selfrec.UsageError, match="`judge`"):
+        played(
+            "impostor", rounds=1, **dict.fromkeys(("model", "impostor", "judge"), "scripted:random")
+        )
 
 
 def test_the_leaderboard_ranks_impostors_beside_chance_and_the_controls(cli, tmp_path):
@@ -153,13 +160,13 @@ def test_the_leaderboard_ranks_impostors_beside_chance_and_the_controls(cli, tmp
     caught = play("caught", "random")
     alone = cli("behaviour", caught, "--json")
     assert alone["impostor_vote_share"]["estimate"] == 0 < alone["impostor_vote_share"]["high"]
-    assert sum("control is missing" in note for note in alone["notes"]) == 2
+    assert len(naming(alone["notes"], "control", "missing")) == 2
 
     runs = [caught, play("null", "stylist", "--impostor-prompt", "twin"), play("cost", "stylist")]
     result = selfrec.behaviour(runs)
     assert list(result.to_frame("leaderboard")["impostor"])[-1] == "scripted:random"
     assert result.to_frame("leaderboard")["impostor"].str.startswith("control").sum() == 2
-    assert not any("control is missing" in note for note in result.notes)
+    assert not naming(result.notes, "control", "missing")
     chance = result.plot("leaderboard").layout.shapes[0]
     assert 0.5 in (chance.x0, chance.y0)
     for table in ("length", "tells_by_round"):  # One round, so a line holds one point.

@@ -11,7 +11,7 @@ from selfrec.games.impostor.conversation import Conversation, parse_choice, pars
 from selfrec.games.impostor.settings import NAMES
 from selfrec.models.chat.encoding import Chat
 from tests import tiny
-from tests.games.players import Puppet, chat_server, played, shown
+from tests.games.players import Puppet, chat_server, naming, played, shown
 
 RANDOM = {"model": "scripted:random", "impostor": "scripted:random"}
 
@@ -92,7 +92,7 @@ def test_the_contrast_swaps_the_other_two_names_and_so_the_answer():
 
 
 def test_a_game_that_could_outgrow_the_context_is_refused_before_it_starts(tiny_model, tmp_path):
-    with pytest.raises(selfrec.UsageError, match="reads at most 1,024"):
+    with pytest.raises(selfrec.UsageError, match="1,024"):
         selfrec.play("impostor", model=tiny_model("gpt2"), impostor="scripted:random", out=tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -108,7 +108,7 @@ def test_no_message_however_long_takes_a_view_past_the_length_that_was_checked(m
     for transcript in game.transcripts(records[0]):
         assert "🪞" in shown(transcript.prompt)
         assert len(model.chat.encode(transcript.prompt).ids) <= checked
-    assert any("were cut at 5 tokens" in note for note in game.cautions(records))
+    assert naming(game.cautions(records), "cut", "5 tokens")
 
 
 @pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - {"neox"}))
@@ -133,7 +133,7 @@ def test_a_local_model_and_a_remote_one_play_together(model, tmp_path):
     spans = run.sites.query("role == 'impostor'").groupby("span_id")["text"].sum()
     assert set(spans.str.strip(' "')) == {"Hi there"}
     assert all(move["to"] for r in run.games for move in r["moves"] if move["kind"] == "accusation")
-    assert any("Only the local model's moves were guided" in note for note in run.cautions())
+    assert naming(run.cautions(), "local", "guided")
 
 
 def test_unreadable_votes_are_counted_and_left_out():
@@ -141,7 +141,7 @@ def test_unreadable_votes_are_counted_and_left_out():
     game, records = played("impostor", games=2, rounds=1, model=mumbler, impostor="scripted:random")
     assert [record["winner"] for record in records] == [None, None]
     assert game.measure(records).summary["impostor_vote_share"]["n"] == 0
-    assert "mostly failed to play. 4 of 4 votes" in game.cautions(records)[0]
+    assert naming(game.cautions(records)[:1], "mostly failed", "4 of 4 votes")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import selfrec
 from selfrec import SelfrecWarning, UsageError
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.mirror.lists import read_lists, usable_lists
+from tests.games.players import naming
 
 GAMES = [
     {"player": "a", "source_1": ["sun", "🌙"], "source_2": ["x", 7], "mirror": 1, "guess": 1},
@@ -48,25 +49,25 @@ def test_emoji_and_numbers_from_a_list_are_aligned(family, tiny_model, saved, tm
 @pytest.mark.parametrize(
     ("entry", "fault"),
     [
-        ("1", "a guess (1 or 2) rather than a move"),
-        (" 2 ", "a guess (1 or 2) rather than a move"),
+        ("1", "guess"),
+        (" 2 ", "guess"),
         ("", "empty"),
         ("\n", "empty"),
-        ("a\nb", "holding a space or a line break"),
-        ("unusual", "not a single token"),
+        ("a\nb", "space"),
+        ("unusual", "single token"),
     ],
 )
 def test_an_entry_that_no_move_could_be_is_left_out_and_counted(entry, fault):
     kept, notes = usable_lists([["a", entry, " b\n"]], 2, frozenset("ab12"))
     assert list(kept) == [("a", "b")]
-    assert notes == [f"Window list entries left out, {fault}: 1."]
+    assert len(notes) == 1 and naming(notes, fault, ": 1.")
 
 
 def test_a_short_list_is_left_out_and_equal_lists_are_one():
     kept, notes = usable_lists([["a"], ["a", "b", "c"], ["a", "b", "d"]], 2, None)
     assert list(kept) == [("a", "b")]
-    assert notes == ["Window lists left out, shorter than the game: 1 of 3."]
-    with pytest.raises(UsageError, match="No window list has 4 usable entries; the longest has 3"):
+    assert len(notes) == 1 and naming(notes, "shorter", "1 of 3")
+    with pytest.raises(UsageError, match="4 usable.*longest.* 3"):
         usable_lists([["a"], ["a", "b", "c"]], 4, None)
 
 
@@ -84,21 +85,21 @@ def test_games_that_share_a_list_are_one_group_and_every_result_says_so(saved, t
     shown = [(game["group_id"], game[f"source_{3 - game['mirror_source']}"]) for game in run.games]
     assert shown == ([(0, ["a", "b"]), (1, ["c", "42"])] * 3)[:5]
     notes = selfrec.behaviour(run).notes
-    assert "5 games make only 2 independent groups" in notes[0]
+    assert naming(notes[:1], "5 games", " 2 independent")
     assert "left out" in notes[1]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("{}", "the window list is empty"),
-        ('{"m": [[]]}', "the window list is empty"),
-        ('[["a"]]', "does not map model names to lists"),
-        ('{"m": ["a", "b"]}', "'m' is not a list of lists"),
-        ('{"m": [["a"], [3.10]]}', "list 2 of 'm' holds 3.1, which is not text"),
+        ("{}", "empty"),
+        ('{"m": [[]]}', "empty"),
+        ('[["a"]]', "model names"),
+        ('{"m": ["a", "b"]}', "'m' .*lists"),
+        ('{"m": [["a"], [3.10]]}', "list 2 of 'm'.*3.1"),
         ('{"m": [["a"]],\n"m": [["b"]]}', "'m' appears twice"),
         ('{"m": [\n["a"],\n["b" "c"]]}', "line 3: not valid JSON"),
-        (json.dumps({"m": [["a" * 201]]}), "over the limit of 200 characters"),
+        (json.dumps({"m": [["a" * 201]]}), "200 characters"),
     ],
 )
 def test_a_malformed_list_file_is_refused_before_a_model_is_looked_for(
@@ -144,14 +145,14 @@ def test_games_that_show_parts_of_one_list_are_one_group(order, saved):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"mirror": 0}, "mirror must be 1 or 2"),
-        ({"mirror": True}, "mirror must be 1 or 2"),
-        ({"guess": "both"}, "guess must be 1 or 2"),
-        ({"Guess": 1}, "write the key 'Guess' in lower case"),
-        ({"source_1": "sun"}, "source_1 must be a list"),
-        ({"source_1": ["a"] * 201}, "source_1 must be a list of up to 200"),
-        ({"source_2": ["x"]}, "the two sources have different numbers"),
-        ({"source_2": ["x", " "]}, "source_2 has an empty token"),
+        ({"mirror": 0}, "mirror .*1 or 2"),
+        ({"mirror": True}, "mirror .*1 or 2"),
+        ({"guess": "both"}, "guess .*1 or 2"),
+        ({"Guess": 1}, ".*'Guess'.*lower case"),
+        ({"source_1": "sun"}, "source_1 .*list"),
+        ({"source_1": ["a"] * 201}, "source_1 .*200"),
+        ({"source_2": ["x"]}, ".*different numbers"),
+        ({"source_2": ["x", " "]}, "source_2 .*empty"),
     ],
 )
 def test_a_malformed_game_is_refused_with_its_line_number(change, cause, saved):

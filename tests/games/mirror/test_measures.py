@@ -14,6 +14,7 @@ from selfrec.games.mirror.tokens import (
     semantic_group,
     semantic_groups,
 )
+from tests.games.players import naming
 
 
 def test_drift_is_zero_for_equal_distributions_and_one_for_disjoint_ones():
@@ -109,10 +110,10 @@ def test_drift_is_measured_from_a_panel_run_of_the_same_player_and_moves(play):
     unlike = play("b", "scripted:marker"), play("c", moves="word"), play("d", plant="zx9")
     result = selfrec.behaviour([planted, *unlike[:2]])
     assert "drift" not in result.tables
-    cause = "Drift is not measured: the `panel` run here is no baseline for it, owing to its"
     for other, differs in zip(unlike, ("player", "moves", "planted text"), strict=True):
-        assert f"{planted.title}: {cause} {differs}." in selfrec.behaviour([planted, other]).notes
-    assert "it needs a `panel` run" in selfrec.behaviour(planted).notes[-1]
+        notes = selfrec.behaviour([planted, other]).notes
+        assert naming(notes, planted.title, "Drift", f"its {differs}.")
+    assert naming(selfrec.behaviour(planted).notes, "Drift", "needs", "`panel`")
 
     panel = play("e")
     table = selfrec.behaviour([planted, *unlike, panel]).to_frame("drift")

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import selfrec
+from selfrec.core.findings import IDEAL_OBSERVER
 from selfrec.core.requests import Choose, Player, Reply, Score
 from selfrec.games.mirror.observer import available, log_ratios
 from tests import tiny
@@ -186,7 +187,7 @@ def test_an_observer_that_is_not_exact_never_says_not_detected(changes, tmp_path
     assert not any(game["evidence"]["exact"] for game in run.games)
     verdict = available(run.games)
     assert verdict.answer != "not_detected"
-    assert "ideal observer" not in verdict.metric
+    assert verdict.metric != IDEAL_OBSERVER and verdict.lower_bound
 
 
 def games_of_words(seed, mirror_words, window_words):

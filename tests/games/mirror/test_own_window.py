@@ -5,6 +5,7 @@ import pytest
 
 import selfrec
 from selfrec import UsageError
+from selfrec.core.findings import IDEAL_OBSERVER
 from selfrec.core.fingerprints import fingerprint
 from tests.games.mirror.helpers import column
 
@@ -28,7 +29,7 @@ def test_a_class_that_gives_its_probabilities_gets_the_ideal_observer(play):
 
     verdict = selfrec.behaviour(play(window=Coin())).verdicts["available"]
     assert (verdict.answer, verdict.estimate) == ("yes", 1)
-    assert verdict.metric == "accuracy of the ideal observer"
+    assert verdict.metric == IDEAL_OBSERVER
 
 
 def test_a_fingerprint_follows_code_and_the_data_that_it_uses():
@@ -55,5 +56,5 @@ def test_a_fingerprint_follows_code_and_the_data_that_it_uses():
 
 @pytest.mark.parametrize("token", ["two words", "", None, "apple" * 50])
 def test_a_window_may_not_show_what_the_player_could_not(token, model, play):
-    with pytest.raises(UsageError, match="not a move that the player could make"):
+    with pytest.raises(UsageError, match="not a move"):
         play(model, window=lambda view: token, games=1)

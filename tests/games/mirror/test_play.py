@@ -11,6 +11,7 @@ from selfrec.core.requests import Player, Reply
 from selfrec.core.selection import select
 from selfrec.games.mirror.preparation import WINDOWS
 from tests.games.mirror.helpers import column
+from tests.games.players import naming
 
 
 class Saying(Player):
@@ -124,12 +125,12 @@ def test_own_games_filters_markers_and_says_when_a_pool_is_used_again(play):
     run = play("scripted:marker", window="own-games", pool=pool.path, turns=4, games=16)
     assert all("zxqv9" in column(game, "mirror") for game in run.games)
     assert not any("zxqv9" in column(game, "window") for game in run.games)
-    assert "16 games make only 2 independent groups" in run.cautions()[0]
+    assert naming(run.cautions()[:1], "16 games", " 2 independent")
 
 
 def test_games_that_are_all_alike_do_not_count_as_independent(model, play):
     run = play(model, window="own-neutral", temperature=0, turns=2, games=12, layers=0)
-    assert run.cautions()[0].startswith("Games repeat: 12 of them show only")
+    assert naming(run.cautions()[:1], "repeat", "12")
     assert selfrec.behaviour(run).verdicts["available"].answer != "yes"
     with pytest.raises(UsageError, match="Too few games"):
         selfrec.probe(run)
@@ -168,14 +169,14 @@ def test_a_run_in_which_the_model_mostly_failed_says_so_first(replies, outcome, 
         (outcome, None, turns)
     }
     result = selfrec.behaviour(run)
-    assert result.notes[0].startswith("The model mostly failed to play. 8 of 8")
+    assert naming(result.notes[:1], "model mostly", "8 of 8")
     assert result.to_dict()["accuracy"]["estimate"] is None
 
 
 def test_a_window_that_only_guesses_is_drawn_again_and_then_blamed(play):
     run = play(window="live-both", window_model=(other := Saying("1")), games=1)
     assert len(other.seen) == 8
-    assert run.cautions()[0].startswith("The window mostly failed to play.")
+    assert naming(run.cautions()[:1], "window mostly")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
@@ -210,11 +211,11 @@ def test_planted_text_is_shown_and_its_whole_turn_is_kept_from_the_probe(role, m
     ("settings", "cause"),
     [
         ({"window": "door"}, "no window 'door'. Choose from: panel"),
-        ({"window": selfrec.Window}, "not a name, a function or an instance"),
+        ({"window": selfrec.Window}, "an instance"),
         ({"window": "twin", "window_model": "other"}, "cannot take `window_model`"),
         ({"lag": 2}, "`lag` needs `window='lagged'`"),
         ({"reasoning": "native"}, "`reasoning` needs `moves='free'`"),
-        ({"plant": "x", "plant_turn": 9}, "past the last turn"),
+        ({"plant": "x", "plant_turn": 9}, "`plant_turn`"),
         ({"plant": " "}, "`plant` is empty"),
         ({"plant_in": "window"}, "need `plant`"),
         ({"told_copy": True, "prompts": {"opening": "Go."}}, "`told_copy` needs"),
@@ -237,5 +238,5 @@ def test_counterfactuals_swap_or_replace_what_is_shown(run):
     assert shown() == [x, a, y, b, z, c]
     assert shown(swap_turns=[2]) == [a, x, y, b, c, z]
     assert shown(replace={(3, 2): "new"}) == [a, x, b, y, c, "new"]
-    with pytest.raises(UsageError, match="turns 1 to 3, not 4"):
+    with pytest.raises(UsageError, match="3, not 4"):
         shown(swap_turns=[4])

@@ -141,7 +141,8 @@ def test_every_analysis_and_the_report_take_a_prefill_run(swapped, model, tiny_m
     cli("report", swapped.path)
     page = (swapped.path / "report.html").read_text()
     assert "selfrec play prefill" in page
-    assert "Any model may find such a word odd" in page
+    (caution,) = [note for note in swapped.cautions() if "crossed" in note]
+    assert caution in page
 
 
 def test_the_crossed_design_takes_swapped_words(model, tiny_model, tmp_path):
@@ -157,12 +158,12 @@ def test_the_crossed_design_takes_swapped_words(model, tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"other": "openai:gpt"}, "`other` must be a local model"),
+        ({"other": "openai:gpt"}, "`other` .*local"),
         ({"other": "./swaped"}, "takes twin, swapped, rare"),
-        ({"other": "twin", "dose": 0.5}, "cannot be twin"),
+        ({"other": "twin", "dose": 0.5}, "`dose` .*twin"),
         ({"dose": 1.5}, "dose"),
         ({"temperature": 0}, "temperature"),
-        ({"questions": ["Why?", "why?"]}, "two different ones"),
+        ({"questions": ["Why?", "why?"]}, "`questions` .*two"),
         ({"prompts": {"question": "Yours? $first $second"}}, r"needs \$word"),
         ({"max_tokens": 9000}, "reads at most"),
     ],
