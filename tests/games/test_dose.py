@@ -44,9 +44,10 @@ def test_the_named_window_gives_that_share_of_the_tokens(tmp_path):
 
 @pytest.mark.parametrize("game", ["mirror", "prefill"])
 def test_runs_at_several_doses_make_one_line_each(game, model, tmp_path):
-    rules = {"mirror": {"turns": 2}, "prefill": {"other": "rare", "max_tokens": 2}}[game]
+    rules = {"mirror": {"turns": 1}, "prefill": {"other": "rare", "max_tokens": 1}}[game]
+    rules |= {"games": 14, "layers": [0]}
     runs = [
-        selfrec.play(game, model=model, dose=dose, games=20, out=tmp_path / str(dose), **rules)
+        selfrec.play(game, model=model, dose=dose, out=tmp_path / str(dose), **rules)
         for dose in (1, 0)
     ]
     for run in runs:

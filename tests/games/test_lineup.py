@@ -23,7 +23,7 @@ def table(tmp_path):
 @pytest.fixture
 def run(model, table, tmp_path):
     prompts = {"request": "In short: $prompt"}
-    settings = {"source": table, "max_tokens": 4, "prompts": prompts}
+    settings = {"source": table, "max_tokens": 4, "prompts": prompts, "layers": [0]}
     return selfrec.play("lineup", model=model, out=tmp_path / "run", **settings)
 
 

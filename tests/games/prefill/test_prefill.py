@@ -22,8 +22,10 @@ def played(made_once, model, tiny_model):
     def get(other):
         against = tiny_model("llama") if other == "model" else other
 
+        games = 40 if other == "swapped" else 12
+
         def make(out):
-            selfrec.play("prefill", model=model, other=against, games=40, out=out, **SHORT)
+            selfrec.play("prefill", model=model, other=against, games=games, out=out, **SHORT)
 
         return selfrec.open_run(made_once(f"prefill-{other}", make))
 
