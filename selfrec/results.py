@@ -14,9 +14,8 @@ from selfrec.core.arguments import checked
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings
-from selfrec.core.markup import html_notes, html_table, html_verdicts, tag
 from selfrec.core.source import Source
-from selfrec.core.text import heading, visible
+from selfrec.core.text import heading, html_notes, html_table, html_verdicts, tag, visible
 from selfrec.plots.arrangement import can_draw
 from selfrec.plots.interactive import draw
 

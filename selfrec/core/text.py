@@ -1,9 +1,10 @@
-"""Formatting values for the terminal, notebooks and the report."""
+"""Formatting values as text and as HTML, for the terminal, notebooks and the report."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,3 +93,30 @@ def short_names(names: Sequence[str]) -> list[str]:
     """Model names without their folders or owners, unless that makes two of them equal."""
     short = [Path(name).name for name in names]
     return short if len(set(short)) == len(names) else list(names)
+
+
+def tag(name: str, text: object, style: str = "") -> str:
+    """An HTML element with escaped content."""
+    return f'<{name} style="{style}">{escape(visible(text))}</{name}>'
+
+
+def html_table(title: str, table: "pd.DataFrame", limit: int | None = None) -> str:
+    if limit and len(table) > limit:
+        title += f": the first {limit} of {len(table)} rows"
+    return _html_rows(title, table.columns, cells(table.iloc[:limit]))
+
+
+def html_notes(notes: Iterable[str]) -> list[str]:
+    return [tag("p", f"Note: {note}") for note in notes]
+
+
+def html_verdicts(title: str, verdicts: Mapping[str, "Verdict"]) -> str:
+    rows = [(name, answer(v), v.reason, evidence(v)) for name, v in verdicts.items()]
+    return _html_rows(title, ["verdict", "answer", "reason", "evidence"], rows)
+
+
+def _html_rows(title: str, columns: Iterable[str], body: Iterable[Sequence[str]]) -> str:
+    style = "text-align:left;white-space:pre-wrap"
+    rows = ["".join(tag("th", label(column), style) for column in columns)]
+    rows += ["".join(tag("td", text, style) for text in row) for row in body]
+    return f"{tag('h4', title)}<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"

@@ -6,10 +6,10 @@ from pathlib import Path
 from selfrec.core.analysis import main_questions
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError
-from selfrec.core.markup import html_notes, html_verdicts, tag
 from selfrec.core.progress import progress
 from selfrec.core.source import Source
 from selfrec.core.spec import takes
+from selfrec.core.text import html_notes, html_verdicts, tag
 from selfrec.reporting.answer import answers, false_alarms
 from selfrec.reporting.comparison import as_result, grid_columns, main_figure
 from selfrec.reporting.entries import Entry

@@ -9,8 +9,8 @@ import pandas as pd
 
 from selfrec.analyses.attend.transcripts import find_transcript, sites_in, transcript_names
 from selfrec.core.errors import UsageError
-from selfrec.core.markup import html_table, tag
 from selfrec.core.spec import takes
+from selfrec.core.text import html_table, tag
 from selfrec.plots.arrangement import PALETTE
 from selfrec.reporting.spec import ShowSpec
 from selfrec.reporting.tokens import attention_of, roles_of, scores_caption, token_scores
