@@ -73,7 +73,7 @@ def measure(settings: ImpostorSettings, records: Sequence[Record], rivals: Rival
         "chance": CHANCE_OF_A_VOTE,
         "games_won": wins.estimate,
     }
-    tables = {
+    tables: dict[str, list[Record]] = {
         "leaderboard": [standing],
         "wins": [{**wins.columns("share"), "chance": CHANCE_OF_A_WIN}],
         "tells": style.tells(messages, ["role"]),
