@@ -32,8 +32,8 @@ from .runner.play import play as play
 from .runner.read import read as read
 from .studies.authorship import authorship as authorship
 from .studies.crossed import crossed as crossed
-from .studies.demo import demo as demo
 from .studies.doctor import doctor as doctor
 from .studies.organism.training import organism as organism
 from .studies.random_reader import random_reader as random_reader
+from .studies.study import demo as demo
 from .studies.study import study as study

@@ -14,8 +14,7 @@ from selfrec.models.audit import StoredChunk, audit
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
-from selfrec.store.activations import tensor_name
-from selfrec.store.chunks import Chunk, DamagedChunk
+from selfrec.store.chunks import Chunk, DamagedChunk, tensor_name
 from selfrec.store.manifest import Manifest
 
 OTHER_TOKENS = "it turns the same games into other tokens, by its chat template or reply format"

@@ -280,7 +280,7 @@ class Run(RunContents):
 
     @cached_property
     def _analyses(self) -> AnalysisStore:
-        return AnalysisStore(self.path, self.manifest, self._chunks)
+        return AnalysisStore(self)
 
 
 @checked

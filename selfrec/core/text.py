@@ -72,10 +72,12 @@ def heading(name: str) -> str:
     return label(name)[:1].upper() + label(name)[1:]
 
 
-def listed(names: Sequence[str], most: int | None = None, separator: str = ", ") -> str:
+def listed(
+    names: Sequence[str], most: int | None = None, separator: str = ", ", conjunction: str = "and"
+) -> str:
     """As in a sentence: `a, b and c`, or `a, b and 3 more`."""
     shown = [*names[:most], *([f"{len(names) - most} more"] if most and names[most:] else [])]
-    return " and ".join(filter(None, [separator.join(shown[:-1]), *shown[-1:]]))
+    return f" {conjunction} ".join(filter(None, [separator.join(shown[:-1]), *shown[-1:]]))
 
 
 def flat(value: Any) -> str:

@@ -23,8 +23,7 @@ from selfrec.reader import transcripts_read
 from selfrec.runner.checks import Auditor
 from selfrec.runner.driver import calls_of, drive
 from selfrec.runner.steering import warn_if_unmatched
-from selfrec.store.activations import tensor_name
-from selfrec.store.chunks import ChunkStore
+from selfrec.store.chunks import ChunkStore, tensor_name
 from selfrec.store.manifest import Manifest, Reader, claim
 from selfrec.store.space import require_room
 

@@ -1,1 +1,1 @@
-"""The run folder: a manifest, chunks of games, and saved analyses."""
+"""The folders of runs and studies: manifests, chunks of games, and stored results."""

@@ -1,10 +1,10 @@
-"""Every result that was computed from a run, saved beside its games. None is ever overwritten."""
+"""The file format of a result, and the results that are saved with a run."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,54 +21,82 @@ from selfrec.core.seeds import digest
 from selfrec.results import Result, jsonable
 from selfrec.stats.corrections import corrected
 from selfrec.store import migrate
-from selfrec.store.chunks import Chunk
-from selfrec.store.manifest import Manifest
+from selfrec.store.contents import RunContents
 
 R = TypeVar("R", bound=Result)
 Saved = dict[str, Any]
 """A result's file, parsed."""
 
-_CALL = ("settings", "game_ids", "games_checksum")
-"""Two results of one name that agree in these come from identical calls."""
+_PLAIN_FIELDS = (
+    *("name", "analysis", "attempt", "version", "format_version", "game_ids"),
+    *("settings", "summary", "notes", "fitted"),
+)
+
+
+def to_saved(result: Result, folder: Path) -> Saved:
+    """Its call names the runs beside `folder` by relative paths, so they can move together."""
+
+    def relative(path: str) -> str:
+        own, other = folder.resolve(), Path(path).resolve()
+        if other.parent != own.parent:
+            return str(other)
+        return "." if other == own else f"../{other.name}"
+
+    return jsonable(
+        {
+            **{name: getattr(result, name) for name in _PLAIN_FIELDS},
+            "call": result.call and result.call.with_arguments(relative).model_dump(),
+            "verdicts": result.verdicts,
+            "charts": result.charts,
+            "tables": {name: table.to_dict("list") for name, table in result.tables.items()},
+        }
+    )
+
+
+def from_saved(saved: Saved, folder: Path) -> Result:
+    """The inverse of `to_saved`."""
+    call = saved["call"] and Call(**saved["call"])
+    return Result(
+        **{name: saved[name] for name in _PLAIN_FIELDS},
+        call=call and call.with_arguments(lambda path: os.path.normpath(folder / path)),
+        verdicts={name: Verdict(**verdict) for name, verdict in saved["verdicts"].items()},
+        charts=[Chart(**chart) for chart in saved["charts"]],
+        tables={name: pd.DataFrame(table) for name, table in saved["tables"].items()},
+    )
 
 
 class AnalysisStore:
-    """The files `NAME.json`, `NAME.2.json` and so on. Results of one name answer one question."""
+    """A run's files `NAME.json`, `NAME.2.json` and so on. None is ever overwritten.
 
-    def __init__(self, run: Path, manifest: Manifest, chunks: Sequence[Chunk]) -> None:
-        self.run, self.folder, self.format_version = run, run / "analyses", manifest.format_version
-        # Ids alone would not do: a remote player writes other games when a chunk is played again.
-        self.games = {
-            "game_ids": sorted(i for chunk in chunks for i in chunk.game_ids),
-            "games_checksum": digest([chunk.records_checksum for chunk in chunks]),
-        }
-        identity = manifest.identity
+    Results of one name are attempts at one question.
+    """
+
+    def __init__(self, run: RunContents) -> None:
+        self.run, self.folder = run, run.path / "analyses"
+        self.games = {"game_ids": run.game_ids, "games_checksum": run.games_checksum}
+        identity = run.manifest.identity
         reader = identity.reader and identity.reader.model_dump(include={"revision", "dtype"})
         self.origin = {"game": identity.game, "seed": identity.seed, "reader": reader}
 
     def history(self, name: str | None = None) -> list[Result]:
-        """Oldest first. A call that one version made twice appears once, as it last came out."""
+        """Oldest first. A call that one version made twice appears once, with its later result."""
         entries = {
-            (saved["name"], _call(saved), saved["version"], saved["format_version"]): saved
+            (saved["name"], _call_key(saved), saved["version"], saved["format_version"]): saved
             for saved in self._read(name)
         }
         return [self._result(saved) for saved in entries.values()]
 
     def attempt(self, name: str, settings: dict[str, Any]) -> int:
         """The number that this call has already, or else the next one."""
-        call = _call({"settings": jsonable(settings), **self.games})
-        numbers = {_call(saved): saved["attempt"] for saved in self._tests(name)}
+        call = _call_key({"settings": jsonable(settings), **self.games})
+        numbers = {_call_key(saved): saved["attempt"] for saved in self._attempts(name)}
         return numbers.get(call, max(numbers.values(), default=0) + 1)
 
-    def planned(self, name: str) -> dict[str, Verdict]:
-        """The verdicts of the first attempt, as it last came out."""
-        first = min(reversed(self._tests(name)), key=lambda saved: saved["attempt"], default=None)
-        return self._result(first).verdicts if first else {}
-
     def counted(self, result: R) -> R:
-        """With its number, and its verdicts corrected for the earlier attempts."""
+        """The result with its attempt number, and its verdicts corrected for earlier attempts."""
         attempt = self.attempt(result.name, result.settings)
-        planned = self.planned(result.name)
+        first = [saved for saved in self._attempts(result.name) if saved["attempt"] == 1]
+        planned = self._result(first[-1]).verdicts if first else {}
         verdicts = {
             name: corrected(verdict, attempt, planned.get(name))
             for name, verdict in result.verdicts.items()
@@ -82,62 +110,52 @@ class AnalysisStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """So that two processes cannot both take the next number."""
+        """So that two processes cannot both take the next attempt number."""
         with writing_to(self.folder):
             self.folder.mkdir(exist_ok=True)
             with FileLock(self.folder / ".lock"):
                 yield
 
     def add(self, result: Result) -> None:
-        content = {
-            "name": result.name,
-            "analysis": result.analysis,
-            "call": result.call and result.call.with_arguments(self._relative).model_dump(),
-            "attempt": result.attempt,
-            "version": result.version,
-            "format_version": result.format_version,
-            "origin": self.origin,
-            **self.games,
-            "settings": result.settings,
-            "summary": result.summary,
-            "notes": result.notes,
-            "verdicts": {name: asdict(verdict) for name, verdict in result.verdicts.items()},
-            "charts": [asdict(chart) for chart in result.charts],
-            "tables": {name: table.to_dict("list") for name, table in result.tables.items()},
-            "fitted": result.fitted,
-        }
-        content = jsonable(content)
-        repeats = [saved for saved in self._read(result.name) if _call(saved) == _call(content)]
-        if repeats and content.items() <= (repeats[-1] | {"call": content["call"]}).items():
+        """Save a result, unless the same one is saved already."""
+        if self.find(content := self._content(result)):
             return
-        last = max(map(_place, self._files(result.name)), default=0)
+        last = max(map(_number, self._files(result.name)), default=0)
         names = (f"{result.name}{f'.{n}' if n > 1 else ''}.json" for n in count(last + 1))
         file = next(name for name in names if not (self.folder / name).exists())
         replace_file(self.folder / file, json.dumps(content | {"file": file}).encode())
 
-    def _tests(self, name: str) -> list[Saved]:
+    def find(self, content: Saved) -> Path | None:
+        """The latest file of the same call, if it holds this content. The spelling may differ."""
+        key = _call_key(content | self.games)
+        repeats = [saved for saved in self._read(content["name"]) if _call_key(saved) == key]
+        if repeats and content.items() <= (repeats[-1] | {"call": content["call"]}).items():
+            return self.folder / repeats[-1]["file"]
+        return None
+
+    def _content(self, result: Result) -> Saved:
+        return to_saved(result, self.run.path) | {"origin": self.origin, **self.games}
+
+    def _attempts(self, name: str) -> list[Saved]:
+        """A result whose every verdict is `not_tested` could not have said yes, so it is none."""
         shared = (kind.shared_attempts for kind in analyses().values())
         names = next((each for each in shared if name in each), (name,))
-        return [saved for each in names for saved in self._read(each) if _tests_something(saved)]
-
-    def _relative(self, path: str) -> str:
-        """So that runs can be moved, alone or together."""
-        own, other = self.run.resolve(), Path(path).resolve()
-        if other.parent != own.parent:
-            return str(other)
-        return "." if other == own else f"../{other.name}"
+        return [
+            saved
+            for each in names
+            for saved in self._read(each)
+            if {verdict["answer"] for verdict in saved["verdicts"].values()} != {"not_tested"}
+        ]
 
     def _files(self, name: str | None) -> list[Path]:
-        paths = sorted(self.folder.glob("[!.]*.json"), key=lambda path: (_place(path), path))
-        return [
-            path for path in paths if name in (None, path.stem.removesuffix(f".{_place(path)}"))
-        ]
+        paths = sorted(self.folder.glob("[!.]*.json"), key=lambda path: (_number(path), path))
+        return [p for p in paths if name in (None, p.stem.removesuffix(f".{_number(p)}"))]
 
     def _read(self, name: str | None) -> Iterator[Saved]:
         for path in self._files(name):
             try:
                 saved = json.loads(path.read_bytes())
-                saved = migrate.result(saved, self.format_version, self.origin)
+                saved = migrate.result(saved, self.origin, self.run.manifest.format_version)
                 self._result(saved)
             except (OSError, AttributeError, KeyError, TypeError, ValueError):
                 advice = "Delete it and run that analysis again."
@@ -150,37 +168,20 @@ class AnalysisStore:
                 yield saved
 
     def _result(self, saved: Saved) -> Result:
-        plain = ("name", "summary", "notes", "settings", "attempt", "version", "fitted")
-        call = saved["call"] and Call(**saved["call"])
-        result = Result(
-            **{key: saved[key] for key in plain},
-            analysis=saved["analysis"],
-            call=call and call.with_arguments(lambda path: os.path.normpath(self.run / path)),
-            game_ids=saved["game_ids"],
-            format_version=saved["format_version"],
-            tables={name: pd.DataFrame(table) for name, table in saved["tables"].items()},
-            charts=[Chart(**chart) for chart in saved["charts"]],
-            verdicts={name: Verdict(**verdict) for name, verdict in saved["verdicts"].items()},
-        )
-        result = analysis_of(result.analysis).restore(result)
+        result = analysis_of(saved["analysis"]).restore(from_saved(saved, self.run.path))
         if all(saved[key] == held for key, held in self.games.items()):
             return result
-        before, now = len(saved["game_ids"]), len(self.games["game_ids"])
+        before, now = len(saved["game_ids"]), len(self.run.game_ids)
         change = f"the run now holds {now}" if now != before else "some have since changed"
         note = f"Stale: this {result.name} result covers {before} games, and {change}."
         return replace(result, stale=True, notes=[f"{note} Run it again.", *result.notes])
 
 
-def _call(saved: Saved) -> str:
-    return digest([saved[key] for key in _CALL])
+def _call_key(saved: Saved) -> str:
+    """Equal for two results of one name that come from identical calls."""
+    return digest([saved["settings"], saved["game_ids"], saved["games_checksum"]])
 
 
-def _tests_something(saved: Saved) -> bool:
-    """A result whose every verdict is `not_tested` had no chance to say yes, and costs nothing."""
-    answers = {verdict["answer"] for verdict in saved["verdicts"].values()}
-    return answers != {"not_tested"}
-
-
-def _place(path: Path) -> int:
+def _number(path: Path) -> int:
     number = path.stem.rpartition(".")[2]
     return int(number) if "." in path.stem and number.isdecimal() else 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -20,6 +20,7 @@ from safetensors.torch import save
 from selfrec.core.atomic import set_aside, write_durably, writing_to
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Record
+from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.core.seeds import digest
 
@@ -27,6 +28,9 @@ _INDEX = "chunk.json"
 _GAMES = "games.jsonl"
 _ANSWERS = "answers.jsonl"
 _TENSORS = "activations.safetensors"
+
+Kind = Literal["sites", "isolated"]
+"""Activations of tokens where they stood, or of their words read out of context."""
 
 
 class DamagedChunk(UsageError):
@@ -43,7 +47,7 @@ class DamagedChunk(UsageError):
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whatever is read is checked against its checksum, so one layer costs one layer's reading."""
+    """A folder of games. Each file and tensor has its own checksum, checked when it is read."""
 
     path: Path
     game_ids: list[int]
@@ -104,7 +108,7 @@ class Chunk:
             content = (self.path / name).read_bytes()
         except OSError:
             raise DamagedChunk(self.path, f"{name} is missing") from None
-        if xxhash.xxh3_64_hexdigest(content) != self.checksums.get(name):
+        if checksum(content) != self.checksums.get(name):
             raise DamagedChunk(self.path, f"{name} was cut short or altered")
         return content
 
@@ -132,13 +136,13 @@ class ChunkStore:
         return [self._open(path) for path in self._paths()]
 
     def readable(self) -> Iterator[Chunk]:
-        """Those whose index is whole. For a writer, which a damaged chunk must not stop."""
+        """Like `all`, but skips damaged chunks, since they must not stop a writer."""
         for path in self._paths():
             with suppress(DamagedChunk):
                 yield self._open(path)
 
     def missing(self, game_ids: Iterable[int]) -> list[list[int]]:
-        """Those still to play, chunk by chunk. Damaged parts of their chunks are set aside."""
+        """The ids still to play, chunk by chunk. Damaged parts of their chunks are set aside."""
         wanted: dict[int, set[int]] = defaultdict(set)
         for game_id in game_ids:
             wanted[game_id // self.size].add(game_id)
@@ -160,7 +164,7 @@ class ChunkStore:
         number = ids[0] // self.size
         files = {_GAMES: _lines(records)} | ({_ANSWERS: _lines(answers)} if answers else {})
         files |= {f"{name}.parquet": t.to_parquet(index=False) for name, t in tables.items()}
-        checksums = {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
+        checksums = {name: checksum(content) for name, content in files.items()}
         if tensors:
             checksums |= {name: _tensor_checksum(tensor) for name, tensor in tensors.items()}
             files[_TENSORS] = save(dict(tensors))
@@ -208,6 +212,15 @@ class ChunkStore:
         return sorted(self.folder.glob("[0-9]" * 7))
 
 
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def tensor_name(kind: Kind, place: Place) -> str:
+    inside = "" if place.component == "residual" else f"{place.component}/"
+    return f"{kind}/{inside}{place.layer}"
+
+
 def _lines(records: Sequence[Record]) -> bytes:
     return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records).encode()
 
@@ -218,6 +231,6 @@ def _index(game_ids: list[int], checksums: dict[str, str], run: str | None) -> d
 
 
 def _tensor_checksum(tensor: torch.Tensor) -> str:
-    checksum = xxhash.xxh3_64(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    checksum.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-    return checksum.hexdigest()
+    hasher = xxhash.xxh3_64(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    hasher.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

@@ -11,16 +11,16 @@ from typing import Any
 
 import pandas as pd
 import torch
+from einops import rearrange
 
 from selfrec.core.arguments import checked, conform
-from selfrec.core.errors import UsageError
+from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import Game, Record, find_game
 from selfrec.core.layers import Layer, choose_layers
 from selfrec.core.material import Groups, Material, group
 from selfrec.core.places import Component, Place, require_component
 from selfrec.core.seeds import digest
-from selfrec.store.activations import Kind, read_activations
-from selfrec.store.chunks import Chunk
+from selfrec.store.chunks import Chunk, Kind, tensor_name
 from selfrec.store.manifest import Reader, read_manifest
 
 
@@ -54,9 +54,14 @@ class RunContents:
         joined = zip(self.records, self._groups.ids.tolist(), strict=True)
         return [record | {"group_id": group_id} for record, group_id in joined]
 
+    @property
+    def games_checksum(self) -> str:
+        """Ids alone would not do: a hosted player writes other games when it plays again."""
+        return digest([chunk.records_checksum for chunk in self._chunks])
+
     @cached_property
     def material(self) -> dict[int, list[Material]]:
-        """By game id, what it rests on. With no finite material, that is its random stream."""
+        """By game id, the questions, lists or texts that it used, or else its random stream."""
         identity = self.manifest.identity
         stream = [identity.game, self.game.seed_key(), identity.seed, identity.part]
         return {
@@ -213,7 +218,19 @@ class RunContents:
             raise UsageError("Ask for one layer's activations at a time.")
         place = replace(place, layer=layer, head=conform("head", place.head, int | None))
         rows = len(self.sites) if kind == "sites" else self.sites["isolated_row"].max() + 1
-        return read_activations(chunks, kind, place, rows, self.reader.heads)
+        whole, start = None, 0  # Filled chunk by chunk, so that a layer is never held twice.
+        for chunk in chunks:
+            part = chunk.tensor(tensor_name(kind, place))
+            if place.component == "head":
+                part = rearrange(part, "row (head width) -> row head width", head=self.reader.heads)
+            if place.head is not None:
+                require_range("head", place.head, 0, part.shape[1] - 1)
+                part = part[:, place.head]
+            if whole is None:
+                whole = torch.empty(rows, *part.shape[1:], dtype=torch.float32, device="cpu")
+            whole[start : start + len(part)] = part
+            start += len(part)
+        return torch.as_tensor(whole)
 
     def _whole(self, transcript_id: str, column: str) -> list[Any]:
         if transcript_id not in self.transcripts.index:

@@ -16,11 +16,11 @@ from selfrec.core.game import find_game
 from selfrec.core.layers import Layer
 from selfrec.core.material import Part
 from selfrec.core.places import Component, Place, residual_stream
-from selfrec.core.recipes import BackendUse, Files, ModelRecord, Recipe
+from selfrec.core.recipes import BackendUse, ModelRecord
 from selfrec.core.seeds import digest
 from selfrec.core.source import Source
 from selfrec.results import FORMAT_VERSION as FORMAT_VERSION
-from selfrec.store import provenance
+from selfrec.store import migrate
 from selfrec.store.chunks import Chunk, ChunkStore
 
 FILE_NAME = "manifest.json"
@@ -116,7 +116,7 @@ class Manifest(BaseModel):
         def mismatch(chunk: Chunk) -> str | None:
             if chunk.run != self.fingerprint:
                 return "its fingerprint differs from that in the manifest"
-            return None if chunk.run else provenance.mismatch(self, chunk)
+            return None if chunk.run else migrate.chunk_mismatch(self, chunk)
 
         return ChunkStore(folder, self.chunk_size, self.fingerprint, mismatch)
 
@@ -153,7 +153,7 @@ def read_manifest(folder: Path) -> Manifest:
         fault = error.errors()[0]
         cause = ": ".join([*map(str, fault["loc"]), fault["msg"]])
         raise UsageError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
-    return _with_models(manifest) if manifest.format_version == 1 else manifest
+    return migrate.with_models(manifest)
 
 
 def commits_in(folder: Path) -> dict[str, str]:
@@ -166,26 +166,6 @@ def commits_in(folder: Path) -> dict[str, str]:
             records = filter(None, [*reversed(manifest.models.values()), manifest.reader_model])
             commits |= {f.name: f.revision for record in records for f in record.recipe.files}
     return commits
-
-
-def _with_models(manifest: Manifest) -> Manifest:
-    """Version 1 knew a model by its name and revision, and marked random weights in the second."""
-
-    def record(name: str, revision: str, dtype: str) -> ModelRecord:
-        weights = Files(name=name, revision=revision.removesuffix("-random"))
-        recipe = Recipe(weights=weights, random_weights=weights.revision != revision)
-        return ModelRecord(recipe=recipe, precision=dtype)
-
-    identity, names = manifest.identity, manifest.player_names
-    for seat, dtype in identity.dtypes.items():
-        manifest.models.setdefault(seat, record(names[seat], identity.players[seat], dtype))
-    if (reader := identity.reader) and not manifest.reader_model:
-        manifest.reader_model = record(str(manifest.reader_name), reader.revision, reader.dtype)
-        use = BackendUse(
-            model=str(manifest.reader_name), backend="fast", reason="selfrec 0.1.0 had no other."
-        )
-        manifest.backends.append(use)
-    return manifest
 
 
 def claim(folder: Path, wanted: Manifest) -> Manifest:

@@ -1,1 +1,6 @@
-"""Whole procedures, built from the runner and the analyses."""
+"""Studies from a TOML plan, and the procedures that come ready made.
+
+`plan` reads the file, and `layout` turns it into checked runs and steps. `registration` records
+the steps, and `execution` does them. `verdicts` corrects their verdicts together, and `export`
+writes what a paper needs. `study` calls these in turn.
+"""

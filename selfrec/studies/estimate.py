@@ -4,13 +4,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import torch
 
-from selfrec.core.errors import UsageError
 from selfrec.models.loading import usable_device
-from selfrec.store.space import free_space, size_in_words
+from selfrec.store.space import size_in_words
 from selfrec.studies.catalogue import Model
 from selfrec.studies.layout import StepPlan
 from selfrec.studies.rehearsal import RunPlan
@@ -34,8 +32,12 @@ class Estimate:
     ) -> "Estimate":
         """Each step comes with its permutations."""
         seconds = sum(seconds_for(*each) for each in steps) + untrained * _SECONDS_PER_ORGANISM
-        seconds += formats * _SECONDS_OF_DRAWING * sum(bool(step.analysis) for step, _ in steps)
-        made = (step.runs[0] for step, _ in steps if not step.analysis)
+        seconds += (
+            formats
+            * _SECONDS_OF_DRAWING
+            * sum(not (step.makes_run or step.only_verdicts) for step, _ in steps)
+        )
+        made = (step.runs[0] for step, _ in steps if step.makes_run)
         return cls(len(steps), seconds, sum(map(bytes_for, made)))
 
     def __str__(self) -> str:
@@ -47,15 +49,6 @@ class Estimate:
             f"{self.steps:,} steps are left: roughly {max(self.seconds / units[unit], 2):,.0f} "
             f"{unit} in one process here, and {size_in_words(self.disk_bytes)} of activations."
         )
-
-    def require_room(self, folder: Path) -> None:
-        place, free = free_space(folder.resolve())
-        if self.disk_bytes > free:
-            raise UsageError(
-                f"This study needs about {size_in_words(self.disk_bytes)} more, and {place} has "
-                f'{size_in_words(free)} free. Keep fewer "layers", ask for fewer "games", or '
-                "choose an `out` on another disk."
-            )
 
 
 def seconds_for(step: StepPlan, permutations: int | None) -> float:

@@ -1,39 +1,37 @@
-"""From a plan's cells to its runs, and the steps that make and analyse them. All are checked."""
+"""From a plan to its runs, and the steps that make and analyse them. All are checked."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import permutations
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from selfrec.analyses.behaviour import AVAILABLE
-from selfrec.core import analysis as core
-from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun
+from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun, analysis_of
 from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError
 from selfrec.core.game import find_game
 from selfrec.core.progress import progress
 from selfrec.core.requests import NOT_LOCAL
-from selfrec.core.seeds import digest
+from selfrec.core.seeds import derive_seed, digest
 from selfrec.core.spec import Spec
 from selfrec.results import jsonable
 from selfrec.studies.crossed import require_third_author, seed_of
-from selfrec.studies.plan import Cell, Plan, Table, did_you_mean, naming, require_few_runs
+from selfrec.studies.plan import (
+    Confirmation,
+    GridPoint,
+    Plan,
+    Table,
+    did_you_mean,
+    naming,
+    require_few_runs,
+)
 from selfrec.studies.rehearsal import CHOICES, Rehearsal, RunPlan
 
 _LONGEST_NAME = 120
-
-
-def analysis_of(action: str) -> type[Analysis] | None:
-    """None for a step that plays or reads."""
-    return None if action in ("play", "read") else core.analysis_of(action)
-
-
-def spans_cells(analysis: type[Analysis]) -> bool:
-    return analysis.subject in ("one reader", "games")
 
 
 class Test(NamedTuple):
@@ -54,10 +52,21 @@ class StepPlan:
     options: Table = field(default_factory=dict)
     only_verdicts: bool = False
     """It tests one run for an analysis whose tables and figures cover the whole block."""
+    confirms: str | None = None
+    """The key of the step that it repeats on new games."""
+
+    @property
+    def makes_run(self) -> bool:
+        return self.action in ("play", "read")
 
     @property
     def analysis(self) -> type[Analysis] | None:
-        return analysis_of(self.action)
+        return None if self.makes_run else analysis_of(self.action)
+
+    @property
+    def is_of_block(self) -> bool:
+        subject = analysis_of(self.action).subject
+        return subject in ("one reader", "games") and not self.only_verdicts
 
     @cached_property
     def spec(self) -> Spec:
@@ -68,7 +77,7 @@ class StepPlan:
         options = jsonable(self.spec.model_dump(exclude_defaults=True))
         if self.only_verdicts:
             return digest([self.action, options, self.runs[0].key, "verdicts"])
-        # Measures of the games test nothing, so a further reader of them is no change of plan.
+        # A block's measures test nothing, so a further reader is no change of plan.
         of_games = self.analysis and self.analysis.subject == "games"
         runs = [run.key for run in self.runs if not (of_games and run.source)]
         return digest([self.action, options, runs])
@@ -76,38 +85,44 @@ class StepPlan:
 
 @dataclass
 class Layout:
-    """Of one cell."""
+    """The runs and steps of one point of a grid."""
 
-    cell: Cell
+    point: GridPoint
     runs: dict[str, RunPlan] = field(default_factory=dict)
     """By the name that each one's folder should have."""
     steps: list[StepPlan] = field(default_factory=list)
 
 
 def lay_out(plan: Plan, rehearsal: Rehearsal) -> tuple[list[Layout], list[StepPlan]]:
-    """The cells, and the steps that take a whole block's runs."""
+    """Each grid point's runs and steps, and the steps that take a whole block's runs."""
     blocks: dict[str, dict[str, Layout]] = defaultdict(dict)
     count = 0
     with naming(plan.name):
-        for cell in progress("Checking the plan", plan.cells):
-            with naming(cell.place):
-                layout = lay_out_cell(cell, rehearsal)
+        for point in progress("Checking the plan", plan.points):
+            with naming(point.place):
+                layout = _lay_out_point(point, rehearsal)
                 key = digest([run.key for run in layout.runs.values()])
-                if (twin := blocks[cell.block].setdefault(key, layout)) is not layout:
+                if (twin := blocks[point.block].setdefault(key, layout)) is not layout:
                     raise UsageError(
-                        f"It is the same run as {twin.cell.place}, and would pass for its "
+                        f"It is the same run as {twin.point.place}, and would pass for its "
                         "replication. Take one of the two out of [grid]."
                     )
             require_few_runs(count := count + len(layout.runs))
-        spanning = [step for block in blocks.values() for step in _spanning([*block.values()])]
-    return [layout for block in blocks.values() for layout in block.values()], spanning
+        block_steps = [
+            step for block in blocks.values() for step in _block_steps([*block.values()])
+        ]
+        if plan.confirmation and plan.confirmation.games:
+            with naming("[confirm]"):
+                for point in (point for point in plan.points if point.is_confirmable):
+                    _on_new_games(point, plan.confirmation, 1, rehearsal)
+    return [layout for block in blocks.values() for layout in block.values()], block_steps
 
 
-def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
-    name = slug([cell.block, *(_word(*column) for column in cell.columns.items())]) or "run"
-    layout, settings = Layout(cell), dict(cell.settings)
-    analyses = [each for each in cell.analyses if ANALYSES.find(each[0]).subject != "one reader"]
-    if cell.kind == "crossed":
+def _lay_out_point(point: GridPoint, rehearsal: Rehearsal, suffix: str = "") -> Layout:
+    name = slug([point.block, *(_word(*column) for column in point.columns.items())]) or "run"
+    layout, settings = Layout(point), dict(point.settings)
+    analyses = [each for each in point.analyses if ANALYSES.find(each[0]).subject != "one reader"]
+    if point.kind == "crossed":
         readings = _cross(layout, name + suffix, settings, rehearsal)
         probing = [options for action, options in analyses if action == "probe"]
         analyses = [each for each in analyses if each[0] != "probe"]
@@ -119,8 +134,8 @@ def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
         tests = [Test(AVAILABLE.name, first.key, tuple(run.key for run in again))] * has_verdict
         layout.steps.append(StepPlan(first.function, (first,), tuple(tests)))
         layout.steps += [StepPlan("read", (run,)) for run in again]
-    if cell.kind == "crossed":
-        seed = conform("seed", cell.settings.get("seed", 0), int)
+    if point.kind == "crossed":
+        seed = conform("seed", point.settings.get("seed", 0), int)
         layout.steps += [_crossing(readings, {"seed": seed, **each}) for each in probing or [{}]]
     for action, options in analyses:
         with naming(f"[{action}]"):
@@ -130,6 +145,59 @@ def lay_out_cell(cell: Cell, rehearsal: Rehearsal, suffix: str = "") -> Layout:
                     step = StepPlan(action, runs, tests, options, only_verdicts)
                     layout.steps.append(_checked(step))
     return layout
+
+
+def confirmations(
+    layouts: Sequence[Layout],
+    yes: Mapping[tuple[str, Test], int],
+    how: Confirmation,
+    rehearsal: Rehearsal,
+    folders: Mapping[str, Path],
+) -> tuple[list[Layout], list[str]]:
+    """The runs and steps that test each `yes` again, and notes on those that lack new material.
+
+    `yes` maps a step's key and a test to the version of the plan that brought them.
+    """
+    repeats, notes = [], []
+    for layout in (each for each in layouts if each.point.is_confirmable):
+        versions = {yes.get((step.key, test)) for step in layout.steps for test in step.tests}
+        for version in sorted(filter(None, versions)):
+            played = [folders[run.key] for run in layout.runs.values() if not run.source]
+            try:
+                again = _on_new_games(layout.point, how, version, rehearsal, played)
+            except UsageError as cause:
+                notes.append(f"{played[0].name} is not confirmed on new material. {cause}")
+                continue
+            steps: list[StepPlan] = []
+            for first, step in zip(layout.steps, again.steps, strict=True):
+                pairs = zip(first.tests, step.tests, strict=True)
+                tests = tuple(new for old, new in pairs if yes.get((first.key, old)) == version)
+                steps.append(replace(step, tests=tests, confirms=first.key))
+            tested = [run for step in steps if step.tests for run in step.runs]
+            needed = {each.key for run in tested for each in (run, run.source) if each}
+            steps = [s for s in steps if s.tests or (s.makes_run and s.runs[0].key in needed)]
+            runs = {name: run for name, run in again.runs.items() if run.key in needed}
+            repeats.append(Layout(again.point, runs, steps))
+    return repeats, notes
+
+
+def _on_new_games(
+    point: GridPoint,
+    how: Confirmation,
+    version: int,
+    rehearsal: Rehearsal,
+    seen: Sequence[Path] = (),
+) -> Layout:
+    """Each version of the plan has seeds of its own, since the last one's games have been seen."""
+    seed = derive_seed("confirmation", point.settings.get("seed", 0), version) % 10**9
+    changes = {"seed": seed, **how.model_dump(exclude_none=True)}
+    settings = point.settings | changes
+    if seen:
+        own = rehearsal.options(settings).get("apart_from") or []
+        settings["apart_from"] = [*([own] if isinstance(own, str) else own), *seen]
+    layout = _lay_out_point(replace(point, settings=settings), rehearsal, "-confirmation")
+    columns = {key: changes.get(key, value) for key, value in point.columns.items()}
+    return replace(layout, point=replace(layout.point, columns=columns))
 
 
 def slug(words: Sequence[str]) -> str:
@@ -145,9 +213,9 @@ def _word(key: str, value: Any) -> str:
 
 def _read_by_all(layout: Layout, name: str, settings: Table, rehearsal: Rehearsal) -> list[RunPlan]:
     """A run, and its games as each of `readers` reads them."""
-    readers, cell = settings.pop("readers", []), layout.cell
-    plays = cell.kind == "play"
-    first = rehearsal.play(settings) if plays else rehearsal.read(settings, cell.offered)
+    readers, point = settings.pop("readers", []), layout.point
+    plays = point.kind == "play"
+    first = rehearsal.play(settings) if plays else rehearsal.read(settings, point.offered)
     runs = layout.runs
     runs[name] = first
     for reader in readers if isinstance(readers, list) else [readers]:
@@ -219,14 +287,14 @@ def _subjects(analysis: type[Analysis], readings: list[list[RunPlan]]) -> list[t
     return found
 
 
-def _spanning(layouts: Sequence[Layout]) -> Iterator[StepPlan]:
-    cell = layouts[0].cell
+def _block_steps(layouts: Sequence[Layout]) -> Iterator[StepPlan]:
+    point = layouts[0].point
     runs = list({run.key: run for layout in layouts for run in layout.runs.values()}.values())
     by_reader: dict[str | None, list[RunPlan]] = defaultdict(list)
     for run in runs:
         by_reader[_revision(run)].append(run)
-    for action, options in cell.analyses:
-        with naming(f"[blocks.{cell.block}.{action}]" if cell.block else f"[{action}]"):
+    for action, options in point.analyses:
+        with naming(f"[blocks.{point.block}.{action}]" if point.block else f"[{action}]"):
             if ANALYSES.find(action).subject == "games":
                 yield StepPlan(action, tuple(runs), (), options)
             elif ANALYSES.find(action).subject == "one reader":

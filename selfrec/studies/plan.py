@@ -1,4 +1,4 @@
-"""Reading a plan into cells: one for each combination of each block's grid. No torch is needed."""
+"""Reading a plan's TOML, and expanding each block's grid. No torch is needed."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ COLUMNS = (
     *("verdict", "answer", "estimate", "low", "high", "n", "p", "p_corrected", "family"),
     *("exploratory", "confirmed", "analysis", "metric", "sensitivity", "reason", "cautions"),
 )
-"""Of the table of verdicts, after `run`, `block` and the grid's own."""
+"""The columns of the table of verdicts, after `run`, `block` and the grid's."""
 _SETTINGS = ("play", "read", "crossed")
 _NAME = re.compile(r"\w[\w.-]{0,59}")
 
@@ -50,7 +50,9 @@ class Options(Spec):
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridPoint:
+    """One combination of a block's grid, with the settings and analyses that apply to it."""
+
     block: str
     about: str
     columns: Table
@@ -59,14 +61,14 @@ class Cell:
     """`play`, `read` or `crossed`."""
     settings: Table
     offered: Table
-    """Of a cell that reads: `[play]`, from which it takes what describes a reader."""
+    """If it reads: `[play]`, from which it takes what describes a reader."""
     analyses: tuple[tuple[str, Table], ...]
     confirm: bool
     """False if its block leaves `[confirm]` out."""
 
     @property
     def has_new_games(self) -> bool:
-        """With another seed. A `source` would give the same texts again."""
+        """Whether another seed gives new games. A `source` would give the same texts again."""
         return self.kind != "read" and "source" not in self.settings
 
     @property
@@ -75,7 +77,7 @@ class Cell:
 
     @property
     def place(self) -> str:
-        """For an error."""
+        """Where it is in the plan, for an error."""
         where = f"[blocks.{self.block}]" if self.block else f"[{self.kind}]"
         values = ", ".join(f"{key} = {value!r:.80}" for key, value in self.columns.items())
         return f"{where} with {values}" if values else where
@@ -91,7 +93,7 @@ class Plan:
     options: Options
     organisms: dict[str, OrganismRecipe]
     confirmation: Confirmation | None
-    cells: list[Cell]
+    points: list[GridPoint]
 
     @property
     def hash(self) -> str:
@@ -101,7 +103,7 @@ class Plan:
 
 @contextmanager
 def naming(place: str) -> Iterator[None]:
-    """Say where in the plan a mistake is. Its keys lose their backticks, as they are no flags."""
+    """Add the place in the plan to an error. Keys lose their backticks, which mark flags."""
     try:
         yield
     except UsageError as error:
@@ -129,11 +131,11 @@ def parse_plan(text: str, name: str, folder: Path) -> Plan:
         confirm = _table(tables, "confirm")
         with naming("[confirm]"):
             confirmation = None if confirm is None else Confirmation.of(**confirm)
-        return Plan(name, text, folder, options, organisms, confirmation, _cells(tables))
+        return Plan(name, text, folder, options, organisms, confirmation, _points(tables))
 
 
 def plannable() -> dict[str, type[Analysis]]:
-    """The analyses that have a table of their own. That of a crossed design holds its runs."""
+    """The analyses that a plan can name. `[crossed]` is not one, as it describes runs."""
     return {name: kind for name, kind in analyses().items() if name not in (*_SETTINGS, "grid")}
 
 
@@ -177,7 +179,7 @@ def _tables(text: str) -> Table:
         raise UsageError(said) from None
 
 
-def _cells(tables: Table) -> list[Cell]:
+def _points(tables: Table) -> list[GridPoint]:
     shared = {key: value for key, value in tables.items() if key in _block_keys()}
     _check_block(shared)
     blocks = _named(tables, "blocks") or {"": {}}
@@ -192,7 +194,7 @@ def _cells(tables: Table) -> list[Cell]:
 
     kinds = {name: _kind(shared, own) for name, own in blocks.items()}
     someone_plays = set(kinds.values()) != {"read"}
-    cells = []
+    points = []
     for name, own in blocks.items():
         kind, confirm = kinds[name], "confirm" not in own
         layers = [_table(level, key) or {} for level in (shared, own) for key in ("play", kind)]
@@ -202,10 +204,10 @@ def _cells(tables: Table) -> list[Cell]:
         for combination in product(*axes[name].values()):
             columns = dict(zip(axes[name], (label for label, _ in combination), strict=True))
             varied = {key: value for _, more in combination for key, value in more.items()}
-            cells.append(
-                Cell(name, about, columns, kind, settings | varied, offered, analyses, confirm)
+            points.append(
+                GridPoint(name, about, columns, kind, settings | varied, offered, analyses, confirm)
             )
-    return cells
+    return points
 
 
 def _check_block(block: Table) -> None:
@@ -235,7 +237,7 @@ def _kind(shared: Table, own: Table) -> str:
 
 
 def _axes(shared: Table, own: Table) -> dict[str, list[tuple[Any, Table]]]:
-    """A setting that a block fixes is not varied there."""
+    """A block's grid, axis by axis. A setting that the block fixes is not varied."""
     fixed = {key for table in _SETTINGS for key in _table(own, table) or {}}
     inherited = {} if own.get("grid") is False else shared.get("grid") or {}
     grid = {key: values for key, values in inherited.items() if key not in fixed}

@@ -1,6 +1,7 @@
-"""`selfrec.study`."""
+"""`selfrec.study`, and `selfrec.demo`, which runs a plan that comes with the package."""
 
 import sys
+import tomllib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -9,64 +10,82 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.core.errors import UsageError, warn
+from selfrec.core.errors import UsageError, require_range, warn
 from selfrec.core.spec import takes
+from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
-from selfrec.runner.filling import Shard, parse_shard
+from selfrec.run import Run
+from selfrec.runner.filling import MAX_GAMES, Shard, parse_shard
+from selfrec.store import migrate
+from selfrec.store.space import require_free_space
+from selfrec.store.study import StudyStore
 from selfrec.studies.catalogue import Catalogue
-from selfrec.studies.confirming import confirmations, on_new_games, supersede_reused
 from selfrec.studies.estimate import Estimate
-from selfrec.studies.execution import Work, models_of
+from selfrec.studies.execution import Execution, models_of
 from selfrec.studies.export.bundle import is_staged, stage
-from selfrec.studies.export.files import Publication, plan_notes, require_free
-from selfrec.studies.layout import Layout, StepPlan, lay_out
-from selfrec.studies.outcomes import Outcomes
+from selfrec.studies.export.files import Export, plan_notes, require_free
+from selfrec.studies.layout import Layout, StepPlan, confirmations, lay_out
 from selfrec.studies.plan import Plan, naming, read_plan
-from selfrec.studies.registration import WORKINGS, Registration, locked
+from selfrec.studies.registration import FORMAT_VERSION, Registration
 from selfrec.studies.rehearsal import Rehearsal
-from selfrec.studies.shelf import Shelf
-from selfrec.studies.spec import StudyOverrides, StudySpec
-from selfrec.studies.verdicts import labels, naming_columns
-from selfrec.studies.written import Written
+from selfrec.studies.spec import DemoSpec, StudyOverrides, StudySpec
+
+DEMO_PLAN = Path(__file__).with_name("demo.toml")
 
 
 @takes(StudySpec)
 @with_torch_defaults
 def study(spec: StudySpec) -> Result:
     parse_shard(spec.shard)
-    given = spec.part(StudyOverrides)
-    overrides = {name: value for name, value in given.items() if value is not None}
-    conductor = Conductor(read_plan(spec.plan), Path(spec.out).expanduser(), overrides)
-    return conductor.preview() if spec.check else conductor.run(spec.shard)[0]
+    overrides = {k: v for k, v in spec.part(StudyOverrides).items() if v is not None}
+    checked = Study(read_plan(spec.plan), spec.out, overrides, {})
+    return checked.preview() if spec.check else checked.run(spec.shard)[0]
 
 
-class Conductor:
+@takes(DemoSpec)
+@with_torch_defaults
+def demo(spec: DemoSpec) -> Result:
+    require_range("`games`", spec.games, 16, MAX_GAMES)
+    model, loaded = spec.model, {}
+    if not isinstance(model, str | Path):
+        in_memory = Loading.of(spec).load(model)
+        model, loaded = in_memory.name, {in_memory.name: in_memory}
+    tables = tomllib.loads(DEMO_PLAN.read_text(encoding="utf-8"))
+    tables["play"] |= {"model": model, "games": spec.games}
+    how = {"device": spec.device, "dtype": spec.dtype, "batch_size": spec.batch_size}
+    for block in ("panel", "twin"):  # The others are of organisms.
+        tables["blocks"][block]["play"] |= {k: v for k, v in how.items() if v is not None}
+    result, report = Study(read_plan(tables), spec.out, {}, loaded).run()
+    if report is None or result.summary["failed"]:
+        raise UsageError(result.notes[0])
+    return report
+
+
+class Study:
     """A checked plan and its folder. `loaded` holds models that are in memory, by name."""
 
     def __init__(
         self,
         plan: Plan,
-        folder: Path,
+        out: str | Path,
         overrides: dict[str, Any],
-        loaded: Mapping[str, HookedModel] | None = None,
+        loaded: Mapping[str, HookedModel],
     ) -> None:
-        require_free(folder)
-        self.plan, self.folder, self.outcomes = plan, folder, Outcomes(folder)
-        self.catalogue = Catalogue(plan, Registration.read(folder).pins, loaded or {})
+        self.plan, self.store, self.loaded = plan, StudyStore(Path(out).expanduser()), loaded
+        held = Registration.read(self.store)
+        if held.format_version == FORMAT_VERSION:  # An older study's files are not listed yet.
+            require_free(self.store)
+        self.catalogue = Catalogue(plan, held.pins, loaded)
         self.rehearsal = Rehearsal(self.catalogue, overrides)
-        self.layouts, self.spanning = lay_out(plan, self.rehearsal)
-        if plan.confirmation and plan.confirmation.games:
-            with naming(f"{plan.name}: [confirm]"):
-                for cell in (cell for cell in plan.cells if cell.is_confirmable):
-                    on_new_games(cell, plan.confirmation, 1, self.rehearsal)
+        self.layouts, self.block_steps = lay_out(plan, self.rehearsal)
+        self.steps = {step.key: step for step in (*_steps(self.layouts), *self.block_steps)}
 
     def preview(self) -> Result:
-        """Nothing is written."""
-        registration = self._registration()
-        estimate = self._estimate(registration)
-        runs = self._runs(registration)
+        """The plan's runs and cost. Nothing is written."""
+        registration = self._amended()
+        estimate, runs = self._estimate(registration), self._runs(registration)
         planned = registration.tests("planned")
         size = f"The plan has {len(runs):,} runs and {planned:,} planned verdicts. {estimate}"
         return Result(
@@ -78,109 +97,111 @@ class Conductor:
 
     def run(self, shard: Shard = None) -> tuple[Result, Result | None]:
         """The study's result, and its report once every shard has ended."""
-        print(self._estimate(self._registration()), file=sys.stderr)
+        print(self._estimate(self._amended()), file=sys.stderr)
         registration = self._register()
         for note in plan_notes(self.plan, registration):
             warn(note)
-        self._work(registration).do(_steps(_share(self.layouts, shard)), "Running the plan")
-        if waiting := sum(self.outcomes.get(step.key) is None for step in _steps(self.layouts)):
-            result = Publication(self.folder, self.plan, registration).result()
+        self._execute(registration, _share(self.layouts, shard), "Running the plan")
+        if waiting := sum(not self.store.record(step.key) for step in _steps(self.layouts)):
+            result = Export(self.store, self.plan, registration).result()
             result.notes.insert(0, f"Other shards have {waiting} steps left, so this is not final.")
             return result, None
 
-        with locked(self.folder, "finishing"):
-            self._work(registration).do(self.spanning, "Comparing runs")
-            registration = self._confirm()
-            result, report = Publication(self.folder, self.plan, registration).write()
+        with self.store.locked("finishing"):
+            self._execute(registration, self.block_steps, "Comparing runs")
+            registration, repeats = self._register_confirmations()
+            self._execute(registration, _share(repeats), "Confirming on new games")
+            result, report = Export(self.store, self.plan, registration).write()
         result.tables["runs"] = self._runs(registration)
         return result, report
 
     def _runs(self, registration: Registration) -> pd.DataFrame:
-        """Those of the plan as it stands, each with the steps that it takes part in."""
+        """The current plan's runs, each with the steps that it takes part in."""
         actions: dict[str, list[str]] = defaultdict(list)
-        for step in self._all_steps.values():
-            for run in step.runs:
+        for step in self.steps.values():
+            for run in () if step.only_verdicts else step.runs:
                 actions[run.key].append(step.action)
         rows = [
-            {"run": run.folder, "block": run.block, **labels(run.columns)}
-            | {"games": run.games, "steps": ", ".join(actions[key])}
+            run.names | {"games": run.games, "steps": ", ".join(actions[key])}
             for key, run in registration.runs.items()
             if key in actions
         ]
-        columns = list(dict.fromkeys([*naming_columns(registration), "games", "steps"]))
+        columns = list(dict.fromkeys([*registration.naming_columns(), "games", "steps"]))
         return pd.DataFrame(rows, columns=columns, dtype=object)
 
-    @property
-    def _all_steps(self) -> dict[str, StepPlan]:
-        return {step.key: step for step in (*_steps(self.layouts), *self.spanning)}
-
-    def _registration(self) -> Registration:
-        held = Registration.read(self.folder)
-        has_results = any(map(self.outcomes.succeeded, held.steps))
-        now = held.with_plan(self.folder, self.catalogue, self.layouts, self.spanning, has_results)
-        # The last plan's workings can be made again, but not what only an earlier plan gave.
-        if not all(is_staged(self.folder, version) for version in range(1, len(now.versions))):
+    def _amended(self) -> Registration:
+        """The stored registration with this plan added. It is not saved."""
+        held = Registration.read(self.store)
+        now = held.with_plan(self.store, self.catalogue, self.layouts, self.steps)
+        # The last plan's steps can be done again, but not those that only an earlier plan had.
+        if not all(is_staged(self.store, version) for version in range(1, len(now.versions))):
             advice = " or run its plan unchanged before you amend it," * (len(held.versions) == 1)
             raise UsageError(
-                f"{self.folder} lacks its hidden folder {WORKINGS}, which holds what its earlier "
-                f"plans gave, so it was left as it is. Copy that folder too,{advice} or choose "
-                "another `out`."
+                f"{self.store.folder} lacks its hidden folder {self.store.hidden.name}, which "
+                "holds what its earlier plans gave, so it was left as it is. Copy that folder "
+                f"too,{advice} or choose another `out`."
             )
         return now
 
     def _register(self) -> Registration:
-        with locked(self.folder, "registration"):
-            registration = self._registration()
+        store = self.store
+        with store.locked("registration"):
+            registration = self._amended()
+            if registration.format_version < FORMAT_VERSION:
+                migrate.upgrade_study(store, registration, Run)
+                registration.format_version = FORMAT_VERSION
             version = len(registration.versions)
-            if registration != Registration.read(self.folder) or not is_staged(
-                self.folder, version
-            ):
-                path = self.folder / "plans" / f"{version}.toml"
-                Written(self.folder).write(path, self.plan.text.encode())
-                stage(self.folder, self.catalogue, version)
-                registration.save(self.folder)
+            if registration != Registration.read(store) or not is_staged(store, version):
+                store.write(store.folder / "plans" / f"{version}.toml", self.plan.text.encode())
+                stage(store, self.catalogue, version)
+                registration.save(store)
         return registration
 
     def _estimate(self, registration: Registration) -> Estimate:
-        steps = self._all_steps
-        left = [key for key in steps if not self.outcomes.succeeded(key)]
-        untrained = {
-            name
-            for model in self.catalogue.organisms
-            if not (self.folder / (name := registration.organisms[model.revision])).exists()
-        }
-        sized = [(steps[key], registration.steps[key].permutations) for key in left]
-        estimate = Estimate.of(sized, len(untrained), len(self.plan.options.figures))
-        estimate.require_room(self.folder)
+        left = [
+            (step, registration.steps[key].permutations)
+            for key, step in self.steps.items()
+            if not self.store.succeeded(key)
+        ]
+        organisms = {registration.organisms[model.revision] for model in self.catalogue.organisms}
+        untrained = sum(not (self.store.folder / name).exists() for name in organisms)
+        estimate = Estimate.of(left, untrained, len(self.plan.options.figures))
+        with naming(self.plan.name):
+            require_free_space(self.store.folder, estimate.disk_bytes, "study")
         return estimate
 
-    def _confirm(self) -> Registration:
-        with locked(self.folder, "registration"):
-            registration = Registration.read(self.folder)
-            if not (how := self.plan.confirmation):
-                return registration
-            supersede_reused(registration, self.folder)
-            judged = Publication(self.folder, self.plan, registration).judged
-            folders = {key: self.folder / run.folder for key, run in registration.runs.items()}
-            layouts, originals, registration.unconfirmed = confirmations(
-                self.layouts, judged, how, self.rehearsal, folders
+    def _register_confirmations(self) -> tuple[Registration, list[Layout]]:
+        """Register a repeat on new games of each test that said yes."""
+        with self.store.locked("registration"):
+            registration = Registration.read(self.store)
+            if not self.plan.confirmation:
+                return registration, []
+            export = Export(self.store, self.plan, registration)
+            for step in registration.steps.values():
+                if original := registration.steps.get(step.confirms or ""):
+                    first, again = ([*export.open(s.runs).values()] for s in (original, step))
+                    if migrate.reuses_material(first, again):
+                        step.family = "superseded"
+            positive = (each for each in export.tests if each.verdict.answer == "yes")
+            yes = {(each.key, each.test): each.step.version for each in positive}
+            folders = {k: self.store.folder / run.folder for k, run in registration.runs.items()}
+            repeats, registration.unconfirmed = confirmations(
+                self.layouts, yes, self.plan.confirmation, self.rehearsal, folders
             )
-            registration.add_confirmations(layouts, originals)
-            registration.save(self.folder)
-        self._work(registration).do(_steps(_share(layouts, None)), "Confirming on new games")
-        return registration
+            registration.add_confirmations(repeats)
+            registration.save(self.store)
+        return registration, repeats
 
-    def _work(self, registration: Registration) -> Work:
-        shelf = Shelf(self.folder, registration.organisms, self.catalogue.loaded)
-        return Work(self.folder, registration, shelf, self.plan.options.figures)
+    def _execute(self, registration: Registration, steps: list[StepPlan], title: str) -> None:
+        Execution(Export(self.store, self.plan, registration), self.loaded).run(steps, title)
 
 
 def _steps(layouts: Sequence[Layout]) -> list[StepPlan]:
     return [step for layout in layouts for step in layout.steps]
 
 
-def _share(layouts: Sequence[Layout], shard: Shard) -> list[Layout]:
-    """Cells of one model stand together, so that few models are in memory, or in one shard."""
+def _share(layouts: Sequence[Layout], shard: Shard = None) -> list[StepPlan]:
+    """A shard's steps. They are ordered by model, so that each shard loads few models."""
     rank: dict[object, int] = {}
 
     def ranks(layout: Layout) -> list[int]:
@@ -188,4 +209,4 @@ def _share(layouts: Sequence[Layout], shard: Shard) -> list[Layout]:
         return [rank.setdefault(model, len(rank)) for model in dict.fromkeys(models)]
 
     ordered, (index, count) = sorted(layouts, key=ranks), parse_shard(shard)
-    return ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count]
+    return _steps(ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count])

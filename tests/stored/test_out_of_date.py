@@ -89,8 +89,8 @@ def test_an_old_confirmation_on_the_same_lists_gives_way_to_one_on_new_lists(tmp
         older.setattr("selfrec.core.material.Allowed.__bool__", lambda _: False)
         older.setattr("selfrec.runner.play.shared", lambda *_: np.zeros((1, 1)))
         selfrec.study(plan, out="study")
-    for file in Path("study/.study/steps").glob("*.json"):
-        as_format_2(file)
+    for file in Path("study").glob("*/manifest.json"):
+        edit(file, lambda manifest: manifest.update(format_version=2))
     rows = selfrec.study(plan, out="study").to_frame().query("verdict == 'available'")
     assert rows["family"].tolist() == ["planned", "superseded", "confirmation"]
     assert rows["answer"].tolist() == ["yes"] * 3
@@ -98,26 +98,15 @@ def test_an_old_confirmation_on_the_same_lists_gives_way_to_one_on_new_lists(tmp
     assert rows["confirmed"].iloc[0]
 
 
-def test_a_study_of_uncut_lineup_games_keeps_its_answers_and_marks_them(
-    model, tmp_path, monkeypatch
-):
+def test_verdicts_on_uncut_lineup_games_are_out_of_date(model, tmp_path, monkeypatch):
     rows = texts.unequal_lengths(np.random.default_rng(0))
     pd.DataFrame(rows, columns=["prompt", "text", "author"]).to_csv(tmp_path / "t.csv", index=False)
-    play = {"game": "lineup", "model": model.name, "source": str(tmp_path / "t.csv"), "layers": [1]}
-    play |= {"self_author": "ours", "ask": "single"}
-    plan, out = {"figures": [], "play": play, "probe": {}}, tmp_path / "study"
+    play = {"model": model, "source": tmp_path / "t.csv", "self_author": "ours", "ask": "single"}
     with monkeypatch.context() as older:
         played = Lineup.play
         older.setattr(
             Lineup, "play", lambda g, d: played(g.model_copy(update={"whole_texts": True}), d)
         )
-        older.setattr("selfrec.run.fault_of_verdict", lambda *_: None)
-        before = selfrec.study(plan, out=out).to_frame().dropna(subset="p")
-    for file in (out / ".study" / "steps").glob("*.json"):
-        as_format_2(file)
-    after = selfrec.study(plan, out=out).to_frame().dropna(subset="p")
-    assert after[["answer", "p"]].equals(before[["answer", "p"]])
-    assert [table["reason"].str.contains("Out of date").sum() for table in (before, after)] == [
-        0,
-        2,
-    ]
+        run = selfrec.play("lineup", layers=[1], out=tmp_path / "run", **play)
+    verdicts = selfrec.probe(run, permutations=19).verdicts
+    assert [verdict.out_of_date for verdict in verdicts.values()] == [True, True]

@@ -5,7 +5,7 @@ import json
 import shutil
 import tomllib
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ import tomli_w
 from selfrec.core.atomic import replace_file, writing_to
 from selfrec.core.text import visible
 from selfrec.models.loading.files import defining_files
+from selfrec.run import Run
+from selfrec.store.study import StudyStore
 from selfrec.studies.catalogue import Catalogue, Local
-from selfrec.studies.registration import WORKINGS, Registration
+from selfrec.studies.registration import Registration
 
 MOST_MODEL_BYTES = 20 * 10**6
 _OF_THIS_MACHINE = ("device", "batch_size", "base_url")
@@ -39,9 +41,9 @@ as they were stored:
 _LACKING = "\nThese are not included. Get them from the authors, and put them here:\n\n"
 
 
-def stage(folder: Path, catalogue: Catalogue, version: int) -> None:
-    """Keep the plan with what it reads, as they are now: by the end they may have changed."""
-    staged = folder / WORKINGS / "bundle"
+def stage(store: StudyStore, catalogue: Catalogue, version: int) -> None:
+    """Copy the plan and the files that it reads, since they may change before the study ends."""
+    staged = store.hidden / "bundle"
     places = {named: _place(local) for named, local in catalogue.local.items()}
     tables = _portable(tomllib.loads(catalogue.plan.text), places)
     models = {_place(m): m.fingerprint for m in catalogue.local.values() if m.is_model}
@@ -52,13 +54,15 @@ def stage(folder: Path, catalogue: Catalogue, version: int) -> None:
     replace_file(staged / f"plan-{version}.toml", tomli_w.dumps(tables).encode())
 
 
-def is_staged(folder: Path, version: int) -> bool:
-    return (folder / WORKINGS / "bundle" / f"plan-{version}.toml").is_file()
+def is_staged(store: StudyStore, version: int) -> bool:
+    return (store.hidden / "bundle" / f"plan-{version}.toml").is_file()
 
 
-def pack(folder: Path, registration: Registration, texts: Mapping[str, str]) -> bytes:
+def pack(
+    store: StudyStore, registration: Registration, runs: Iterable[Run], texts: Mapping[str, str]
+) -> bytes:
     """`texts` are the results, by file name. The same study gives the same bytes."""
-    staged, count = folder / WORKINGS / "bundle", len(registration.versions)
+    staged, count = store.hidden / "bundle", len(registration.versions)
     # An amended study is repeated in the same order, so that the same verdicts are exploratory.
     plans = {f"plan-{n}.toml" if n < count else "plan.toml": n for n in range(1, count + 1)}
     content = {name: (staged / f"plan-{n}.toml").read_bytes() for name, n in plans.items()}
@@ -74,7 +78,11 @@ def pack(folder: Path, registration: Registration, texts: Mapping[str, str]) -> 
         hashes="\n".join(f"- {each.date}: {each.sha256}" for each in registration.versions),
     )
     readme += _LACKING * bool(lacking) + visible("".join(lacking))
-    content |= {name: text.encode() for name, text in {"README.md": readme, **texts}.items()}
+    versions = {name: number for run in runs for name, number in run.manifest.versions.items()}
+    # A local label, such as +cpu, is on no index.
+    pins = "".join(f"{name}=={number.partition('+')[0]}\n" for name, number in versions.items())
+    texts = {"README.md": readme, **texts, "requirements.txt": visible(pins)}
+    content |= {name: text.encode() for name, text in texts.items()}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, held in content.items():
@@ -116,7 +124,7 @@ def _copy(local: Local, target: Path) -> None:
 
 
 def _names_a_path(file: Path) -> bool:
-    """Taking it out would change the fingerprint by which the model is known."""
+    """Such a model is left out: removing the path would change its fingerprint."""
     if not file.name.endswith("config.json"):
         return False
     values = json.loads(file.read_bytes()).values()

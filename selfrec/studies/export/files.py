@@ -1,8 +1,9 @@
-"""What a study leaves for its paper: the table, the methods, the report, figures and the bundle."""
+"""Writing a study's tables, figures, methods, report and bundle from its stored results."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -11,60 +12,50 @@ from typing import Any
 import pandas as pd
 
 from selfrec.analyses.probe.spec import MOST_PERMUTATIONS
+from selfrec.core.analysis import analysis_of
+from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, Verdict
 from selfrec.core.source import Source
 from selfrec.core.text import visible
 from selfrec.reporting.comparison import across
 from selfrec.reporting.report import free_for_report, study_report
 from selfrec.reporting.study import Study, StudyRun
-from selfrec.results import Result, safe_csv
+from selfrec.results import PER_TOKEN, Result, safe_csv
 from selfrec.run import Run
+from selfrec.store.study import Results, StudyStore
 from selfrec.studies.export.bundle import pack
 from selfrec.studies.export.latex import escape, latex_table
 from selfrec.studies.export.methods import methods
-from selfrec.studies.layout import analysis_of, slug
-from selfrec.studies.outcomes import Outcome, Outcomes, save_figures
+from selfrec.studies.layout import slug
 from selfrec.studies.plan import Plan
 from selfrec.studies.registration import Registration
-from selfrec.studies.verdicts import (
-    Judged,
-    is_the_runs_own,
-    judge,
-    labels,
-    naming_columns,
-    verdict_table,
-)
-from selfrec.studies.written import Written
-
-_WRITTEN = ("verdicts.csv", "verdicts.tex", "methods.txt", "methods.tex", "bundle.zip")
+from selfrec.studies.verdicts import CorrectedTest, correct, verdict_table
 
 
-def require_free(folder: Path) -> None:
+def require_free(store: StudyStore) -> None:
     """Refuse, before any work, a folder in which the study would replace a user's file."""
-    free_for_report(folder / "report.html")
-    for name in _WRITTEN:
-        Written(folder).require_free(folder / name)
+    free_for_report(store.folder / "report.html")
+    for name in ("verdicts.csv", "verdicts.tex", "methods.txt", "methods.tex", "bundle.zip"):
+        store.require_free(store.folder / name)
 
 
 def plan_notes(plan: Plan, registration: Registration) -> Iterator[str]:
     """What can be said before any result."""
-    steps = registration.steps
+    steps, current = registration.steps, registration.current_steps()
     if added := sum(step.family == "exploratory" for step in steps.values()):
         yield (
             f"Steps that entered the plan after games had been played: {added}. Their verdicts "
             f"({registration.tests('exploratory')}) are exploratory. To test them as "
             "planned, add [confirm], or use new seeds in a new folder."
         )
-    current = set(registration.versions[-1].steps)
-    if dropped := sum(len(s.tests) for k, s in steps.items() if (s.confirms or k) not in current):
+    if dropped := sum(len(step.tests) for key, step in steps.items() if key not in current):
         yield (
             f"Verdicts of an earlier plan that this one changes or leaves out: {dropped}. They "
             "stay in the table and in the correction."
         )
     size = registration.tests("planned", "exploratory")
     for action, permuted in {s.action: bool(s.permutations) for s in steps.values()}.items():
-        analysis = analysis_of(action)
-        limits = [question.least_p for question in analysis.questions] if analysis else []
+        limits = [question.least_p for question in analysis_of(action).questions]
         least = 1 / (MOST_PERMUTATIONS + 1) if permuted else max(limits, default=0)
         if least * size > ALPHA:
             yield (
@@ -72,7 +63,7 @@ def plan_notes(plan: Plan, registration: Registration) -> Iterator[str]:
                 f"verdicts starts at {ALPHA / size:.2g}. It can say yes only if all but "
                 f"{round(ALPHA / least)} verdicts do. Test fewer in one plan."
             )
-    if plan.confirmation and any(cell.confirm and not cell.has_new_games for cell in plan.cells):
+    if plan.confirmation and any(p.confirm and not p.has_new_games for p in plan.points):
         yield (
             "[confirm] leaves out the runs of [read] and of Lineup, as a file has no new texts. "
             "Give other texts a block of their own."
@@ -80,34 +71,47 @@ def plan_notes(plan: Plan, registration: Registration) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Publication:
-    folder: Path
+class Export:
+    """Its properties are cached, so make a new one after more steps are done."""
+
+    store: StudyStore
     plan: Plan
     registration: Registration
 
     @cached_property
-    def outcomes(self) -> dict[str, Outcome | None]:
-        return {key: Outcomes(self.folder).get(key) for key in self.registration.steps}
+    def results(self) -> dict[str, Results]:
+        return {key: self.store.results(key) for key in self.registration.steps}
 
     @cached_property
-    def judged(self) -> list[Judged]:
-        return judge(self.registration, self.outcomes)
+    def errors(self) -> dict[str, str | None]:
+        """For each step that has ended, why it failed, or None."""
+        records = {key: self.store.record(key) for key in self.registration.steps}
+        return {key: record.error for key, record in records.items() if record}
+
+    @cached_property
+    def runs(self) -> dict[str, Run]:
+        """By key, the runs that are still as the study made them."""
+        made = [(key, s.runs[0]) for key, s in self.registration.steps.items() if s.makes_run]
+        entries = self.registration.runs
+        return self.open(
+            run
+            for key, run in made
+            if self.store.holds_run(key, entries[run].folder, entries[run].games)
+        )
+
+    @cached_property
+    def tests(self) -> list[CorrectedTest]:
+        return correct(self.registration, self.results, self.errors)
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return verdict_table(self.registration, self.judged)
+        return verdict_table(self.registration, self.tests)
 
     @cached_property
     def failures(self) -> pd.DataFrame:
-        """Of the plan as it now stands."""
-        current = set(self.registration.versions[-1].steps)
-        rows = [
-            (step.label, outcome.error)
-            for key, step in self.registration.steps.items()
-            if (step.confirms or key) in current
-            and (outcome := self.outcomes[key])
-            and outcome.error
-        ]
+        """Of the current plan."""
+        steps, current = self.registration.steps, self.registration.current_steps()
+        rows = [(steps[k].label, why) for k, why in self.errors.items() if why and k in current]
         return pd.DataFrame(rows, columns=["step", "error"])
 
     @cached_property
@@ -121,6 +125,14 @@ class Publication:
             ]
         return notes
 
+    def open(self, keys: Iterable[str]) -> dict[str, Run]:
+        """Those of these runs that can be opened."""
+        runs = {}
+        for key in keys:
+            with suppress(UsageError):
+                runs[key] = Run(self.store.folder / self.registration.runs[key].folder)
+        return runs
+
     def result(self, **summary: Any) -> Result:
         cautioned = self.table["run"][self.table["cautions"] != ""].nunique()
         look = f"Runs with cautions: {cautioned}. Read them in the report, or under `cautions`."
@@ -132,97 +144,115 @@ class Publication:
         )
 
     def write(self) -> tuple[Result, Result]:
-        """The study's result, and its report. The tables come first, as they need no run."""
-        paragraph = visible(self._without_paths(self._methods))
-        portable, written = self._portable(self.table), Written(self.folder)
-        names = naming_columns(self.registration)
+        """Write every file. Returns the study's result, and its report."""
+        store, registration = self.store, self.registration
+        paragraph = methods(registration, self.runs, self.results, self.tests)
+        paragraph = visible(self._without_paths(paragraph))
+        table, names = self.table, registration.naming_columns()
+        for paths in self._local_paths:
+            table = paths.without_paths(table)
         # The grid says more than a folder's name, where it tells the runs apart.
-        if not portable.drop_duplicates("run").duplicated(names[1:] or None).any():
+        if not table.drop_duplicates("run").duplicated(names[1:] or None).any():
             names = names[1:] or names
-        comment = f"selfrec {version('selfrec')}, plan {self.registration.versions[0].sha256[:12]}."
+        comment = f"selfrec {version('selfrec')}, plan {registration.versions[0].sha256[:12]}."
         texts = {
-            "verdicts.csv": safe_csv(portable),
-            "verdicts.tex": latex_table(portable, names, comment),
+            "verdicts.csv": safe_csv(table),
+            "verdicts.tex": latex_table(table, names, comment),
             "methods.txt": f"{paragraph}\n",
             "methods.tex": f"{escape(paragraph)}\n",
         }
         for name, text in texts.items():
-            written.write(self.folder / name, text.encode())
-        bundle = self.folder / "bundle.zip"
-        written.write(bundle, pack(self.folder, self.registration, texts | self._requirements()))
-        for key, step in self.registration.steps.items():
-            Outcomes(self.folder).draw(key, step, self.plan.options.figures)
+            store.write(store.folder / name, text.encode())
+        bundle = store.folder / "bundle.zip"
+        store.write(bundle, pack(store, registration, self.runs.values(), texts))
+        for key in registration.steps:
+            self.draw(key)
 
-        summary = {"folder": self.folder, "bundle": bundle, "methods": paragraph}
-        if not (study := self._study(paragraph)).runs:
+        summary = {"folder": store.folder, "bundle": bundle, "methods": paragraph}
+        if not self.runs:
             return self.result(**summary), Result(name="report")
-        compared = across(study)
+        compared = across(study := self._for_report(paragraph))
         for chart in compared.drawable():
-            stem = self.folder / "figures" / f"study-{slug([chart])}"
-            paths = [Path(f"{stem}.{kind}") for kind in self.plan.options.figures]
-            save_figures(compared, chart, paths, written)
-        with written.replacing(page := self.folder / "report.html"):
+            self._save_figures(compared, chart, self._figures("study", chart))
+        with store.replacing(page := store.folder / "report.html"):
             report = study_report(study, out=page)
         result = self.result(**summary, report=report.summary["report"])
         result.tables.update({k: v for k, v in compared.tables.items() if k not in result.tables})
         result.charts.extend(chart for chart in compared.charts if chart.table != "verdicts")
         return result, report
 
-    @property
-    def _methods(self) -> str:
-        return methods(self.registration, self.outcomes, self.judged)
+    def write_tables(self, label: str, result: Result) -> None:
+        """Write a new result's tables, and remove the figures of the one that it replaces."""
+        for name in result.tables:
+            if not name.startswith(PER_TOKEN):
+                path = self.store.folder / "tables" / f"{label}-{slug([name])}.csv"
+                self.store.write(path, result.to_csv(name).encode())
+        for chart in result.drawable():
+            for path in self._figures(label, chart, ("pdf", "png", "svg")):
+                self.store.remove(path)
 
-    def _portable(self, table: pd.DataFrame) -> pd.DataFrame:
-        paths = [*self.registration.paths, str(self.folder.resolve())]
-        paths += [
-            str((self.folder / name).resolve()) for name in self.registration.organisms.values()
+    def draw(self, key: str) -> None:
+        """Draw those of a step's figures that are not there yet."""
+        if not self.plan.options.figures:
+            return
+        step, labels = self.registration.steps[key], self.registration.labels(key)
+        for part, result in self.store.results(key, with_tables=True).items():
+            paths = {chart: self._figures(labels[part], chart) for chart in result.drawable()}
+            if all(path.exists() for each in paths.values() for path in each):
+                continue
+            runs = [part] if part else step.runs[:1] if result.game_ids else step.runs
+            source = Source.of([run.source for run in self.open(runs).values()])
+            name = source.name + " Exploratory." * (step.family == "exploratory")
+            result = replace(result, source=replace(source, name=name))
+            for chart, each in paths.items():
+                self._save_figures(result, chart, [path for path in each if not path.exists()])
+
+    def _figures(self, label: str, chart: str, formats: Iterable[str] = ()) -> list[Path]:
+        stem = self.store.folder / "figures" / f"{label}-{slug([chart])}"
+        return [Path(f"{stem}.{kind}") for kind in formats or self.plan.options.figures]
+
+    def _save_figures(self, result: Result, chart: str, paths: list[Path]) -> None:
+        """A figure that cannot be drawn, such as one of too many rows, must not cost a result."""
+        for path in paths:
+            try:
+                self.store.require_free(path)
+                with self.store.replacing(path):
+                    result.save_figure(path, chart)
+            except UsageError as error:
+                warn(f"{path} was not drawn. {error}")
+
+    @cached_property
+    def _local_paths(self) -> list[Source]:
+        """Absolute paths, and then those that the plan gave as relative ones."""
+        folders = [self.store.folder / name for name in ("", *self.registration.organisms.values())]
+        paths = dict.fromkeys([*self.registration.paths, *(str(f.resolve()) for f in folders)])
+        return [
+            Source(paths=tuple(path for path in paths if Path(path).is_absolute() == is_absolute))
+            for is_absolute in (True, False)
         ]
-        for is_whole in (True, False):
-            alike = (path for path in paths if Path(path).is_absolute() == is_whole)
-            table = Source(paths=tuple(dict.fromkeys(alike))).without_paths(table)
-        return table
 
     def _without_paths(self, text: str) -> str:
-        return self._portable(pd.DataFrame({"text": [text]})).iloc[0, 0]
+        absolute, relative = self._local_paths
+        return relative.shorten(absolute.shorten(text))
 
-    def _requirements(self) -> dict[str, str]:
-        used = (outcome.facts.get("versions", {}) for outcome in self.outcomes.values() if outcome)
-        versions = {name: number for each in used for name, number in each.items()}
-        # A local label, such as +cpu, is on no index.
-        lines = (f"{name}=={number.partition('+')[0]}\n" for name, number in versions.items())
-        return {"requirements.txt": visible("".join(lines))}
-
-    def _study(self, paragraph: str) -> Study:
+    def _for_report(self, paragraph: str) -> Study:
         """Where a run has a verdict from two plans, the page gives that of the current one."""
-        registration, current = self.registration, set(self.registration.versions[-1].steps)
+        current = self.registration.current_steps()
         own: dict[str, dict[str, Verdict]] = defaultdict(dict)
         others: dict[str, dict[tuple[str, str], Verdict]] = defaultdict(dict)
-        for each in sorted(self.judged, key=lambda each: each.key in current):
+        for each in sorted(self.tests, key=lambda each: each.key in current):
             for run in (each.test.run, *each.test.also):
-                if is_the_runs_own(each, run):
+                if each.is_in_run_verdicts(run):
                     own[run][each.test.verdict] = each.verdict
                 else:
                     others[run][each.analysis, each.test.verdict] = each.verdict
-        made = {
-            step.runs[0]
-            for key, step in registration.steps.items()
-            if not analysis_of(step.action) and (done := self.outcomes[key]) and not done.error
-            if done.is_of(self.folder / registration.runs[step.runs[0]].folder)
-        }
-        about = {cell.block: cell.about for cell in self.plan.cells}
+        about = {point.block: point.about for point in self.plan.points}
         runs = [
-            StudyRun(
-                Run(self.folder / run.folder),
-                title=run.folder,
-                grid=labels(run.columns),
-                verdicts=own[key],
-                others=others[key],
-                about=about.get(run.block, ""),
-            )
-            for key, run in registration.runs.items()
-            if key in made
+            StudyRun(self.runs[k], e.folder, e.grid, own[k], others[k], about.get(e.block, ""))
+            for k, e in self.registration.runs.items()
+            if k in self.runs
         ]
-        planned = registration.tests("planned")
+        planned = self.registration.tests("planned")
         return Study(
             title=self.plan.options.title or "A study",
             runs=runs,

@@ -1,17 +1,17 @@
-"""A paper's methods paragraph, from the runs' own records rather than from the plan."""
+"""A paper's methods paragraph, from manifests and stored results rather than from the plan."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from selfrec.core.analysis import analysis_of
 from selfrec.core.findings import ALPHA
-from selfrec.core.text import label
-from selfrec.studies.layout import analysis_of
-from selfrec.studies.outcomes import Outcome
+from selfrec.core.recipes import ModelRecord
+from selfrec.core.text import label, listed
+from selfrec.run import Run
+from selfrec.store.study import Results
 from selfrec.studies.registration import Registration, Step
-from selfrec.studies.verdicts import Judged
-
-Facts = Mapping[str, Any]
+from selfrec.studies.verdicts import CorrectedTest
 
 _GAMES = {
     "mirror": "the Mirror-Window Game",
@@ -26,102 +26,103 @@ _MOST_LISTED = 12
 
 
 def methods(
-    registration: Registration, outcomes: Mapping[str, Outcome | None], judged: Sequence[Judged]
+    registration: Registration,
+    runs: Mapping[str, Run],
+    results: Mapping[str, Results],
+    tests: Sequence[CorrectedTest],
 ) -> str:
-    done = [
-        (step, outcome.facts)
-        for key, step in registration.steps.items()
-        if (outcome := outcomes[key]) and not outcome.error
-    ]
-    made = [(step, facts) for step, facts in done if not analysis_of(step.action)]
+    steps = registration.steps
+    made = [step for step in steps.values() if step.makes_run and step.runs[0] in runs]
+    analysed = [(s, results[key]) for key, s in steps.items() if results[key] and not s.makes_run]
     sentences = [
-        *_software([facts for _, facts in made]),
-        *_runs(registration, [each for each in made if not each[0].confirms]),
-        *_analyses([(step, facts) for step, facts in done if not step.confirms]),
-        *_inference(registration, judged),
-        *_confirmation([facts for step, facts in made if step.confirms], judged),
+        *_software(list(runs.values())),
+        *_runs(registration, runs, [step for step in made if not step.confirms]),
+        *_analyses([(step, found) for step, found in analysed if not step.confirms]),
+        *_inference(registration, tests),
+        *_confirmation([registration.runs[s.runs[0]].games for s in made if s.confirms], tests),
     ]
-    if unfinished := len(registration.steps) - len(done):
-        sentences.append(
-            f"Of {len(registration.steps)} steps, {unfinished} failed or were not run."
-        )
+    if unfinished := len(steps) - len(made) - len(analysed):
+        sentences.append(f"Of {len(steps)} steps, {unfinished} failed or were not run.")
     return " ".join(sentences)
 
 
-def _software(runs: Sequence[Facts]) -> Iterable[str]:
+def _software(runs: Sequence[Run]) -> Iterable[str]:
     if not runs:
         return
-    versions = _varying(facts["versions"] for facts in runs)
+    versions = _varying(run.manifest.versions for run in runs)
     own = versions.pop("selfrec")
-    yield f"We used selfrec {own}, with {_listed([f'{n} {v}' for n, v in versions.items()])}."
-    described = dict.fromkeys(
-        f"{name} (a two-layer {model['organism']} organism, trained as a control)"
-        if model["organism"]
-        else f"{name} (revision {model['revision'][:12]}{_additions(model)}, {model['precision']})"
-        for facts in runs
-        for name, model in facts["models"].items()
-    )
-    if described:
+    yield f"We used selfrec {own}, with {listed([f'{n} {v}' for n, v in versions.items()])}."
+    described = []
+    for manifest in (run.manifest for run in runs):
+        if manifest.reader_model:
+            described.append(_model(str(manifest.reader_name), manifest.reader_model))
+        described += [_model(manifest.player_names[s], m) for s, m in manifest.models.items()]
+    if described := list(dict.fromkeys(described)):
         subject = "models were" if len(described) > 1 else "model was"
-        yield f"The local {subject} {_listed(described, most=None)}."
+        yield f"The local {subject} {listed(described)}."
 
 
-def _additions(model: Facts) -> str:
-    """Such as an adapter, or 4 bits."""
-    return "".join(f", {part}" for part in model["revision"].split("+")[1:])
+def _model(name: str, model: ModelRecord) -> str:
+    if model.organism:
+        return f"{name} (a two-layer {model.organism} organism, trained as a control)"
+    revision = model.recipe.revision
+    additions = revision.split("+")[1:]  # Such as an adapter, or 4 bits.
+    return f"{name} (revision {', '.join([revision[:12], *additions, model.precision])})"
 
 
-def _runs(registration: Registration, made: Sequence[tuple[Step, Facts]]) -> Iterable[str]:
-    alike: dict[tuple[str, ...], list[Facts]] = defaultdict(list)
-    for step, facts in made:
-        alike[
-            registration.runs[step.runs[0]].block, step.action, facts["game"], step.family
-        ].append(facts)
-    for (_, action, game, family), runs in alike.items():
-        games = _either(facts["games"] for facts in runs)
-        readers = _either(facts["reader"] for facts in runs if facts["reader"])
+def _runs(registration: Registration, runs: Mapping[str, Run], made: list[Step]) -> Iterable[str]:
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for step in made:
+        key = step.runs[0]
+        block, game = registration.runs[key].block, runs[key].game.name
+        alike[block, step.action, game, step.family].append(key)
+    for (_, action, game, family), keys in alike.items():
+        these, games = [runs[k] for k in keys], _either(registration.runs[k].games for k in keys)
         count = (
-            f"{len(runs)} {'exploratory ' * (family == 'exploratory')}run{'s' * (len(runs) > 1)}"
+            f"{len(keys)} {'exploratory ' * (family == 'exploratory')}run{'s' * (len(keys) > 1)}"
         )
         if action == "play":
-            details = _varying(_seats(f) | _settings(f) | {"seed": f["seed"]} for f in runs)
+            details = _pairs(_varying(map(_details, these)))
             name = _GAMES.get(game, f"the game {game}")
-            yield f"We made {count} of {name}, with {games} games in a run ({_pairs(details)})."
+            yield f"We made {count} of {name}, with {games} games in a run ({details})."
         else:
+            readers = _either(run.manifest.reader_name for run in these)
             what = "texts" if game == "texts" else "finished games"
-            own = _pairs(_varying(map(_settings, runs))) if game == "texts" else ""
+            own = _pairs(_varying(map(_settings, these))) if game == "texts" else ""
             yield f"In {count}, {readers} read {games} {what}{f' ({own})' * bool(own)}."
-        if kept := [facts for facts in runs if facts["layers"]]:
-            components = dict.fromkeys(name for facts in kept for name in facts["components"])
-            layers = _either(facts["layers"] for facts in kept)
+        if kept := [run for run in these if run.layers]:
+            components = dict.fromkeys(name for run in kept for name in run.components)
+            layers = _either(len(run.layers) for run in kept)
             unit = "layer" if layers == "1" else "layers"
             yield f"Activations ({', '.join(components)}) were kept at {layers} {unit}."
 
 
-def _settings(facts: Facts) -> dict[str, Any]:
-    shown = (*_ALWAYS, *facts["changed"])
-    return {name: value for name, value in facts["settings"].items() if name in shown}
+def _details(run: Run) -> dict[str, Any]:
+    seats = {f"{seat}'s seat": name for seat, name in run.manifest.player_names.items()}
+    return seats | _settings(run) | {"seed": run.manifest.identity.seed}
 
 
-def _seats(facts: Facts) -> dict[str, str]:
-    return {f"{seat}'s seat": name for seat, name in facts["players"].items()}
+def _settings(run: Run) -> dict[str, Any]:
+    shown = {*_ALWAYS, *run.game.model_dump(exclude_defaults=True)} - {"content"}
+    settings = run.manifest.identity.settings
+    return {k: v for k, v in settings.items() if k in shown and isinstance(v, str | int | float)}
 
 
-def _analyses(done: Sequence[tuple[Step, Facts]]) -> Iterable[str]:
-    alike: dict[tuple[str, str], list[tuple[Step, Facts]]] = defaultdict(list)
-    for step, facts in done:
-        alike[step.action, step.family].append((step, facts))
+def _analyses(done: Sequence[tuple[Step, Results]]) -> Iterable[str]:
+    alike: dict[tuple[str, str], list[tuple[Step, Results]]] = defaultdict(list)
+    for step, results in done:
+        alike[step.action, step.family].append((step, results))
     for (action, family), steps in alike.items():
-        if not (analysis := analysis_of(action)):
-            continue
         runs = len({run for step, _ in steps for run in step.runs})
-        options = _pairs(_varying(o for _, facts in steps for o in _options(facts["settings"])))
+        # A crossed design's options are those of its probes.
+        described = (found.get(step.runs[0]) or found.get("") for step, found in steps)
+        options = _pairs(_varying(o for r in described if r for o in _options(r.settings)))
         where = f"In {runs} run{'s' * (runs > 1)}{', as exploration' * (family == 'exploratory')}"
-        default = f"ran the analysis {action}"
-        yield f"{where}, we {analysis.procedure or default}{f' ({options})' * bool(options)}."
+        procedure = analysis_of(action).procedure or f"ran the analysis {action}"
+        yield f"{where}, we {procedure}{f' ({options})' * bool(options)}."
 
 
-def _options(settings: Facts) -> Iterable[dict[str, Any]]:
+def _options(settings: Mapping[str, Any]) -> Iterable[dict[str, Any]]:
     """A comparison keeps options for each of its readers, beside that reader's fingerprint."""
     shared = {name: value for name, value in settings.items() if name != "readers"}
     for own in settings.get("readers", [{}]):
@@ -136,12 +137,12 @@ def _option(name: str, value: Any) -> Any:
     return None if isinstance(value, dict) else value
 
 
-def _inference(registration: Registration, judged: Sequence[Judged]) -> Iterable[str]:
+def _inference(registration: Registration, tests: Sequence[CorrectedTest]) -> Iterable[str]:
     first, planned = registration.versions[0], registration.tests("planned")
     stored = f"The plan (SHA-256 {first.sha256[:12]}) was stored on {first.date}"
     in_time = any(step.family == "planned" for step in registration.steps.values())
     yield f"{stored}, {'before any game was' if in_time else 'after games had been'} played."
-    if judged:
+    if tests:
         yield (
             "Tests are one-sided unless they compare two readers, intervals are 95% intervals, "
             "and the independent unit is the group of games."
@@ -151,7 +152,7 @@ def _inference(registration: Registration, judged: Sequence[Judged]) -> Iterable
             f"The {planned} planned verdicts were corrected together by Holm's method, at a "
             f"family-wise level of {ALPHA}."
         )
-    if silent := sum(j.p is None for j in judged if j.step.family == "planned"):
+    if silent := sum(t.p is None for t in tests if t.step.family == "planned"):
         yield f"Any that gave no p-value ({silent} of them) counted with p = 1."
     if added := registration.tests("exploratory"):
         yield (
@@ -160,21 +161,21 @@ def _inference(registration: Registration, judged: Sequence[Judged]) -> Iterable
         )
 
 
-def _confirmation(runs: Sequence[Facts], judged: Sequence[Judged]) -> Iterable[str]:
-    answers = [j.verdict.answer for j in judged if j.step.family == "confirmation"]
-    if answers and runs:
+def _confirmation(games: Sequence[int], tests: Sequence[CorrectedTest]) -> Iterable[str]:
+    answers = [t.verdict.answer for t in tests if t.step.family == "confirmation"]
+    if answers and games:
         yield (
             f"Positive verdicts ({len(answers)}) were tested again on new games and material "
-            f"({_either(facts['games'] for facts in runs)} in a run), with Holm's correction among "
+            f"({_either(games)} in a run), with Holm's correction among "
             f"them, and {answers.count('yes')} held."
         )
 
 
-def _varying(each: Iterable[Facts]) -> dict[str, str]:
+def _varying(each: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """For each key, the values that it took."""
     values: dict[str, list[Any]] = defaultdict(list)
-    for facts in each:
-        for name, value in facts.items():
+    for mapping in each:
+        for name, value in mapping.items():
             values[name] += [] if value is None else [value]
     return {name: _either(taken) for name, taken in values.items() if taken}
 
@@ -184,11 +185,4 @@ def _pairs(values: Mapping[str, str]) -> str:
 
 
 def _either(values: Iterable[Any]) -> str:
-    return _listed(dict.fromkeys(map(str, values)), "or")
-
-
-def _listed(items: Iterable[str], joining: str = "and", most: int | None = _MOST_LISTED) -> str:
-    words = list(items)
-    if most and len(words) > most:
-        words[most - 1 :] = [f"{len(words) - most + 1} others"]
-    return f"{', '.join(words[:-1])} {joining} {words[-1]}" if len(words) > 1 else "".join(words)
+    return listed(list(dict.fromkeys(map(str, values))), _MOST_LISTED, conjunction="or")

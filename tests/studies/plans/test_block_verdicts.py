@@ -1,5 +1,7 @@
 """An analysis of a whole block's games gives each run a verdict of its own."""
 
+import json
+
 import pandas as pd
 import pytest
 
@@ -51,6 +53,9 @@ def test_its_verdicts_join_the_family_and_are_confirmed(tally, tmp_path):
     }
     assert rows_of(result, "listed")["confirmed"]["panel"]
     assert rows_of(result, "available")["p_corrected"]["panel"] == 4 * 2**-10
+    stored = [json.loads(path.read_text()) for path in tmp_path.glob(".study/results/*")]
+    (of_block,) = (each for each in stored if each["tables"])
+    assert of_block["call"]["arguments"] == [["../panel", "../twin"]]
     (table,) = tmp_path.glob("tables/*/*")
     assert list(pd.read_csv(table)["run"]) == ["panel", "twin"]
 

@@ -92,7 +92,7 @@ def test_a_plan_as_windows_saves_it_is_the_same_plan(written, tmp_path):
     plain = read_plan(written("title = 'Caf\u00e9'\n" + PLAY + "[grid]\nseed = [0, 1]\n"))
     (tmp_path / "notepad.toml").write_bytes(plain.text.replace("\n", "\r\n").encode("utf-8-sig"))
     saved = read_plan(tmp_path / "notepad.toml")
-    assert (saved.hash, saved.cells) == (plain.hash, plain.cells)
+    assert (saved.hash, saved.points) == (plain.hash, plain.points)
 
 
 def test_blocks_take_the_shared_tables_and_change_them(written, cli, tmp_path):

@@ -1,6 +1,5 @@
 """A study's folder beside the user's own files, and with parts that were copied or replaced."""
 
-import json
 import shutil
 import zipfile
 
@@ -19,16 +18,6 @@ def put(path, text="mine"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
-
-
-def as_format_1(folder):
-    (folder / "study.files.txt").unlink()
-    held = json.loads((folder / "study.json").read_text())
-    put(folder / "study.json", json.dumps(held | {"format_version": 1}))
-    for path in folder.glob(".study/steps/*.json"):
-        outcome = json.loads(path.read_text())
-        outcome.get("facts", {}).pop("checksum", None)
-        put(path, json.dumps(outcome))
 
 
 @pytest.mark.parametrize(
@@ -62,11 +51,8 @@ def test_the_users_tables_and_figures_stay(tmp_path):
     assert {path.read_text() for path in mine} == {"mine"}
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_each_edit_is_kept_when_a_file_is_written_afresh(is_old, tmp_path):
+def test_each_edit_is_kept_when_a_file_is_written_afresh(tmp_path):
     methods = selfrec.study(PLAN, out=tmp_path).summary["methods"]
-    if is_old:
-        as_format_1(tmp_path)
     for edit in ("first", "second"):
         put(tmp_path / "methods.txt", edit)
         selfrec.study(PLAN, out=tmp_path)
@@ -91,12 +77,8 @@ def test_a_copy_without_hidden_folders_is_whole_again_or_is_refused(tmp_path):
         selfrec.study(AMENDED, out=copy("amended"))
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_run_from_elsewhere_is_not_the_studys(is_old, tmp_path):
+def test_a_run_from_elsewhere_is_not_the_studys(tmp_path):
     selfrec.study(PLAN, out=tmp_path)
-    if is_old:
-        as_format_1(tmp_path)
-        assert not selfrec.study(PLAN, out=tmp_path).summary["failed"]
     shutil.rmtree(tmp_path / "twin")
     other = selfrec.play("mirror", out=tmp_path / "twin", **PLAY)
     result = selfrec.study(PLAN, out=tmp_path)

@@ -10,8 +10,8 @@ import pytest
 import selfrec
 from selfrec.models.loading import Loading
 from selfrec.store.chunks import ChunkStore
+from selfrec.store.study import StudyStore
 from selfrec.studies.organism.keyed import KeyedTeacher
-from selfrec.studies.outcomes import Outcomes
 
 SMALL = {"games": 10, "turns": 2, "layers": [1]}
 
@@ -70,7 +70,7 @@ def test_killed_twice_and_resumed_it_gives_the_same_table(plan, whole, tmp_path,
         monkeypatch.setattr(owner, name, call)
 
     counted(ChunkStore, "commit", dies_at=1)
-    counted(Outcomes, "put", dies_at=2)  # The probe is saved with its run, and not yet noted.
+    counted(StudyStore, "save_record", dies_at=2)  # The probe is saved, but not yet its record.
     counted(Loading, "follow")
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
@@ -90,17 +90,38 @@ def test_the_bundle_has_no_paths_or_activations_and_repeats_the_study(whole, tmp
     assert table_in(tmp_path / "repeat") == table_in(tmp_path / "bundle") == table_in(whole)
 
 
-def test_figures_can_be_asked_for_later_and_a_damaged_run_is_mended(plan, whole, tmp_path):
+def test_a_damaged_run_is_mended_and_a_deleted_result_is_made_again(plan, whole, tmp_path):
     folder = shutil.copytree(whole, tmp_path / "study")
     (folder / "twin-smollm-0/chunks/0000000/activations.safetensors").write_text("cut short")
-    for charts in sorted(folder.glob(".study/steps/*.charts.json")):
-        charts.unlink()  # So that only the mended run is drawn.
+    (folder / "panel-smollm-0/analyses/probe.json").unlink()
     with pytest.warns(selfrec.SelfrecWarning, match="Replacing the chunk"):
         selfrec.study(plan, out=folder)
     assert table_in(folder) == table_in(whole)
-    result = selfrec.study(plan | {"figures": ["svg"]}, out=folder)
-    assert "smollm-0, twin" in (folder / "figures/twin-smollm-0/probe-layers.svg").read_text()
-    assert (folder / "figures/study-main.svg").exists()
+    assert (folder / "panel-smollm-0/analyses/probe.json").exists()
+
+
+@pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")
+def test_a_result_is_stored_once_and_is_reported_until_its_file_changes(plan, whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "study")
+    assert not [path for path in folder.glob(".study/*/*.json") if "AUC" in path.read_text()]
+    selfrec.probe(folder / "twin-smollm-0", permutations=19, seed=1)
+    smaller = plan | {"grid": plan["grid"] | {"window": ["panel"]}}
+    selfrec.study(smaller, out=folder)
+    assert table_in(folder) == table_in(whole)
+
+    analyses = folder / "twin-smollm-0/analyses"
+    (analyses / "probe.2.json").replace(analyses / "probe.json")
+    rows = selfrec.study(smaller, out=folder).to_frame().set_index(["run", "verdict"])
+    row = rows.loc["twin-smollm-0", "decodable"]
+    assert (row["answer"], row["family"]) == ("not_tested", "planned")
+
+
+def test_figures_can_be_asked_for_later(models, tmp_path):
+    plan = {"figures": [], "play": SMALL | {"model": models[0], "window": "twin"}, "lens": {}}
+    selfrec.study(plan, out=tmp_path)
+    result = selfrec.study(plan | {"figures": ["svg"]}, out=tmp_path)
+    assert "smollm-0, twin" in min(tmp_path.glob("figures/run/lens-*.svg")).read_text()
+    assert list(tmp_path.glob("figures/study-*.svg"))
     assert not result.to_frame()["exploratory"].any()
 
 
