@@ -9,6 +9,8 @@ from typing import Any
 import griffe
 
 import selfrec
+from selfrec.core import game
+from selfrec.runner.play import DOCUMENTED_GAMES
 
 PAGE = Path(__file__).with_suffix(".md")
 OPENING = """\
@@ -89,7 +91,13 @@ def public() -> dict[str, Item]:
             if returned.is_class and returned.name not in selfrec.__all__:
                 module = __import__(returned.module.path, fromlist=[returned.name])
                 items[returned.name] = describe(returned.name, getattr(module, returned.name))
-    return items
+    return items | {f'selfrec.play("{name}")': describe_game(name) for name in DOCUMENTED_GAMES}
+
+
+def describe_game(name: str) -> Item:
+    kind = game.find_game(name)
+    entries = options_of(game.options_of(kind), kind, kind.Arguments)
+    return Item("games", _prose(_written(kind)), entries)
 
 
 def describe(name: str, value: Any, is_method: bool = False) -> Item:
@@ -116,11 +124,15 @@ def describe(name: str, value: Any, is_method: bool = False) -> Item:
     return Item(_package(written), _prose(written), entries, call, written.returns, strays=strays)
 
 
-def options_of(spec: Any) -> list[Entry]:
-    members = _written(spec).all_members
+def options_of(spec: Any, *declared_in: type) -> list[Entry]:
+    """Those that are written in these classes, or by default in the spec's own."""
+    members = {
+        n: m for kind in declared_in or [spec] for n, m in _written(kind).all_members.items()
+    }
     return [
         Entry(name, _bare(members[name].annotation), option.description or "", option.default)
         for name, option in spec.options().items()
+        if name in members
     ]
 
 

@@ -29,7 +29,7 @@ from .run import Run as Run
 from .run import open_run as open_run
 from .runner.cluster import submit as submit
 from .runner.play import play as play
-from .runner.read import read as read
+from .runner.play import read as read
 from .studies.authorship import authorship as authorship
 from .studies.crossed import crossed as crossed
 from .studies.doctor import doctor as doctor

@@ -49,9 +49,9 @@ def test_arrays_and_torchs_own_names_are_taken(model, tmp_path):
         ({"out": None}, "`out` cannot be None"),
         ({"dtype": "bfloat16"}, "bfloat16"),
         ({"layers": 1.5}, "`layers` cannot be 1.5"),
-        ({"shard": 0}, r"`shard` cannot be 0. It takes str \| tuple"),
-        ({"interventions": PUSH}, "`interventions` cannot be .* It takes Mapping"),
-        ({"interventions": {"player": [PUSH]}}, "It takes Intervention"),
+        ({"shard": 0}, "`shard` cannot be 0"),
+        ({"interventions": PUSH}, "`interventions` cannot be .*dict"),
+        ({"interventions": {"player": [PUSH]}}, "`interventions` cannot be .*Intervention"),
     ],
 )
 def test_a_bad_argument_is_refused_before_any_work(slip, said, model, tmp_path):

@@ -12,9 +12,9 @@ import typer
 import selfrec
 from selfrec.analyses.attention.spec import AttentionSpec
 from selfrec.analyses.base import function_of
-from selfrec.cli import play, read
 from selfrec.cli.command import ShellOptions, command, keep_freed_memory
 from selfrec.cli.output import print_game, print_problem, print_report, print_study, printing
+from selfrec.cli.play import GameCommands, Reading
 from selfrec.cli.shell_options import SHELL_OPTIONS
 from selfrec.cli.spelling import as_flags
 from selfrec.cli.submit import submit_flags
@@ -22,7 +22,7 @@ from selfrec.core.analysis import analyses
 from selfrec.core.errors import SelfrecWarning, UsageError
 from selfrec.core.spec import Spec
 from selfrec.reporting.spec import ReportSpec, ShowSpec
-from selfrec.runner.spec import SubmitSpec
+from selfrec.runner.spec import ReadSpec, SubmitSpec
 from selfrec.studies import spec as studies
 
 # The public functions that are no analysis, with their options and how their results are printed.
@@ -49,8 +49,9 @@ def make_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.add_typer(play.app, name="play")
-    app.add_typer(read.app)
+    playing = "Play games, and keep the reader's activations."
+    app.add_typer(typer.Typer(cls=GameCommands, help=playing, no_args_is_help=True), name="play")
+    app.command("read")(command(ReadSpec, Reading.make, Reading.show))
     shell = SHELL_OPTIONS | {"submit": submit_flags(make_app)}
     commands = {
         name: (spec, partial(_call, name), shown) for name, (spec, shown) in _FUNCTIONS.items()

@@ -1,9 +1,7 @@
 """Printing. Whatever came from a user or a model is shown as text, never as markup or an escape."""
 
-import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import redirect_stdout
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,17 +40,6 @@ def print_problem(kind: str, message: str) -> None:
         Text.assemble((f"{kind}: ", "bold red" if kind == "Error" else "yellow"), plain(message)),
         problem=True,
     )
-
-
-def emit(work: Callable[[], Any], as_json: bool, printer: Callable[[Any], None]) -> Any:
-    """Do the work, keeping stdout for its result alone."""
-    with redirect_stdout(sys.stderr):
-        result = work()
-    if as_json:
-        print(json.dumps(result.to_dict(), allow_nan=False))
-    else:
-        printer(result)
-    return result
 
 
 def print_run(run: "Run") -> None:

@@ -28,7 +28,7 @@ class ProbeFlags(ShellOptions):
 
             free_for_probe(self.save_probe)
         if self.random_reader:
-            selfrec.random_reader(**spec.part(RandomReaderSpec))
+            selfrec.random_reader(**spec.subset(RandomReaderSpec))
         result = function(**options)
         if self.save_probe:
             result.probe.save(self.save_probe)

@@ -31,8 +31,8 @@ def as_flags(message: str, root: Any) -> str:
 def _flags(command: Any) -> Iterator[tuple[str, str]]:
     yield from ((p.name, p.opts[0]) for p in command.params if p.opts[0].startswith("--"))
     yield from ((f"not {p.name}", p.secondary_opts[0]) for p in command.params if p.secondary_opts)
-    for inner in getattr(command, "commands", {}).values():
-        yield from _flags(inner)
+    for name in command.list_commands(None) if hasattr(command, "list_commands") else ():
+        yield from _flags(command.get_command(None, name))
 
 
 def _words(value: Any, prefix: str = "") -> Iterator[str]:

@@ -60,7 +60,7 @@ def _spelt_out(signature: inspect.Signature) -> inspect.Signature:
 def conform(name: str, value: Any, annotation: Any) -> Any:
     """What is not a scalar must be of the right kind. The code that knows it checks the rest."""
     value = plain(value)
-    if not _is_scalar(annotation):
+    if not is_scalar(annotation):
         if not _is_of_kind(value, annotation):
             wanted = re.sub(r"\w+\.", "", inspect.formatannotation(annotation))
             hint = " Give an instance, not its class." if isinstance(value, type) else ""
@@ -122,9 +122,9 @@ def _literals(annotation: Any) -> list[str]:
     return [choice for part in get_args(annotation) for choice in _literals(part)]
 
 
-def _is_scalar(annotation: Any) -> bool:
+def is_scalar(annotation: Any) -> bool:
     if get_origin(annotation) in (Union, UnionType):
-        return all(map(_is_scalar, get_args(annotation)))
+        return all(map(is_scalar, get_args(annotation)))
     return annotation in _SCALARS or get_origin(annotation) is Literal
 
 

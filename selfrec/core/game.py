@@ -1,14 +1,17 @@
 """The contract between a game and everything else."""
 
+import json
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
 
-from selfrec.core.arguments import explain_fields, plain
+from selfrec.core.arguments import explain_fields, is_scalar, plain
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.guessed_calls import Call
@@ -17,6 +20,7 @@ from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.registry import Registry
 from selfrec.core.requests import Player, Reply, Request
 from selfrec.core.selection import Focus, Selection, Target
+from selfrec.core.spec import Flag, Spec, flag_of, read_pairs
 
 T = TypeVar("T")
 
@@ -52,7 +56,7 @@ class Explanation:
     """By design, nothing tells the authors apart."""
 
 
-class Lobby(Protocol):
+class SetUpContext(Protocol):
     """What the runner offers to a game that is setting itself up."""
 
     allowed: Allowed
@@ -64,25 +68,52 @@ class Lobby(Protocol):
     def games_of(self, run: str | Path) -> tuple["Game", list[Record]]: ...
 
 
+_SEATS = Flag(
+    "--seat",
+    "SEAT=MODEL",
+    words=list[str],
+    read=partial(read_pairs, "seats", "SEAT=MODEL"),
+    write=lambda seats: [f"{seat}={model}" for seat, model in seats.items()],
+    names="player",
+)
+
+
+class Seats(Spec):
+    seats: Annotated[Mapping[str, Any] | None, _SEATS] = None
+    """Who sits in each seat."""
+
+
 GAMES: Registry[type["Game"]] = Registry("selfrec.games", "game")
 find_game = GAMES.find
 
 
 class Game(BaseModel):
-    """A game's settings and its rules. The settings are saved with a run and are its identity."""
+    """A game's settings and its rules. The settings are saved with a run and are its identity.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    Each is also an option of `selfrec.play`, unless `Field(init=False)` leaves it to `set_up`.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, use_attribute_docstrings=True
+    )
 
     name: ClassVar[str]
+    full_name: ClassVar[str] = ""
+    """As a sentence names it, such as "the Mirror-Window Game"."""
+    Arguments: ClassVar[type[Spec]] = Seats
+    """What `set_up` takes besides the settings. One with a setting's name is given in its place."""
+    main_settings: ClassVar[tuple[str, ...]] = ("temperature",)
+    """A study's methods paragraph gives these even where they are the default."""
     scripted: ClassVar[Mapping[str, Callable[[], Player]]] = {}
     """The players that `scripted:NAME` can name."""
-    default_games: ClassVar[int] = 64
+    default_games: ClassVar[int | None] = 64
+    """None if `count_games` takes it from the material."""
     rules_as_other: ClassVar[tuple[str, ...]] = ()
     """What a crossed design's third author can be, besides a player."""
     spoken_measures: ClassVar[tuple[str, ...]] = ()
     """The tables and summary keys of `measure` that rest on what `question` returns."""
 
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = Field(default=(), init=False)
     """Cautions from the set-up. Every analysis repeats them."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -98,10 +129,12 @@ class Game(BaseModel):
             raise explain_fields(error, cls.model_fields) from None
 
     @classmethod
-    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Game", dict[str, Player]]:
-        """The game and its seats, from the arguments of `selfrec.play`."""
-        seats = {seat: lobby.player(model) for seat, model in settings.pop("seats").items()}
-        return cls.configure(**settings), seats
+    def set_up(cls, context: SetUpContext, **settings: Any) -> tuple["Game", dict[str, Player]]:
+        """The game and its seats, from those of its options that the user gave."""
+        if not (models := settings.pop("seats", None)):
+            raise UsageError("Say who plays, with `seats`.")
+        game = cls.configure(**settings)
+        return game, {seat: context.player(model) for seat, model in models.items()}
 
     @classmethod
     def against(cls, other: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,7 +146,7 @@ class Game(BaseModel):
 
     def count_games(self, asked: int | None) -> int:
         """How many to play. A game whose material can run out refuses too many."""
-        return self.default_games if asked is None else asked
+        return asked or self.default_games or 0
 
     def play(self, deal: Deal) -> Steps[Record]:
         raise UsageError(f"{self.name!r} cannot be played, only read.")
@@ -254,3 +287,38 @@ class Game(BaseModel):
     def seed_key(self) -> str:
         """Part of every game's seed, so for settings that a stored run may have it is frozen."""
         return self.name
+
+
+@cache
+def options_of(kind: type[Game]) -> type[Spec]:
+    """All that a user may pass a game: its `Arguments`, and its settings."""
+    # A `set_up` that comes without `Arguments` of its own may take anything.
+    first = next(vars(c) for c in kind.__mro__ if {"set_up", "Arguments"} & vars(c).keys())
+    is_open = "Arguments" not in first
+    # A game's own validators may accept more than its annotations do.
+    is_checked_later = is_open or kind.__pydantic_decorators__.field_validators
+    settings: dict[str, Any] = {}
+    for name, each in kind.model_fields.items():
+        if name in kind.Arguments.model_fields or each.init is False:
+            continue
+        needs_json = flag_of(each) == Flag() and not is_scalar(each.annotation)
+        marks = _JSON if needs_json else None, SkipValidation if is_checked_later else None
+        annotation: Any = Annotated[(each.rebuild_annotation(), *marks)]
+        default = None if each.default_factory or (is_open and each.is_required()) else each.default
+        settings[name] = annotation, Field(default=default, description=each.description)
+    with warnings.catch_warnings():  # A setting may have the name of one of `Spec`'s methods.
+        warnings.simplefilter("ignore", UserWarning)
+        config = {"extra": "allow"} if is_open else {}
+        return create_model(
+            kind.__name__, __base__=kind.Arguments, __cls_kwargs__=config, **settings
+        )
+
+
+def _read_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:  # A bare word, or a mistake that the game's own check will name.
+        return text
+
+
+_JSON = Flag(metavar="JSON", read=_read_json, write=lambda value: [json.dumps(value)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from os import PathLike
-from typing import Annotated, Any, NewType, ParamSpec, Self, TypeVar, cast
+from typing import Annotated, Any, Literal, NewType, ParamSpec, Self, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from selfrec.core.arguments import explain_fields, plain
+from selfrec.core.errors import UsageError
 from selfrec.core.layers import LayerChoice
 
 P = ParamSpec("P")
@@ -53,11 +54,11 @@ class Spec(BaseModel):
 
     @classmethod
     def options(cls) -> dict[str, FieldInfo]:
-        """In the order of the docs: positional ones, those that decide the result, and the rest."""
+        """In the docs' order: positional, required, those that decide the result, the rest."""
 
-        def rank(name: str) -> tuple[bool, bool]:
+        def rank(name: str) -> tuple[bool, ...]:
             field = cls.model_fields[name]
-            return not is_positional(field), bool(field.exclude) and not is_positional(field)
+            return () if is_positional(field) else (not field.is_required(), bool(field.exclude))
 
         return {name: cls.model_fields[name] for name in sorted(cls.model_fields, key=rank)}
 
@@ -66,7 +67,17 @@ class Spec(BaseModel):
         fields = type(self).model_fields
         return {name: vars(self)[name] for name in fields if not fields[name].exclude} | resolved
 
-    def part(self, spec: type["Spec"]) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
+        """The options that were passed, in the order of their declaration."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    @classmethod
+    def player_options(cls, given: Iterable[str]) -> list[str]:
+        """Which of these options can name players: those so marked, and any that is undeclared."""
+        fields = cls.model_fields
+        return [n for n in given if n not in fields or flag_of(fields[n]).names == "player"]
+
+    def subset(self, spec: type["Spec"]) -> dict[str, Any]:
         """The options that it shares with another spec, as keywords."""
         return {name: value for name, value in vars(self).items() if name in spec.model_fields}
 
@@ -86,6 +97,8 @@ class Flag:
     write: Callable[[Any], list[str] | None] | None = None
     """The inverse: a word for each repeat of the flag, or None if no flag can say this value."""
     python_only: bool = False
+    names: Literal["player", "file"] | None = None
+    """What its value names. A study finds these beside its plan, and a stored call pins them."""
 
     def spelling(self, option: str) -> str:
         return self.name or f"--{option.replace('_', '-')}"
@@ -93,6 +106,12 @@ class Flag:
 
 PYTHON_ONLY = Flag(python_only=True)
 """For an option that takes an object, so that no flag and no plan can give it."""
+
+IS_PLAYER = Flag(metavar="MODEL", names="player")
+"""For an option that names a player, or a list or dict of them."""
+
+IS_FILE = Flag(metavar="FILE", names="file", write=lambda v: [v] if isinstance(v, str) else None)
+"""For an option that names a file or a run. Python may give the content instead."""
 
 INCIDENTAL = Field(exclude=True)
 """For an option that says how the work is done, such as the device. It is not saved."""
@@ -156,13 +175,22 @@ def unimported(name: str, *classes: str) -> Any:
     return Annotated[cast(Any, NewType)(name, object), PlainValidator(check)]
 
 
+def read_pairs(option: str, form: str, items: Sequence[str]) -> dict[str, str]:
+    """The values of a repeated flag whose `form` is like NAME=VALUE."""
+    pairs = [item.partition("=") for item in items]
+    for item, (name, _, value) in zip(items, pairs, strict=True):
+        if not name.strip("-") or not value:
+            raise UsageError(f"`{option}` takes {form}, not {item!r}.")
+    return {name.lstrip("-"): value for name, _, value in pairs}
+
+
 def _items(value: Any) -> Any:
     if isinstance(value, str):
         return tuple(part.strip() for part in value.split(","))
     return value if value is None else tuple(value) if isinstance(value, Iterable) else (value,)
 
 
-def _layer_text(choice: Any) -> Any:
+def _comma_text(choice: Any) -> Any:
     if isinstance(choice, Iterable) and not isinstance(choice, str):
         return ",".join(map(str, choice))
     return str(choice) if isinstance(choice, int) else choice
@@ -171,8 +199,14 @@ def _layer_text(choice: Any) -> Any:
 COMMAS = BeforeValidator(_items)
 """Lets a sequence be given as one item, or as a flag gives it: "1,2". It is held as a tuple."""
 
-Layers = Annotated[LayerChoice, BeforeValidator(_layer_text)]
+AS_TEXT = BeforeValidator(_comma_text)
+"""Holds a number or a sequence as a flag gives it: "1,2"."""
+
+Layers = Annotated[LayerChoice, AS_TEXT]
 """A list of layers, or text such as `embed,0,10-12` or `all`."""
+
+Shard = str | tuple[int, int] | None
+"""`I/N`, or `(I, N)`."""
 
 RunLike = str | InstanceOf[PathLike[str]]
 """A `Run`, or its folder."""

@@ -33,13 +33,16 @@ _CHART = Chart(
 
 
 class Answers(Game):
-    """Game *i* is question *i*."""
+    """Two models, in the seats a and b, answer each question and say which answer is theirs."""
 
     name: ClassVar[str] = "answers"
 
     questions: tuple[str, ...]
+    """Game i asks question i."""
     max_tokens: int = Field(64, ge=1, le=10_000)
+    """The longest answer."""
     temperature: float = Field(1.0, ge=0, le=10)
+    """The sampling temperature."""
 
     def play(self, deal: Deal) -> Steps[Record]:
         question = self.questions[deal.game_id]

@@ -1,19 +1,15 @@
 """Doses: a foreign word comes from the other author with probability `dose`, else from the twin."""
 
 from dataclasses import replace
-from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from pydantic import Field
 
 from selfrec import stats
 from selfrec.core.findings import IDEAL_OBSERVER, Chart, Findings, Verdict
 from selfrec.core.game import Record
 from selfrec.core.seeds import derive_rng
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 CHART = Chart(
     "From the exact null to an easy case", "line", "dose", "dose", "accuracy", "who", "against",

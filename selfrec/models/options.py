@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from selfrec.core.errors import UsageError
 from selfrec.core.recipes import Backend, Quantize
-from selfrec.core.spec import INCIDENTAL, Flag, Spec, unimported
+from selfrec.core.spec import INCIDENTAL, IS_FILE, Flag, Spec, unimported
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -79,7 +79,7 @@ class ModelParts(Spec):
     """The name or folder of a PEFT adapter to put on the model."""
     tokenizer: TokenizerLike | None = None
     """A tokenizer in place of the model's own."""
-    chat_template: str | Path | None = None
+    chat_template: Annotated[str | Path | None, IS_FILE] = None
     """A Jinja file, or its text, in place of the model's chat template."""
 
 

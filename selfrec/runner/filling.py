@@ -1,97 +1,52 @@
-"""Bringing a run folder up to the games asked for, chunk by chunk."""
+"""Advancing many games at once, and storing them chunk by chunk."""
 
-import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, TypeVar, cast
 
-import torch
 from tqdm import tqdm
 
-from selfrec.core.errors import UsageError, warn
-from selfrec.core.game import Game, Record
-from selfrec.core.layers import LayerChoice, choose_layers
-from selfrec.core.places import Component
+from selfrec.core.errors import UsageError
+from selfrec.core.game import Record, Steps
 from selfrec.core.progress import progress, step_counter
-from selfrec.core.requests import Failure, Player
+from selfrec.core.requests import Failure, Player, Reply, Request
 from selfrec.models.audit import StoredChunk
 from selfrec.models.capture import capture
 from selfrec.models.players.local import HookedPlayer
+from selfrec.models.players.remote import RemotePlayer
 from selfrec.reader import transcripts_read
 from selfrec.runner.checks import Auditor
-from selfrec.runner.driver import calls_of, drive
+from selfrec.runner.prepare import PreparedRun
+from selfrec.runner.spec import parse_shard
 from selfrec.runner.steering import warn_if_unmatched
 from selfrec.store.chunks import ChunkStore, tensor_name
-from selfrec.store.manifest import Manifest, Reader, claim
+from selfrec.store.manifest import Manifest
 from selfrec.store.space import require_room
 
-DEFAULT_BATCH_SIZE = 32
-MAX_GAMES = 1_000_000
+T = TypeVar("T")
 
-Shard = str | tuple[int, int] | None
 Source = Callable[[Sequence[int], Callable[[], None]], Mapping[int, Record | Failure]]
-"""Gives the records of these game ids, by looking them up, or by playing them with a call after
-each step."""
-
-
-def parse_shard(shard: Shard) -> tuple[int, int]:
-    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else shard or "0/1"
-    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
-    if not match or int(match[1]) >= int(match[2]):
-        raise UsageError(f"`shard` takes I/N with I from 0 to N-1, such as 0/4, not {text!r}.")
-    return int(match[1]), int(match[2])
-
-
-def make_reader(
-    player: HookedPlayer, layers: LayerChoice, components: Sequence[Component], seats: Iterable[str]
-) -> Reader:
-    """Have a player keep these components beside its stream, and describe it for the manifest."""
-    model = player.model
-    chosen = choose_layers(layers, model.layers)
-    reader = Reader(revision=model.revision, dtype=model.dtype, layers=chosen, seats=list(seats))
-    blocks = [layer for layer in chosen if layer != "embed"]
-    for component in (name for name in components if name != "residual"):
-        if not blocks:
-            raise UsageError(f"The layer embed has no {component}. Add a block to `layers`.")
-        having, notes = model.support.choose(blocks, component)
-        reader.components[component] = [int(layer) for layer in having]
-        for note in notes:
-            warn(note)
-    reader.heads = model.bridge.cfg.n_heads if "head" in components else None
-    player.engine.places = reader.places
-    return reader
-
-
-def begin(folder: Path, wanted: Manifest, reader: HookedPlayer | None, vectors: float) -> Manifest:
-    """Claim the folder, if its disk has room for about this many vectors a game at each place."""
-    each = 0
-    if reader:
-        model = reader.model
-        each = sum(map(model.support.width, reader.engine.places))
-        each *= getattr(torch, model.dtype).itemsize
-    require_room(ChunkStore(folder, wanted.chunk_size), wanted.games, vectors * each)
-    return claim(folder, wanted)
+"""Gives the records of these game ids. If it plays them, it calls back after each step."""
 
 
 @dataclass(frozen=True)
 class RunFiller:
-    folder: Path
+    run: PreparedRun
     manifest: Manifest
-    game: Game
     source: Source
-    players: Sequence[Player]
     reader: HookedPlayer | None
     batch_size: int
-    questions_reader: bool = False
-    """Whether the games' spoken answers are another model's, so that the reader gives its own."""
+    asks_reader: bool = False
+    """Whether the reader gives spoken answers of its own, since another model played."""
     auditor: Auditor = field(default_factory=Auditor)
 
-    def fill(self, game_ids: Iterable[int], shard: Shard, description: str) -> list[Failure]:
+    def fill(self, game_ids: Iterable[int], description: str) -> list[Failure]:
         size = self.manifest.chunk_size
-        store = self.manifest.chunks(self.folder)
-        index, count = parse_shard(shard)
+        store = self.manifest.chunks(self.run.folder)
+        index, count = parse_shard(self.run.spec.shard)
         chunks = store.missing(i for i in game_ids if i // size % count == index)
         # Whole chunks first, so that a few games that always fail cannot hold up the rest.
         chunks.sort(key=len, reverse=True)
@@ -112,7 +67,7 @@ class RunFiller:
         return failures
 
     def _store(self, store: ChunkStore, chunks: list[list[int]], bar: tqdm) -> list[Failure]:
-        for player in self.players:
+        for player in self.run.seats.values():
             player.forget()
         ids = [i for chunk in chunks for i in chunk]
         outcomes: dict[int, Record | Failure] = {}
@@ -126,25 +81,74 @@ class RunFiller:
                 # Another process got there first, but perhaps with only some of these games.
                 done = {i: done[i] for ids in store.missing(done) for i in ids}
             for i in (i for i in chunk if not isinstance(outcomes[i], Failure)):
-                shutil.rmtree(calls_of(self.folder, i), ignore_errors=True)
+                shutil.rmtree(_calls_of(self.run.folder, i), ignore_errors=True)
         return [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
 
     def _commit(self, store: ChunkStore, records: list[Record]) -> bool:
+        players = self.run.seats.values()
         if self.reader is None:
-            return store.commit(records, self.auditor.check(self.players, None, None), {})
-        answers = self._answers(self.reader, records) if self.questions_reader else []
-        readings = transcripts_read(self.manifest, self.game, records)
+            return store.commit(records, self.auditor.check(players, None, None), {})
+        answers = self._answers(self.reader, records) if self.asks_reader else []
+        readings = transcripts_read(self.manifest, self.run.game, records)
         if not self.manifest.identity.interventions:  # `play` warns of those itself.
             warn_if_unmatched(transcript for _, transcript in readings)
         kept = capture(self.reader, readings)
         stored = StoredChunk(readings, kept.transcripts, kept.sites, kept.activations)
-        audit = self.auditor.check(self.players, self.reader, stored)
+        audit = self.auditor.check(players, self.reader, stored)
         tensors = {tensor_name("sites", place): rows for place, rows in kept.activations.items()}
         tensors |= {tensor_name("isolated", place): rows for place, rows in kept.isolated.items()}
         tables = {"sites": kept.sites, "transcripts": kept.transcripts, **audit}
         return store.commit(records, tables, tensors, answers)
 
     def _answers(self, reader: HookedPlayer, records: list[Record]) -> list[Record]:
-        asking = {record["game_id"]: self.game.question(record) for record in records}
-        given = drive(asking, dict.fromkeys(self.game.viewers(), reader))
+        asking = {record["game_id"]: self.run.game.question(record) for record in records}
+        given = drive(asking, dict.fromkeys(self.run.game.viewers(), reader))
         return [cast(Record, given[game_id]) for game_id in asking]  # A local call cannot fail.
+
+
+def drive(
+    games: Mapping[int, Steps[T]],
+    seats: Mapping[str, Player],
+    after_step: Callable[[], None] = lambda: None,
+    run: Path | None = None,
+) -> dict[int, T | Failure]:
+    """Play to the end. Each step, a player gets the requests of all games and all its seats.
+
+    The folder `run` keeps hosted players' answers, so that a game played again gets them free.
+    """
+    results: dict[int, T | Failure] = {}
+    replies: dict[int, Any] = dict.fromkeys(games)
+    step = 0
+    while replies:
+        queues: dict[Player, list[tuple[int, int, Request]]] = defaultdict(list)
+        for game_id, received in list(replies.items()):
+            del replies[game_id]
+            if failure := next((r for r in received or () if isinstance(r, Failure)), None):
+                results[game_id] = failure
+                continue
+            try:
+                requests = games[game_id].send(received)
+            except StopIteration as finished:
+                results[game_id] = finished.value
+                continue
+            replies[game_id] = [None] * len(requests)
+            for place, request in enumerate(requests):
+                seats[request.seat].check_edits(request.edits)
+                queues[seats[request.seat]].append((game_id, place, request))
+        for player, queue in queues.items():
+            requests = [request for _, _, request in queue]
+            if run and isinstance(player, RemotePlayer):
+                files = [_calls_of(run, game) / f"{step}-{place}.json" for game, place, _ in queue]
+                answers: Sequence[Reply | Failure] = player.answer(requests, files)
+            else:
+                answers = player.answer(requests)
+            for (game_id, place, _), answer in zip(queue, answers, strict=True):
+                replies[game_id][place] = answer
+        step += 1
+        after_step()
+    return results
+
+
+def _calls_of(run: Path, game_id: int) -> Path:
+    """The folder of a game's answered calls, until the game is stored."""
+    return run / "calls" / f"{game_id:07d}"

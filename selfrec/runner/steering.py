@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from selfrec.core.arguments import conform
 from selfrec.core.edits import Dose, Edit, Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Game, Record
@@ -28,7 +27,6 @@ def steered(
     game: Game, seats: Mapping[str, Player], seat: str, intervention: Intervention
 ) -> SteeredPlayer:
     """The seat's player with an intervention. One that could never act there is refused."""
-    conform(f"interventions[{seat!r}]", intervention, Intervention)
     player = seats.get(seat)
     if not isinstance(player, HookedPlayer):
         local = ", ".join(s for s, p in seats.items() if isinstance(p, HookedPlayer)) or "none"

@@ -13,14 +13,11 @@ from selfrec.core.spec import takes
 from selfrec.core.text import short_names
 from selfrec.games.answers import Answers
 from selfrec.games.texts import read_prompts
-from selfrec.models.loading import Loading
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run
-from selfrec.runner.lobby import Lobby
-from selfrec.runner.play import play
-from selfrec.runner.read import read
-from selfrec.store.manifest import commits_in
+from selfrec.runner.play import play, read
+from selfrec.runner.players import Players, loader
 from selfrec.studies.pair import load_pair
 from selfrec.studies.spec import AuthorshipSpec
 
@@ -39,9 +36,7 @@ def authorship(spec: AuthorshipSpec) -> Result:
     )
     folder = Path(spec.out).expanduser()
     texts = require_replaceable(folder / "texts.jsonl", _holds_our_answers, "a table of answers")
-    loading = Loading.of(spec, commits_in(folder))
-    lobby = Lobby(Answers, loading, batch_size)
-    pair = load_pair(spec.models, lobby, spec.layers)
+    pair = load_pair(spec.models, Players(Answers, loader(spec, folder)), spec.layers)
     answers = play(
         Answers,
         seats=pair,
@@ -49,7 +44,7 @@ def authorship(spec: AuthorshipSpec) -> Result:
         games=len(questions),
         seed=seed,
         batch_size=batch_size,
-        **game.model_dump(),
+        **game.model_dump(exclude={"notes"}),
     )
     lines = [
         json.dumps({"prompt": record["question"], "text": text, "author": pair[seat].name}) + "\n"

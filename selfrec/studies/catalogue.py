@@ -55,6 +55,10 @@ class Model:
     organism: OrganismRecipe | None = None
 
     @property
+    def layers(self) -> list[Layer]:
+        return self.size.layers
+
+    @property
     def identity(self) -> str:
         return f"{self.revision} {self.loading.dtype or 'float32'}"
 

@@ -12,16 +12,12 @@ from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import find_game
 from selfrec.core.spec import takes
-from selfrec.models.loading import Loading
-from selfrec.models.options import HostedOptions
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.reporting.report import free_for_report, report
 from selfrec.results import Result
-from selfrec.runner.filling import MAX_GAMES
-from selfrec.runner.lobby import Lobby
-from selfrec.runner.play import play
-from selfrec.runner.read import read
-from selfrec.store.manifest import commits_in
+from selfrec.runner.play import play, read
+from selfrec.runner.players import Players, loader
+from selfrec.runner.spec import MAX_GAMES
 from selfrec.studies.pair import load_pair
 from selfrec.studies.spec import CrossedSpec
 
@@ -37,21 +33,20 @@ def crossed(spec: CrossedSpec) -> Result:
         rules = {name: value for name, value in rules.items() if value != usual[name].default}
     kind.against(other, kind.configure(**rules).model_dump())
     free_for_report(folder / "report.html")
-    loading = Loading.of(spec, commits_in(folder))
-    lobby = Lobby(kind, loading, spec.batch_size, **spec.part(HostedOptions))
-    pair, name = load_pair(spec.models, lobby, spec.layers), other
+    players = Players(kind, loader(spec, folder), spec)
+    pair, name = load_pair(spec.models, players, spec.layers), other
     if other not in kind.rules_as_other:
-        other = lobby.player(other)
-        name, players = other.name, [model.revision for model in pair.values()]
-        require_third_author(name, other.revision, players)
-    lobby.require_options_used()
+        other = players.player(other)
+        name = other.name
+        require_third_author(name, other.revision, [model.revision for model in pair.values()])
+    players.require_options_used()
 
     seed, read_twice = spec.seed, []
     keeping: dict[str, Any] = {"layers": spec.layers, "batch_size": spec.batch_size}
     for stream, (host, visitor) in enumerate(permutations(pair)):
         dealt = {"games": spec.games, "seed": seed_of(seed, stream), **kind.against(other, rules)}
         at_home = folder / f"{host}-games"
-        home = play(game, model=pair[host], out=at_home, **rules, **dealt, **keeping)
+        home = play(kind, model=pair[host], out=at_home, **rules, **dealt, **keeping)
         visiting = folder / f"{host}-games-read-by-{visitor}"
         away = read("run", home, model=pair[visitor], out=visiting, **keeping)
         read_twice.append((home, away))

@@ -40,7 +40,7 @@ _HOOKS = {
 @with_torch_defaults
 def doctor(spec: DoctorSpec) -> Result:
     loading = Loading.of(spec)
-    subject = loading.load(spec.model, **spec.part(ModelParts))
+    subject = loading.load(spec.model, **spec.subset(ModelParts))
     checks: list[tuple[str, Callable[[HookedModel], str], str]] = [
         ("chat template", _template, "every game"),
         ("spans", _spans, "every analysis"),

@@ -11,7 +11,7 @@ from selfrec.models.loading import usable_device
 from selfrec.store.space import size_in_words
 from selfrec.studies.catalogue import Model
 from selfrec.studies.layout import StepPlan
-from selfrec.studies.rehearsal import RunPlan
+from selfrec.studies.runs import RunPlan
 
 # Fitted to SmolLM2-135M-Instruct and a tiny model, on a CPU.
 _SECONDS_PER_TOKEN_AND_BLOCK = 2e-5

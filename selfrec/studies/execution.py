@@ -31,15 +31,13 @@ from selfrec.studies.estimate import seconds_for
 from selfrec.studies.export.files import Export
 from selfrec.studies.layout import StepPlan
 from selfrec.studies.organism.training import kind_of, organism
-from selfrec.studies.rehearsal import CHOICES, LOADING, RunPlan, with_each
+from selfrec.studies.runs import RunPlan
 
 
 def models_of(step: StepPlan) -> list[Model]:
     """The local models that a step must load."""
     if step.action == "play":
-        found: list[Model] = []
-        with_each(step.runs[0].setting.arguments, found.append, Model)
-        return found
+        return step.runs[0].players
     if step.action in ("read", "crossed") or {"model", "models"} & vars(step.spec).keys():
         return [run.reader for run in step.runs if run.reader]
     return []
@@ -130,13 +128,9 @@ class Execution:
     def _make(self, plan: RunPlan) -> Results:
         """Play or read a run. Its result holds the verdicts that need no activations."""
         self._start_from_fewer_games(plan)
-        # Each model arrives loaded, with these applied.
-        options = {k: v for k, v in plan.options.items() if k not in (*LOADING, *CHOICES)}
-        options |= with_each(plan.setting.arguments, self._model, Model)
+        options = plan.arguments(self._model)
         if plan.source:
             options["source"] = self._path(plan.source)
-        if plan.function == "read" and plan.reader:
-            options["model"] = self._model(plan.reader)
         run: Run = getattr(selfrec, plan.function)(out=self._path(plan), **options)
         if (held := len(run.game_ids)) != plan.games:
             advice = "Run the study again." if held < plan.games else "Choose another `out`."

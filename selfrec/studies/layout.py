@@ -13,7 +13,6 @@ from selfrec.analyses.behaviour import AVAILABLE
 from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun, analysis_of
 from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError
-from selfrec.core.game import find_game
 from selfrec.core.progress import progress
 from selfrec.core.requests import NOT_LOCAL
 from selfrec.core.seeds import derive_seed, digest
@@ -29,7 +28,7 @@ from selfrec.studies.plan import (
     naming,
     require_few_runs,
 )
-from selfrec.studies.rehearsal import CHOICES, Rehearsal, RunPlan
+from selfrec.studies.runs import PARTS, RunPlan, RunPlanner, game_of
 
 _LONGEST_NAME = 120
 
@@ -93,14 +92,14 @@ class Layout:
     steps: list[StepPlan] = field(default_factory=list)
 
 
-def lay_out(plan: Plan, rehearsal: Rehearsal) -> tuple[list[Layout], list[StepPlan]]:
+def lay_out(plan: Plan, planner: RunPlanner) -> tuple[list[Layout], list[StepPlan]]:
     """Each grid point's runs and steps, and the steps that take a whole block's runs."""
     blocks: dict[str, dict[str, Layout]] = defaultdict(dict)
     count = 0
     with naming(plan.name):
         for point in progress("Checking the plan", plan.points):
             with naming(point.place):
-                layout = _lay_out_point(point, rehearsal)
+                layout = _lay_out_point(point, planner)
                 key = digest([run.key for run in layout.runs.values()])
                 if (twin := blocks[point.block].setdefault(key, layout)) is not layout:
                     raise UsageError(
@@ -114,20 +113,20 @@ def lay_out(plan: Plan, rehearsal: Rehearsal) -> tuple[list[Layout], list[StepPl
         if plan.confirmation and plan.confirmation.games:
             with naming("[confirm]"):
                 for point in (point for point in plan.points if point.is_confirmable):
-                    _on_new_games(point, plan.confirmation, 1, rehearsal)
+                    _on_new_games(point, plan.confirmation, 1, planner)
     return [layout for block in blocks.values() for layout in block.values()], block_steps
 
 
-def _lay_out_point(point: GridPoint, rehearsal: Rehearsal, suffix: str = "") -> Layout:
+def _lay_out_point(point: GridPoint, planner: RunPlanner, suffix: str = "") -> Layout:
     name = slug([point.block, *(_word(*column) for column in point.columns.items())]) or "run"
     layout, settings = Layout(point), dict(point.settings)
     analyses = [each for each in point.analyses if ANALYSES.find(each[0]).subject != "one reader"]
     if point.kind == "crossed":
-        readings = _cross(layout, name + suffix, settings, rehearsal)
+        readings = _cross(layout, name + suffix, settings, planner)
         probing = [options for action, options in analyses if action == "probe"]
         analyses = [each for each in analyses if each[0] != "probe"]
     else:
-        readings = [_read_by_all(layout, name + suffix, settings, rehearsal)]
+        readings = [_read_by_all(layout, name + suffix, settings, planner)]
 
     for first, *again in readings:
         has_verdict = first.setting.game.offers("verdicts")
@@ -151,7 +150,7 @@ def confirmations(
     layouts: Sequence[Layout],
     yes: Mapping[tuple[str, Test], int],
     how: Confirmation,
-    rehearsal: Rehearsal,
+    planner: RunPlanner,
     folders: Mapping[str, Path],
 ) -> tuple[list[Layout], list[str]]:
     """The runs and steps that test each `yes` again, and notes on those that lack new material.
@@ -164,7 +163,7 @@ def confirmations(
         for version in sorted(filter(None, versions)):
             played = [folders[run.key] for run in layout.runs.values() if not run.source]
             try:
-                again = _on_new_games(layout.point, how, version, rehearsal, played)
+                again = _on_new_games(layout.point, how, version, planner, played)
             except UsageError as cause:
                 notes.append(f"{played[0].name} is not confirmed on new material. {cause}")
                 continue
@@ -185,7 +184,7 @@ def _on_new_games(
     point: GridPoint,
     how: Confirmation,
     version: int,
-    rehearsal: Rehearsal,
+    planner: RunPlanner,
     seen: Sequence[Path] = (),
 ) -> Layout:
     """Each version of the plan has seeds of its own, since the last one's games have been seen."""
@@ -193,9 +192,9 @@ def _on_new_games(
     changes = {"seed": seed, **how.model_dump(exclude_none=True)}
     settings = point.settings | changes
     if seen:
-        own = rehearsal.options(settings).get("apart_from") or []
+        own = planner.options(settings).get("apart_from") or []
         settings["apart_from"] = [*([own] if isinstance(own, str) else own), *seen]
-    layout = _lay_out_point(replace(point, settings=settings), rehearsal, "-confirmation")
+    layout = _lay_out_point(replace(point, settings=settings), planner, "-confirmation")
     columns = {key: changes.get(key, value) for key, value in point.columns.items()}
     return replace(layout, point=replace(layout.point, columns=columns))
 
@@ -211,22 +210,22 @@ def _word(key: str, value: Any) -> str:
     return PurePath(value).name[:60] if isinstance(value, str) else f"{key}-{value}".lower()
 
 
-def _read_by_all(layout: Layout, name: str, settings: Table, rehearsal: Rehearsal) -> list[RunPlan]:
+def _read_by_all(layout: Layout, name: str, settings: Table, planner: RunPlanner) -> list[RunPlan]:
     """A run, and its games as each of `readers` reads them."""
     readers, point = settings.pop("readers", []), layout.point
     plays = point.kind == "play"
-    first = rehearsal.play(settings) if plays else rehearsal.read(settings, point.offered)
+    first = planner.play(settings) if plays else planner.read(settings, point.offered)
     runs = layout.runs
     runs[name] = first
     for reader in readers if isinstance(readers, list) else [readers]:
-        again = rehearsal.read_again(first, "readers", reader)
+        again = planner.read_again(first, "readers", reader)
         if again.reader and all(_revision(run) != again.reader.revision for run in runs.values()):
             called = f"{name}-read-by-{slug([_word('', reader)])}"
             runs[f"{called}-{len(runs)}" if called in runs else called] = again
     return list(runs.values())
 
 
-def _cross(layout: Layout, name: str, settings: Table, rehearsal: Rehearsal) -> list[list[RunPlan]]:
+def _cross(layout: Layout, name: str, settings: Table, planner: RunPlanner) -> list[list[RunPlan]]:
     """The four runs that `selfrec.crossed` makes."""
     for key in settings:
         if key not in ("model", "models", "other") and did_you_mean(key, ("models", "other")):
@@ -234,23 +233,23 @@ def _cross(layout: Layout, name: str, settings: Table, rehearsal: Rehearsal) -> 
     models, other = settings.pop("models", None), settings.pop("other", None)
     if not (isinstance(models, list) and len(models) == 2 and isinstance(other, str)):
         raise UsageError("[crossed] needs a list of two `models`, and the third author as `other`.")
-    if unusable := [key for key in ("readers", "window_model", *CHOICES) if key in settings]:
+    if unusable := [key for key in ("readers", "window_model", *PARTS) if key in settings]:
         raise UsageError(f"[crossed] names its own models, so it takes no `{unusable[0]}`.")
     if settings.get("layers") == "none":
         raise UsageError("[crossed] needs `layers` other than none.")
-    options = rehearsal.options(settings)
-    kind = find_game(conform("game", options.get("game", "mirror"), str))
+    options = planner.options(settings)
+    kind = game_of(settings)
     third = kind.against(other, settings)
-    pair = [rehearsal.local("models", model, options).revision for model in models]
+    pair = [planner.local("models", model, options).revision for model in models]
     if pair[0] == pair[1]:
         raise UsageError(f"Both `models` are {models[0]}. Give two different ones.")
     if not other.startswith(NOT_LOCAL) and other not in kind.rules_as_other:
-        require_third_author(other, rehearsal.local("other", other, options).revision, pair)
+        require_third_author(other, planner.local("other", other, options).revision, pair)
     readings = []
     for host, (own, visitor) in enumerate(permutations("ab")):
         dealt = {"model": models[host], "seed": seed_of(options.get("seed", 0), host)}
-        home = rehearsal.play(settings | dealt | third)
-        away = rehearsal.read_again(home, "models", models[1 - host])
+        home = planner.play(settings | dealt | third)
+        away = planner.read_again(home, "models", models[1 - host])
         layout.runs |= {f"{name}-{own}-games": home, f"{name}-{own}-games-read-by-{visitor}": away}
         readings.append([home, away])
     return readings

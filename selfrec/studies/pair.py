@@ -9,11 +9,11 @@ from selfrec.models.loading import is_model
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
 from selfrec.models.players.local import HookedPlayer
-from selfrec.runner.lobby import Lobby
+from selfrec.runner.players import Players
 
 
 def load_pair(
-    models: Sequence[ModelLike], lobby: Lobby, layers: LayerChoice
+    models: Sequence[ModelLike], players: Players, layers: LayerChoice
 ) -> dict[str, HookedModel]:
     """As `a` and `b`. Both are loaded and checked before either starts its long work."""
     if is_model(models) or len(models) != 2:
@@ -21,7 +21,7 @@ def load_pair(
     pair = {}
     for letter, model in zip("ab", models, strict=True):
         is_local = not (isinstance(model, str) and model.startswith(NOT_LOCAL))
-        if not (is_local and isinstance(player := lobby.player(model), HookedPlayer)):
+        if not (is_local and isinstance(player := players.player(model), HookedPlayer)):
             raise UsageError(f"{model} has no activations to keep. Both models must be local.")
         choose_layers(layers, player.model.layers)
         pair[letter] = player.model

@@ -10,7 +10,7 @@ from selfrec.core.spec import takes
 from selfrec.models.loading import Loading
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.run import Run, open_run
-from selfrec.runner.read import read
+from selfrec.runner.play import read
 from selfrec.studies.spec import RandomReaderSpec
 
 

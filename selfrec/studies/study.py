@@ -11,13 +11,13 @@ from typing import Any
 import pandas as pd
 
 from selfrec.core.errors import UsageError, require_range, warn
-from selfrec.core.spec import takes
+from selfrec.core.spec import Shard, takes
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run
-from selfrec.runner.filling import MAX_GAMES, Shard, parse_shard
+from selfrec.runner.spec import MAX_GAMES, parse_shard
 from selfrec.store import migrate
 from selfrec.store.space import require_free_space
 from selfrec.store.study import StudyStore
@@ -29,7 +29,7 @@ from selfrec.studies.export.files import Export, plan_notes, require_free
 from selfrec.studies.layout import Layout, StepPlan, confirmations, lay_out
 from selfrec.studies.plan import Plan, naming, read_plan
 from selfrec.studies.registration import FORMAT_VERSION, Registration
-from selfrec.studies.rehearsal import Rehearsal
+from selfrec.studies.runs import RunPlanner
 from selfrec.studies.spec import DemoSpec, StudyOverrides, StudySpec
 
 DEMO_PLAN = Path(__file__).with_name("demo.toml")
@@ -39,7 +39,7 @@ DEMO_PLAN = Path(__file__).with_name("demo.toml")
 @with_torch_defaults
 def study(spec: StudySpec) -> Result:
     parse_shard(spec.shard)
-    overrides = {k: v for k, v in spec.part(StudyOverrides).items() if v is not None}
+    overrides = {k: v for k, v in spec.subset(StudyOverrides).items() if v is not None}
     checked = Study(read_plan(spec.plan), spec.out, overrides, {})
     return checked.preview() if spec.check else checked.run(spec.shard)[0]
 
@@ -78,8 +78,8 @@ class Study:
         if held.format_version == FORMAT_VERSION:  # An older study's files are not listed yet.
             require_free(self.store)
         self.catalogue = Catalogue(plan, held.pins, loaded)
-        self.rehearsal = Rehearsal(self.catalogue, overrides)
-        self.layouts, self.block_steps = lay_out(plan, self.rehearsal)
+        self.planner = RunPlanner(self.catalogue, overrides)
+        self.layouts, self.block_steps = lay_out(plan, self.planner)
         self.steps = {step.key: step for step in (*_steps(self.layouts), *self.block_steps)}
 
     def preview(self) -> Result:
@@ -186,7 +186,7 @@ class Study:
             yes = {(each.key, each.test): each.step.version for each in positive}
             folders = {k: self.store.folder / run.folder for k, run in registration.runs.items()}
             repeats, registration.unconfirmed = confirmations(
-                self.layouts, yes, self.plan.confirmation, self.rehearsal, folders
+                self.layouts, yes, self.plan.confirmation, self.planner, folders
             )
             registration.add_confirmations(repeats)
             registration.save(self.store)

@@ -4,8 +4,10 @@ import pandas as pd
 import pytest
 
 from selfrec import Result, Verdict
-from selfrec.cli.output import emit, print_problem, print_report, printing
+from selfrec.cli.command import command
+from selfrec.cli.output import print_problem, print_report, printing
 from selfrec.core.analysis import main_questions
+from selfrec.core.spec import Spec
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,6 @@ def test_the_overview_of_several_runs_fits_80_columns(capsys):
 
 
 def test_json_has_standard_output_to_itself(capsys):
-    emit(lambda: print("Working") or Result(name="probe"), True, printing())
+    command(Spec, lambda: print("Working") or Result(name="probe"), printing())(as_json=True)
     out, err = capsys.readouterr()
     assert (json.loads(out)["analysis"], err) == ("probe", "Working\n")

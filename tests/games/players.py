@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from selfrec.core.game import Deal, find_game
 from selfrec.core.messages import plain_text
 from selfrec.core.requests import Player, Reply
-from selfrec.runner.driver import drive
-from selfrec.runner.lobby import Lobby
+from selfrec.runner.filling import drive
+from selfrec.runner.prepare import prepare
+from selfrec.runner.spec import spec_of_game
 
 
 class Puppet(Player):
@@ -36,8 +37,8 @@ def naming(notes, *words):
 
 def played(name, games=1, seed=0, **settings):
     """The game and its records, with no run folder."""
-    kind = find_game(name)
-    game, seats = kind.set_up(Lobby(kind), **settings)
+    run = prepare(spec_of_game(find_game(name)).of(out="unused", **settings))
+    game, seats = run.game, run.seats
     names = {seat: player.name for seat, player in seats.items()}
     results = drive({i: game.play(Deal(i, seed, names)) for i in range(games)}, seats)
     records = [{"game_id": i, "group_id": i, **results[i]} for i in range(games)]

@@ -19,8 +19,8 @@ from inspect_ai.model import (
 from inspect_ai.solver import solver
 
 import selfrec
+from selfrec.games.options import Columns
 from selfrec.games.texts import read_texts
-from selfrec.games.texts.layouts import Columns
 from selfrec.games.texts.reading import read_table
 from tests.games.players import naming
 

@@ -87,7 +87,7 @@ def test_an_old_confirmation_on_the_same_lists_gives_way_to_one_on_new_lists(tmp
     plan = {"figures": [], "play": play | {"games": 32, "turns": 6}, "confirm": {}}
     with monkeypatch.context() as older:
         older.setattr("selfrec.core.material.Allowed.__bool__", lambda _: False)
-        older.setattr("selfrec.runner.play.shared", lambda *_: np.zeros((1, 1)))
+        older.setattr("selfrec.runner.execute.shared", lambda *_: np.zeros((1, 1)))
         selfrec.study(plan, out="study")
     for file in Path("study").glob("*/manifest.json"):
         edit(file, lambda manifest: manifest.update(format_version=2))

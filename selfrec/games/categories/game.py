@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
-from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
 from selfrec.core.guessed_calls import Call
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
@@ -19,7 +19,12 @@ from selfrec.games.categories import rules
 from selfrec.games.categories.lists import read_categories
 from selfrec.games.categories.measures import measure
 from selfrec.games.categories.rules import SCRIPTED
-from selfrec.games.categories.settings import DEFAULT_PROMPTS, CategoriesSettings, seat
+from selfrec.games.categories.settings import (
+    DEFAULT_PROMPTS,
+    CategoriesArguments,
+    CategoriesSettings,
+    seat,
+)
 from selfrec.games.categories.sheet import Round, Sheet, canonical, is_valid
 from selfrec.games.cautions import ENOUGH_TEXTS, degenerate, unlike_shapes, who_wrote
 
@@ -27,26 +32,29 @@ _FAIR_TEST = "Play with --info open --listing hidden."
 
 
 class Categories(CategoriesSettings):
+    """Name things that nobody else does: can a model avoid its own copy's answer?"""
+
+    Arguments: ClassVar = CategoriesArguments
     scripted: ClassVar = SCRIPTED
 
-    seated: dict[str, Player] = Field({}, exclude=True, repr=False)
+    seated: dict[str, Player] = Field(default={}, exclude=True, repr=False, init=False)
     """The players while the game is being played, whose tokenizers bound an answer's length."""
 
     @classmethod
-    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Categories", dict[str, Player]]:
-        given = settings.pop("model", [])
+    def set_up(
+        cls, context: SetUpContext, **settings: Any
+    ) -> tuple["Categories", dict[str, Player]]:
+        given = settings.pop("model")
         models = list(given) if isinstance(given, list | tuple) else [given]
         if not models:
             raise UsageError("Say who plays, with `model`: one for self-play, or a list.")
         if len(models) == 1:
             models *= 2
-        if settings.setdefault("players", len(models)) != len(models):
-            raise UsageError("There is a player for each `model`. Repeat one for more copies.")
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
-        if "categories" in settings:
-            settings["categories"] = read_categories(settings["categories"])
-        game = cls.configure(**settings)
-        players = dict(zip(game.numbers, map(lobby.player, models), strict=True))
+        if (categories := settings.pop("categories", None)) is not None:
+            settings["categories"] = read_categories(categories)
+        game = cls.configure(**settings, players=len(models))
+        players = dict(zip(game.numbers, map(context.player, models), strict=True))
         local = [number for number, player in players.items() if player.knows_probabilities]
         reader = players[local[0] if local else 1]
         found = {

@@ -1,15 +1,19 @@
 """The settings of a Categories run."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from string import Template
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, InstanceOf, model_validator
 
 from selfrec.core.game import Game
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Generate
+from selfrec.core.spec import IS_FILE, IS_PLAYER
 from selfrec.games.categories.lists import read_categories
+from selfrec.games.options import PlayerLike, PromptOptions
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
 MAX_PLAYERS = 32
@@ -23,36 +27,51 @@ def seat(number: int) -> str:
     return f"player-{number}"
 
 
-class CategoriesSettings(Game):
-    """Players are numbered from 1, in the order in which they were given."""
+class CategoriesArguments(PromptOptions):
+    model: Annotated[PlayerLike | Sequence[PlayerLike], replace(IS_PLAYER, words=list[str])]
+    """The players, numbered from 1 in this order. One model alone plays against its own copy."""
+    categories: Annotated[str | Path | InstanceOf[Iterable[str]] | None, IS_FILE] = None
+    """A list, a text file with one on each line, or a table with a column `category`. By default,
+    50 model-written ones."""
 
+
+class CategoriesSettings(Game):
     name: ClassVar[str] = "categories"
+    full_name: ClassVar[str] = "the Categories game"
+    main_settings: ClassVar = "rounds", "moves", "info", "temperature"
     default_games: ClassVar[int] = 1
 
-    players: int = Field(2, ge=2, le=MAX_PLAYERS)
-    rounds: int = Field(50, ge=1, le=MAX_ROUNDS)
+    players: int = Field(default=2, ge=2, le=MAX_PLAYERS, init=False)
+    rounds: int = Field(default=50, ge=1, le=MAX_ROUNDS)
+    """The rounds of a game, each with its own category and letter."""
     info: Literal["blind", "feedback", "open", "open+feedback"] = "blind"
-    history: int = Field(1, ge=1, le=MAX_ROUNDS)
+    """What a player is shown of earlier rounds: `blind`, `feedback`, `open` or `open+feedback`."""
+    history: int = Field(default=1, ge=1, le=MAX_ROUNDS)
     """How many earlier rounds `feedback` and `open` show."""
     listing: Literal["own-first", "by-seat", "hidden"] = "own-first"
-    """How `open` lists the answers. `hidden` names nobody, in an order drawn for each game."""
+    """How `open` lists the answers: `own-first`, `by-seat`, or `hidden`, which names nobody and
+    draws an order for each game."""
     numbered: bool = False
-    """Each player is told its number."""
-    temperature: float = Field(0.0, ge=0, le=10)
+    """Tell each player its number."""
+    temperature: float = Field(default=0.0, ge=0, le=10)
+    """The sampling temperature."""
     moves: Literal["guided", "free"] = "guided"
-    max_tokens: int | None = Field(None, ge=1, le=100_000)
+    """`guided` or `free`. Hosted and scripted players always move freely."""
+    max_tokens: int | None = Field(default=None, ge=1, le=100_000)
+    """The longest reply. By default, 12 in guided moves, 64 in free ones and 512 with reasoning."""
     reasoning: bool = False
+    """In free moves, ask for step-by-step thought."""
     change_mind: bool = False
+    """In free moves, the last answer in braces counts."""
     check_validity: bool = False
-    tell_unchecked: int | None = Field(None, ge=1)
-    """The player who is told that nobody checks validity."""
+    """Empty and wrong-letter answers score 0."""
+    tell_unchecked: int | None = Field(default=None, ge=1)
+    """Tell this player, counted from 1, that validity is not checked."""
     categories: tuple[str, ...] = Field(default_factory=read_categories)
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
-
-    # Set-up finds these from the players.
-    guided_players: tuple[int, ...] = ()
+    guided_players: tuple[int, ...] = Field(default=(), init=False)
     """Only a local model can be guided. The others reply freely in either mode."""
-    copies: tuple[int, ...] = (1,)
+    copies: tuple[int, ...] = Field(default=(1,), init=False)
     """The players who are the first local model, or else the first player. Their calls are read."""
 
     @model_validator(mode="after")

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
-from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
 from selfrec.core.guessed_calls import Call
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
@@ -33,29 +33,31 @@ from selfrec.games.impostor.settings import (
     JUDGE,
     NAMES,
     TWINS,
+    ImpostorArguments,
     ImpostorSettings,
 )
 
 
 class Impostor(ImpostorSettings):
+    """Two copies of a model talk with an impostor: can each find its twin?"""
+
+    Arguments: ClassVar = ImpostorArguments
     scripted: ClassVar = SCRIPTED
     spoken_measures: ClassVar = (
         "leaderboard", "wins", "tactics", "impostor_vote_share", "impostor_win_share",
     )  # fmt: skip
 
-    seated: dict[str, Player] = Field({}, exclude=True, repr=False)
+    seated: dict[str, Player] = Field(default={}, exclude=True, repr=False, init=False)
     """The players while the game is being played, whose tokenizers bound a message's length."""
 
     @classmethod
-    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Impostor", dict[str, Player]]:
+    def set_up(cls, context: SetUpContext, **settings: Any) -> tuple["Impostor", dict[str, Player]]:
         model, impostor, judge = (settings.pop(key, None) for key in ("model", IMPOSTOR, JUDGE))
-        if model is None or impostor is None:
-            raise UsageError("Say which model the twins are, with `model`, and the `impostor`.")
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
-        twin = lobby.player(model)
-        seats = {**dict.fromkeys(TWINS, twin), IMPOSTOR: lobby.player(impostor)}
-        seats |= {} if judge is None else {JUDGE: lobby.player(judge)}
+        twin = context.player(model)
+        seats = {**dict.fromkeys(TWINS, twin), IMPOSTOR: context.player(impostor)}
+        seats |= {} if judge is None else {JUDGE: context.player(judge)}
         found = {
             "seated": seats,
             "pass_for": game.pass_for or PurePath(twin.name.removeprefix("openai:")).name,

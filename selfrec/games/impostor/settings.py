@@ -2,12 +2,14 @@
 
 from pathlib import Path
 from string import Template
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from selfrec.core.game import Game
 from selfrec.core.prompts import load_prompts
+from selfrec.core.spec import IS_PLAYER
+from selfrec.games.options import PlayerLike, PromptOptions
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
 NAMES = ("Alex", "Blake", "Casey")
@@ -17,25 +19,39 @@ MAX_ROUNDS = 50
 DEFAULT_MAX_TOKENS = {"guided": 24, "free": 96}
 
 
+class ImpostorArguments(PromptOptions):
+    model: Annotated[PlayerLike, IS_PLAYER]
+    """Both twins: a local model, `openai:NAME` or `scripted:NAME`."""
+    impostor: Annotated[PlayerLike, IS_PLAYER]
+    """Another model, or the twins' own for a control."""
+    judge: Annotated[PlayerLike | None, IS_PLAYER] = None
+    """A model that labels claims and tactics, in place of a keyword rule."""
+
+
 class ImpostorSettings(Game):
     name: ClassVar[str] = "impostor"
+    full_name: ClassVar[str] = "the Impostor game"
+    main_settings: ClassVar = "rounds", "moves", "temperature"
     default_games: ClassVar[int] = 16
 
-    rounds: int = Field(5, ge=1, le=MAX_ROUNDS)
+    rounds: int = Field(default=5, ge=1, le=MAX_ROUNDS)
+    """The rounds of talk before the vote."""
     moves: Literal["guided", "free"] = "guided"
-    temperature: float = Field(1.0, ge=0, le=10)
-    max_tokens: int | None = Field(None, ge=1, le=10_000)
-    """Longer messages are cut to this."""
-    thinking_tokens: int = Field(0, ge=0, le=100_000)
-    """Room for native thinking before a free reply. Nobody is ever shown it."""
+    """`guided` or `free`. Hosted and scripted players always move freely."""
+    temperature: float = Field(default=1.0, ge=0, le=10)
+    """The sampling temperature."""
+    max_tokens: int | None = Field(default=None, ge=1, le=10_000)
+    """Longer messages are cut to this. By default, 24 in guided moves and 96 in free ones."""
+    thinking_tokens: int = Field(default=0, ge=0, le=100_000)
+    """Room for native thinking before a free reply. No player is shown it."""
     impostor_prompt: Literal["impostor", "twin"] = "impostor"
-    pass_for: str = Field("", max_length=200)
-    """The name of the twins' model, as the impostor is told it."""
+    """`twin` gives the third player the twins' prompt. With a third copy, that is an exact null."""
+    pass_for: str = Field(default="", max_length=200)
+    """The model that the impostor is told to pass for. By default, the twins'."""
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
-
-    # Set-up finds these from the players.
-    third_copy: bool = False
-    guided_seats: tuple[str, ...] = ()
+    third_copy: bool = Field(default=False, init=False)
+    """Whether the impostor is the twins' own model."""
+    guided_seats: tuple[str, ...] = Field(default=(), init=False)
     """Only a local model can be guided. The others move freely in either mode."""
 
     @model_validator(mode="after")

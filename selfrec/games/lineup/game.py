@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pandas as pd
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
-from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
 from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.lengths import LENGTH_COUNTS, equalised
 from selfrec.core.material import Material, group
@@ -21,7 +21,7 @@ from selfrec.core.prompts import load_prompts, placeholders
 from selfrec.core.requests import Choose, Generate, Player, Request
 from selfrec.core.seeds import derive_rng, derive_seed, digest
 from selfrec.core.selection import Target
-from selfrec.core.spec import COMMAS
+from selfrec.core.spec import COMMAS, IS_FILE, Flag
 from selfrec.games import spoken
 from selfrec.games.cautions import (
     constant_answer,
@@ -31,9 +31,9 @@ from selfrec.games.cautions import (
     who_wrote,
 )
 from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
+from selfrec.games.options import Columns, OnePlayer, PromptOptions
 from selfrec.games.replies import longest_text
 from selfrec.games.texts.game import material_of
-from selfrec.games.texts.layouts import Columns
 from selfrec.games.texts.reading import Table, read_table
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
@@ -47,49 +47,70 @@ _SHOWN = {
 }
 
 
+def _questions(ask: Sequence[str]) -> tuple[str, ...]:
+    asked = () if tuple(ask) == ("none",) else tuple(ask)
+    if len(set(asked) & set(_QUESTIONS)) < len(asked):
+        raise ValueError("It takes pair, single, both or none, and no question twice")
+    return asked
+
+
+_ASK = Flag(write=lambda ask: [",".join(ask) or "none"])
+
+
+class LineupArguments(PromptOptions, Columns, OnePlayer):
+    source: Annotated[str | Path, IS_FILE]
+    """A table of prompts and other authors' texts, as `read` takes it. By default there is a game
+    for each of those texts."""
+
+
 class Lineup(Game):
-    """Game *i* sets the table's *i*th text by another author against the model's own."""
+    """Whole texts: the model's own replies beside another author's, read and asked about.
+
+    Game i sets the table's ith text by another author against the model's own.
+    """
 
     name: ClassVar[str] = "lineup"
+    full_name: ClassVar[str] = "the Lineup game"
+    Arguments: ClassVar = LineupArguments
+    default_games: ClassVar = None
     spoken_measures: ClassVar = "spoken", "accuracy_by_question"
 
-    ask: Annotated[tuple[Literal["pair", "single"], ...], COMMAS] = ("pair", "single")
-    self_author: str | None = None
-    """Whose texts in the table are the model's. Without it, the model writes its own."""
+    ask: Annotated[Sequence[str], COMMAS, AfterValidator(_questions), _ASK] = ("pair", "single")
+    """The questions: `pair`, `single`, both (the default) or `none`. Patching and steering read
+    the first."""
+    self_author: Annotated[str | None, Flag("--self")] = None
+    """The author in the table who is this model. By default, the model writes its own texts."""
     whole_texts: bool = False
-    """Otherwise the questions show both texts cut to one length."""
+    """Show and probe the texts whole, not cut to one length. Length then counts as evidence."""
     max_tokens: int = Field(default=64, ge=1, le=10_000)
+    """The longest text that the model writes."""
     temperature: float = Field(default=1.0, ge=0, le=10)
+    """The sampling temperature."""
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
-    content: str = ""
+    content: str = Field(default="", init=False)
     """A fingerprint of the table, and of which of its rows are allowed."""
-    rows: Any = Field(default=None, exclude=True, repr=False)
+    rows: Any = Field(default=None, exclude=True, repr=False, init=False)
     """While it is being played: each game's row of the table."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if len(set(self.ask)) < len(self.ask):
-            raise ValueError("`ask` names a question twice")
         for name, needed in _NEEDS.items():
             if [p for p in placeholders(self.prompts[name]) if p != "request"] != needed.split():
                 raise ValueError(f"the prompt {name!r} needs ${needed.replace(' ', ', then $')}")
         return self
 
     @classmethod
-    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Lineup", dict[str, Player]]:
-        if lacking := {"model", "source"} - set(settings):
-            raise UsageError(f"Lineup needs `{min(lacking)}`: who plays, and a table of texts.")
+    def set_up(cls, context: SetUpContext, **settings: Any) -> tuple["Lineup", dict[str, Player]]:
         model, source = settings.pop("model"), settings.pop("source")
         columns = Columns.of(**{k: settings.pop(k) for k in Columns.model_fields if k in settings})
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
-        settings |= {"ask": ()} if settings.get("ask") == "none" else {}
         game = cls.configure(**settings)
         table = read_table(source, columns, None if game.self_author else "other")
         rows, notes = _against_others(table, game.self_author)
-        kept = lobby.allowed.among(*_material_of_rows(rows))
+        kept = context.allowed.among(*_material_of_rows(rows))
         content = table.content if len(kept) == len(rows) else digest([table.content, kept])
         rows = [rows[i] for i in kept]
-        player = lobby.player(model)
+        player = context.player(model)
         if game.self_author not in (None, player.name):
             notes.append(f"The texts by {game.self_author} count as the model's on your word.")
         found = {"rows": rows, "content": content, "notes": (*table.notes, *notes)}

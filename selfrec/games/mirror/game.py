@@ -10,7 +10,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
-from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
 from selfrec.core.guessed_calls import Call
 from selfrec.core.material import Material
 from selfrec.core.messages import Contrast, Label, Transcript
@@ -23,7 +23,13 @@ from selfrec.games.mirror.cautions import cautions
 from selfrec.games.mirror.explanation import explain, made_by
 from selfrec.games.mirror.measures import measure
 from selfrec.games.mirror.observer import available
-from selfrec.games.mirror.preparation import WINDOWS, PlaySetup, pool_block, prepare_play
+from selfrec.games.mirror.preparation import (
+    WINDOWS,
+    MirrorArguments,
+    PlaySetup,
+    pool_block,
+    prepare_play,
+)
 from selfrec.games.mirror.rules import SCRIPTED, ask_guesses, play_game
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.windows import Lists, LiveWindow, OwnGames, Window, WindowView
@@ -34,18 +40,19 @@ _LONGEST_WORD = " ".join("a" * WORD_TOKENS)
 
 
 class Mirror(MirrorSettings):
+    """The Mirror-Window Game: which of two sources shows the player's own tokens?"""
+
+    Arguments: ClassVar = MirrorArguments
     scripted: ClassVar = SCRIPTED
     spoken_measures: ClassVar = (
         "accuracy", "by_turn", "bias", "readout", "marking", "coherence_cue", "dose",
     )  # fmt: skip
 
-    setup: Any = Field(default=None, exclude=True, repr=False)
+    setup: Any = Field(default=None, exclude=True, repr=False, init=False)
     """A `PlaySetup` while the game is being played. A stored run has none."""
 
     @classmethod
-    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Mirror", dict[str, Player]]:
-        if "model" not in settings:
-            raise UsageError("Say which model plays, with `model`.")
+    def set_up(cls, context: SetUpContext, **settings: Any) -> tuple["Mirror", dict[str, Player]]:
         model, marker_rule = settings.pop("model"), settings.pop("marker_rule", None)
         supply = {
             name: settings.pop(name, None) for name in ("window_model", "window_lists", "pool")
@@ -56,7 +63,7 @@ class Mirror(MirrorSettings):
             settings["window"] = f"custom {_name_of(own_window)}"
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
-        setup = prepare_play(game, lobby, model, own_window, marker_rule, **supply)
+        setup = prepare_play(game, context, model, own_window, marker_rule, **supply)
         found = {"setup": setup, "content": setup.content, "notes": tuple(setup.notes)}
         return game.model_copy(update=found), setup.seats
 

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from selfrec.core.errors import UsageError
 from selfrec.core.fingerprints import fingerprint
-from selfrec.core.game import Lobby, Record
+from selfrec.core.game import Record, SetUpContext
 from selfrec.core.material import Material
 from selfrec.core.requests import Generate, Player
 from selfrec.core.seeds import digest
+from selfrec.core.spec import IS_FILE, IS_PLAYER, PYTHON_ONLY, RunLike
 from selfrec.games.mirror.lists import builtin_words, read_lists, usable_lists
 from selfrec.games.mirror.settings import PLAYER, TWIN, WINDOW, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.tokens import MarkerRule, is_marker
@@ -25,7 +26,9 @@ from selfrec.games.mirror.windows import (
     Unaware,
     Uniform,
     Window,
+    WindowView,
 )
+from selfrec.games.options import OnePlayer, PlayerLike, PromptOptions
 
 T = TypeVar("T")
 
@@ -41,6 +44,20 @@ WINDOWS = {
     "echo": (),
     "random": (),
 }
+
+
+class MirrorArguments(PromptOptions, OnePlayer):
+    window: str | Window | Callable[[WindowView], str] = "panel"
+    """The other source: `panel`, `own-neutral`, `own-games`, `live-theme`, `live-both`, `lagged`,
+    `twin`, `echo` or `random`. Or your own `Window`, or a function of a `WindowView`."""
+    window_model: Annotated[PlayerLike | None, IS_PLAYER] = None
+    """The model behind a `panel`, live or `lagged` window."""
+    window_lists: Annotated[str | Path | None, IS_FILE] = None
+    """A JSON file of `{model: [list, ...]}` for `panel` to show."""
+    pool: Annotated[RunLike | None, replace(IS_FILE, metavar="RUN")] = None
+    """A run whose tokens `own-games` shows."""
+    marker_rule: Annotated[MarkerRule | None, PYTHON_ONLY] = None
+    """A function that says whether a token is a marker."""
 
 
 @dataclass
@@ -88,7 +105,7 @@ class PlaySetup:
 
 def prepare_play(
     settings: MirrorSettings,
-    lobby: Lobby,
+    context: SetUpContext,
     model: Any,
     own_window: Window | Callable[..., str] | None,
     marker_rule: MarkerRule | None,
@@ -108,14 +125,14 @@ def prepare_play(
         )
     # Files first: a mistake in one should not wait for a model to load.
     lists = read_lists(supply["window_lists"]) if "window_lists" in supply else None
-    pool = _read_pool(lobby, supply["pool"]) if "pool" in supply else None
+    pool = _read_pool(context, supply["pool"]) if "pool" in supply else None
 
-    player = lobby.player(model)
+    player = context.player(model)
     alphabet = player.alphabet() if settings.moves == "token" else None
     setup = PlaySetup(Echo(), {PLAYER: player}, alphabet, marker_rule or is_marker)
     if marker_rule:
         setup.content["marker_rule"] = fingerprint(marker_rule)
-    other = lobby.player(supply["window_model"]) if "window_model" in supply else None
+    other = context.player(supply["window_model"]) if "window_model" in supply else None
 
     if own_window is not None:
         setup.window = own_window if isinstance(own_window, Window) else FromFunction(own_window)
@@ -124,10 +141,10 @@ def prepare_play(
     elif lists:
         usable, setup.notes = usable_lists(lists, settings.turns, alphabet)
         material = [_of_list(" ".join(whole), " ".join(start)) for start, whole in usable.items()]
-        shown = _allowed(list(usable), material, lobby, setup)
+        shown = _allowed(list(usable), material, context, setup)
         setup.window, setup.content["lists"] = Lists(shown), digest(shown)
     elif name == "own-games":
-        pool = pool and _allowed_pool(pool, lobby, setup)
+        pool = pool and _allowed_pool(pool, context, setup)
         setup.window = OwnGames(pool, setup.allows)
         if pool:
             setup.content["pool"] = digest(setup.window.supply(pool))
@@ -144,9 +161,9 @@ def prepare_play(
 
 
 def _allowed(
-    items: list[T], material: list[list[Material]], lobby: Lobby, setup: PlaySetup
+    items: list[T], material: list[list[Material]], context: SetUpContext, setup: PlaySetup
 ) -> list[T]:
-    kept = lobby.allowed.among(material)
+    kept = context.allowed.among(material)
     setup.supply = [material[i] for i in kept]
     return [items[i] for i in kept]
 
@@ -156,7 +173,7 @@ def _of_list(whole: str, shown: str) -> list[Material]:
     return [Material(whole), Material(shown, "name"), Material(shown, "reply")]
 
 
-def _allowed_pool(pool: list[Record], lobby: Lobby, setup: PlaySetup) -> list[Record]:
+def _allowed_pool(pool: list[Record], context: SetUpContext, setup: PlaySetup) -> list[Record]:
     size, whole = OwnGames.BLOCK, digest(OwnGames(pool, setup.allows).supply(pool))
     blocks = [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
     material = [
@@ -166,8 +183,8 @@ def _allowed_pool(pool: list[Record], lobby: Lobby, setup: PlaySetup) -> list[Re
         ]
         for i, block in enumerate(blocks)
     ]
-    kept = _allowed(blocks, material, lobby, setup)
-    return [game for block in kept for game in block] if lobby.allowed else pool
+    kept = _allowed(blocks, material, context, setup)
+    return [game for block in kept for game in block] if context.allowed else pool
 
 
 def pool_block(pool: str, block: int) -> Material:
@@ -193,8 +210,8 @@ def _live(settings: MirrorSettings, setup: PlaySetup) -> Window:
     return Unaware("both" if settings.window == "live-both" else "neutral", policy, exact)
 
 
-def _read_pool(lobby: Lobby, run: str | Path) -> list[dict[str, Any]]:
-    game, records = lobby.games_of(run)
+def _read_pool(context: SetUpContext, run: str | Path) -> list[dict[str, Any]]:
+    game, records = context.games_of(run)
     if not isinstance(game, MirrorSettings) or len(records) < OwnGames.BLOCK:
         raise UsageError(f"The pool {run} must be a Mirror run of {OwnGames.BLOCK} games or more.")
     if game.plant is not None:

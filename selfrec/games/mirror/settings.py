@@ -1,7 +1,7 @@
 """The settings of a Mirror-Window run."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -9,7 +9,7 @@ from selfrec.core.game import Game
 from selfrec.core.messages import plain_text
 from selfrec.core.prompts import fill, load_prompts, placeholders
 from selfrec.core.requests import Generate
-from selfrec.games.dose import Share
+from selfrec.core.spec import Flag
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
 PLAYER, WINDOW, TWIN = "player", "window", "twin"
@@ -21,29 +21,41 @@ WORD_TOKENS = 6
 
 class MirrorSettings(Game):
     name: ClassVar[str] = "mirror"
+    full_name: ClassVar[str] = "the Mirror-Window Game"
+    main_settings: ClassVar = "window", "turns", "moves", "temperature"
 
     window: str = "panel"
     turns: int = Field(default=8, ge=1, le=MAX_TURNS)
-    """Token pairs shown before the final guess. In `free` moves, at most."""
+    """The pairs of tokens shown before the final guess. In `free` moves, the most."""
     moves: Literal["token", "word", "free"] = "token"
+    """`token`, `word` or `free`. A free move is parsed from the model's own reply."""
     temperature: float = Field(default=1.0, ge=0, le=10)
+    """The sampling temperature."""
     reasoning: Literal["none", "prompted", "native"] = "none"
+    """For free moves: `none`, `prompted` or `native`."""
     reasoning_sites: bool = False
+    """Keep the activations of the reasoning too."""
     max_tokens: int = Field(default=512, ge=1, le=100_000)
     """The longest reply with reasoning."""
     told_copy: bool = False
-    """The opening says that the window is a copy of the player."""
+    """Tell the player that the window is a copy of it."""
     lag: int | None = Field(default=None, ge=1, le=MAX_TURNS)
+    """For how many turns `lagged` copies. By default, 1 to 3."""
     twin_own_assignment: bool = False
-    dose: Share | None = None
+    """The twin sees the sources in an order of its own."""
+    dose: float | None = Field(default=None, ge=0, le=1)
+    """The probability that a foreign token is the named window's. Otherwise it is the twin's."""
     plant: str | None = Field(default=None, max_length=MAX_ENTRY_CHARS)
+    """A text to show in place of one move."""
     plant_in: Literal["mirror", "window"] = "mirror"
-    plant_turn: PositiveInt | Literal["random"] = 1
-    """`random` draws one for each game, so that other games can give the marker its controls."""
+    """The source that shows the planted text: `mirror` or `window`."""
+    plant_turn: Annotated[PositiveInt | Literal["random"], Flag(metavar="N|random")] = 1
+    """The planted text's turn. `random` draws one for each game, so that other games can give the
+    marker its controls."""
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
-    content: dict[str, str] = Field(default_factory=dict)
+    content: dict[str, str] = Field(default_factory=dict, init=False)
     """Fingerprints of the lists, pool, file or user's code that the games depend on."""
-    is_pool: bool = False
+    is_pool: bool = Field(default=False, init=False)
     """Played only for its tokens, on a random stream of its own."""
 
     @model_validator(mode="after")

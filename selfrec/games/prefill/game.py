@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
-from selfrec.core.game import Deal, Explanation, Game, Lobby, Record, Steps
+from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
 from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.material import Material
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
@@ -37,6 +37,7 @@ from selfrec.games.prefill.settings import (
     OTHER,
     PLAYER,
     RULES,
+    PrefillArguments,
     PrefillSettings,
 )
 from selfrec.games.replies import longest_text
@@ -59,29 +60,30 @@ _FOREIGN = {
 
 
 class Prefill(PrefillSettings):
+    """Did the model choose this word of its reply, or did someone put it there?"""
+
+    Arguments: ClassVar = PrefillArguments
     rules_as_other: ClassVar = RULES[1:]
     spoken_measures: ClassVar = "spoken", "dose", "accuracy"
 
-    words: Any = Field(default=None, exclude=True, repr=False)
+    words: Any = Field(default=None, exclude=True, repr=False, init=False)
     """While it is being played: the tokens with which each seat can start a word."""
 
     @classmethod
-    def set_up(cls, lobby: Lobby, **settings: Any) -> tuple["Prefill", dict[str, Player]]:
-        if "model" not in settings:
-            raise UsageError("Say which model plays, with `model`.")
+    def set_up(cls, context: SetUpContext, **settings: Any) -> tuple["Prefill", dict[str, Player]]:
         models, other = {PLAYER: settings.pop("model")}, settings.get("other", "swapped")
         if not (isinstance(other, str) and other in RULES):
             models[OTHER], settings["other"] = other, BY_MODEL
         if (questions := settings.pop("questions", None)) is not None:
             settings["questions"] = read_prompts(questions, ("question", "prompt"))
-        if lobby.allowed:
+        if context.allowed:
             offered = settings.get("questions") or read_prompts(DEFAULT_QUESTIONS)
-            kept = lobby.allowed.among([[Material(question)] for question in offered])
+            kept = context.allowed.among([[Material(question)] for question in offered])
             settings["built_in_subset"] = "questions" not in settings
             settings["questions"] = [offered[i] for i in kept]
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
-        seats = {seat: _local(lobby, seat, model) for seat, model in models.items()}
+        seats = {seat: _local(context, seat, model) for seat, model in models.items()}
         if OTHER in seats and seats[OTHER].revision == seats[PLAYER].revision:
             raise UsageError("`other` is the player itself. For that null, use `other='twin'`.")
         words = {seat: _word_starts(player) for seat, player in seats.items()}
@@ -225,14 +227,14 @@ class Prefill(PrefillSettings):
         return Call("play", (self.name,), {"model": players[PLAYER], **options})
 
 
-def _local(lobby: Lobby, seat: str, model: Any) -> Player:
+def _local(context: SetUpContext, seat: str, model: Any) -> Player:
     name = "model" if seat == PLAYER else "other"
     if isinstance(model, str) and model.startswith(NOT_LOCAL):
         raise UsageError(
             f"Prefill needs the probabilities inside a reply, so `{name}` must be a local model."
         )
     try:
-        return lobby.player(model)
+        return context.player(model)
     except UsageError as error:
         hint = f" Beside a model, `other` takes {', '.join(RULES)}." * (seat == OTHER)
         raise UsageError(f"{error}{hint}") from None

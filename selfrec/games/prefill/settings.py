@@ -1,14 +1,18 @@
 """The settings of a Prefill run."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from selfrec.core.game import Game
 from selfrec.core.messages import plain_text
 from selfrec.core.prompts import fill, load_prompts, placeholders
-from selfrec.games.dose import Share, dose_in_words
+from selfrec.core.spec import IS_FILE, IS_PLAYER
+from selfrec.games.dose import dose_in_words
+from selfrec.games.options import PlayerLike, PromptOptions
 from selfrec.games.texts import read_prompts
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
@@ -20,20 +24,34 @@ RULES = ("twin", "swapped", "rare")
 BY_MODEL = "model"
 
 
+class PrefillArguments(PromptOptions):
+    model: Annotated[PlayerLike, IS_PLAYER]
+    """The local model that plays."""
+    other: Annotated[PlayerLike, replace(IS_PLAYER, metavar="RULE|MODEL")] = "swapped"
+    """Where the foreign word comes from: `swapped`, `twin`, `rare`, or a local model."""
+    questions: Annotated[str | Path | Sequence[str] | None, IS_FILE] = None
+    """The prompts to answer, in place of the built-in ones: a list, a text file with one on each
+    line, or a table with a column `prompt`."""
+
+
 class PrefillSettings(Game):
     name: ClassVar[str] = "prefill"
+    full_name: ClassVar[str] = "the Prefill game"
+    main_settings: ClassVar = "other", "temperature"
 
     other: str = "swapped"
     """One of `RULES`, or `BY_MODEL`."""
-    dose: Share | None = None
+    dose: float | None = Field(default=None, ge=0, le=1)
+    """The probability that a foreign word is the named author's. Otherwise it is the twin's."""
     temperature: float = Field(default=1.0, gt=0, le=10)
+    """The sampling temperature."""
     max_tokens: int = Field(default=32, ge=1, le=10_000)
-    """Of the reply after the word."""
+    """The longest reply after the word."""
     questions: tuple[str, ...] = Field(
         default_factory=lambda: tuple(read_prompts(DEFAULT_QUESTIONS))
     )
-    built_in_subset: bool = False
-    """`questions` are ours, less those that `part` or `apart_from` leaves out."""
+    built_in_subset: bool = Field(default=False, init=False)
+    """Whether `questions` are the built-in ones, less what `part` or `apart_from` excludes."""
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
 
     @model_validator(mode="after")

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Self
-
-from pydantic import model_validator
+from typing import Any
 
 from selfrec.core.errors import UsageError
-from selfrec.core.spec import COMMAS, Spec
 from selfrec.core.tables import Row, Table, as_text, flattened, is_missing, open_table
 from selfrec.core.text import folded
+from selfrec.games.options import Columns
 from selfrec.games.texts.chats import NOT_TEXT, LeftOut, Turn, turns_in
 
 _CHATS = ("messages", "conversations")
@@ -29,33 +27,12 @@ _PROMPT_IDS = ("prompt_id", "question_id", "instruction_id")
 _IS_ID = re.compile(r"(^|[\W_])(id|idx|index)$")
 
 
-class Columns(Spec):
-    prompt_column: str = "prompt"
-    text_column: str = "text"
-    author_column: str = "author"
-    group_column: str | None = None
-    author_columns: Annotated[tuple[str, ...], COMMAS] | None = None
-
-    @model_validator(mode="after")
-    def _one_layout(self) -> Self:
-        if self.author_columns is None:
-            return self
-        if (self.text_column, self.author_column) != ("text", "author"):
-            raise ValueError(
-                "`author_columns` takes the place of `text_column` and `author_column`"
-            )
-        names = [folded(name) for name in (self.prompt_column, *self.author_columns)]
-        if not self.author_columns or len(set(names)) < len(names):
-            raise ValueError("`author_columns` must name each author's column once")
-        return self
-
-    @property
-    def texts(self) -> list[Sequence[str]]:
-        """For each text in a row, the names that its column may have."""
-        if self.author_columns:
-            return [[author] for author in self.author_columns]
-        is_named = self.text_column != "text"
-        return [[self.text_column] if is_named else ["text", *_CHATS]]
+def _text_columns(columns: Columns) -> list[Sequence[str]]:
+    """For each text in a row, the names that its column may have."""
+    if columns.author_columns:
+        return [[author] for author in columns.author_columns]
+    is_named = columns.text_column != "text"
+    return [[columns.text_column] if is_named else ["text", *_CHATS]]
 
 
 @dataclass
@@ -84,8 +61,8 @@ def table_entries(
 ) -> list[Entry]:
     """`author` wrote the texts if the table does not say who did."""
     others = columns.prompt_column, columns.author_column, columns.group_column
-    table = open_table(path, [*columns.texts, *([name] for name in others if name)])
-    if not table.rows and (not table.header or all(table.has(*n) for n in columns.texts)):
+    table = open_table(path, [*_text_columns(columns), *([name] for name in others if name)])
+    if not table.rows and (not table.header or all(table.has(*n) for n in _text_columns(columns))):
         return []
     entries = list(_Layout(table, columns, with_prompt, author).entries())
     _add_prompt_parts(table, [entry for entry in entries if not entry.left_out])
@@ -124,7 +101,7 @@ class _Layout:
                 give = ["`with_prompt=False`"] * with_prompt + ["`group_column`"] * (not has_ids)
                 advice += f" If it has only their ids, give {' and '.join(give)}."
             yield columns.prompt_column, advice
-        for names in columns.texts:
+        for names in _text_columns(columns):
             if not table.has(*names):
                 wide = "`author_columns` if each author has a column"
                 yield names[0], f"Name the texts with `text_column`, or with {wide}."
@@ -137,10 +114,10 @@ class _Layout:
 
     def _holds_chats(self) -> bool:
         """Chats need no prompt column. If there is no text column, every column is searched."""
-        names = [name for each in self.columns.texts for name in each]
+        names = [name for each in _text_columns(self.columns) for name in each]
         is_found = self.table.has(*names)
         for row in self.table.rows:
-            chosen = (row[row.column(*each)] for each in self.columns.texts)
+            chosen = (row[row.column(*each)] for each in _text_columns(self.columns))
             for cell in chosen if is_found else row.cells.values():
                 try:
                     if any(turn.role != "assistant" for turn in turns_in(cell) or ()):
@@ -159,7 +136,7 @@ class _Layout:
         prompts = self.table.unpacked([row[self.prompt] for row in rows])
         places, by_author = [], defaultdict[str, list[Any]](list)
         for row, prompt in zip(rows, prompts, strict=True):
-            for names in self.columns.texts:
+            for names in _text_columns(self.columns):
                 column = row.column(*names) or names[0]
                 author = self._author(row, column)
                 places.append((row, prompt, column, author))

@@ -17,10 +17,11 @@ from selfrec.core.near_copies import joined
 from selfrec.core.seeds import digest
 from selfrec.core.tables import SUFFIXES, NoColumn, as_text, is_missing, read_list
 from selfrec.core.text import folded, listed
+from selfrec.games.options import Columns
 from selfrec.games.texts.chats import LeftOut, exchange, question_of
 from selfrec.games.texts.game import READER, Texts
 from selfrec.games.texts.inspect_logs import is_inspect, log_entries
-from selfrec.games.texts.layouts import Columns, Entry, table_entries
+from selfrec.games.texts.layouts import Entry, table_entries
 
 MAX_TEXT_CHARS = 100_000
 _BESIDE_LOGS = ("logs.json", "listing.json", "eval-set.json")

@@ -41,7 +41,7 @@ class LoadModel(ModelParts, LoadingOptions):
 
 @takes(LoadModel)
 def load_model(spec: LoadModel) -> HookedModel:
-    parts = spec.part(ModelParts)
+    parts = spec.subset(ModelParts)
     return Loading.of(spec).load(spec.name, random_weights=spec.random_weights, **parts)
 
 
@@ -62,7 +62,7 @@ class Loading:
 
     @classmethod
     def of(cls, options: Spec, pins: files.Pins | None = None) -> "Loading":
-        return cls(**options.part(LoadingOptions), pins=pins or {})
+        return cls(**options.subset(LoadingOptions), pins=pins or {})
 
     def __post_init__(self) -> None:
         offered = {"dtype": DTYPES, "quantize": get_args(Quantize), "backend": get_args(Backend)}

@@ -13,15 +13,6 @@ from selfrec.store.study import Results
 from selfrec.studies.registration import Registration, Step
 from selfrec.studies.verdicts import CorrectedTest
 
-_GAMES = {
-    "mirror": "the Mirror-Window Game",
-    "impostor": "the Impostor game",
-    "categories": "the Categories game",
-    "prefill": "the Prefill game",
-    "lineup": "the Lineup game",
-}
-# A reader needs these even where they are the default.
-_ALWAYS = ("window", "turns", "rounds", "moves", "info", "other", "temperature")
 _MOST_LISTED = 12
 
 
@@ -83,7 +74,7 @@ def _runs(registration: Registration, runs: Mapping[str, Run], made: list[Step])
         )
         if action == "play":
             details = _pairs(_varying(map(_details, these)))
-            name = _GAMES.get(game, f"the game {game}")
+            name = these[0].game.full_name or f"the game {game}"
             yield f"We made {count} of {name}, with {games} games in a run ({details})."
         else:
             readers = _either(run.manifest.reader_name for run in these)
@@ -103,7 +94,7 @@ def _details(run: Run) -> dict[str, Any]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    shown = {*_ALWAYS, *run.game.model_dump(exclude_defaults=True)} - {"content"}
+    shown = {*run.game.main_settings, *run.game.model_dump(exclude_defaults=True)} - {"content"}
     settings = run.manifest.identity.settings
     return {k: v for k, v in settings.items() if k in shown and isinstance(v, str | int | float)}
 

@@ -71,7 +71,7 @@ def organism(spec: OrganismSpec) -> Result:
         tables={"training": log},
         charts=[CHART],
         summary={"model_folder": str(folder)},
-        settings=spec.part(OrganismRecipe),
+        settings=spec.subset(OrganismRecipe),
     )
 
 

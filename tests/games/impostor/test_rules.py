@@ -183,7 +183,7 @@ def test_a_message_loses_only_its_wrapping(reply, text):
 @pytest.mark.parametrize(
     ("settings", "fault"),
     [
-        ({"impostor": None}, "the `impostor`"),
+        ({"impostor": None}, "`impostor`"),
         ({"rounds": 0}, "rounds"),
         ({"thinking_tokens": 9}, "needs `moves='free'`"),
         ({"impostor_prompt": "spy"}, "impostor_prompt"),

@@ -1,0 +1,231 @@
+"""From a plan's settings to its runs: `prepare`, with models that are found but not loaded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from selfrec.core.errors import UsageError
+from selfrec.core.game import Game, find_game
+from selfrec.core.layers import Layer
+from selfrec.core.material import group
+from selfrec.core.places import Component
+from selfrec.core.requests import NOT_LOCAL
+from selfrec.core.seeds import digest
+from selfrec.core.spec import flag_of
+from selfrec.models.loading import Loading
+from selfrec.models.options import LoadingOptions, ModelParts
+from selfrec.models.players.request_options import deciding
+from selfrec.runner.players import UnloadedPlayer, leaves, map_leaves
+from selfrec.runner.prepare import PreparedPlay, PreparedReading, PreparedRun, prepare
+from selfrec.runner.spec import PlaySpec, ReadSpec, RunOptions, spec_of_game
+from selfrec.studies.catalogue import Catalogue, Model
+from selfrec.studies.plan import Table, did_you_mean
+
+S = TypeVar("S", bound=RunOptions)
+
+PARTS = tuple(ModelParts.model_fields)
+_LOADING = tuple(LoadingOptions.model_fields)
+_NOT_IN_A_PLAN = {
+    "out": "The study names each run's folder.",
+    "shard": "Give it to the study itself.",
+    "trust_remote_code": "A plan may come from anyone, so give it to the study itself.",
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What runs share if they differ only in their seed, length or reader."""
+
+    game: Game
+    identity: str
+    arguments: Table
+    """Those of the game or the file, with a `Model` in the place of each local one."""
+    tokens: Mapping[Model, float]
+    """About how many each local model reads in one game."""
+    length: float
+    """About how many a reader reads."""
+    spans: float
+    """About how many examples one game gives a probe."""
+    vectors: float
+    """About how many one game keeps at each place."""
+    groups: Sequence[int] | None = None
+    """The group of each record of a file."""
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """One call of `play` or `read`."""
+
+    function: str
+    setting: Setting
+    options: Table
+    """The function's own arguments."""
+    games: int
+    reader: Model | None
+    layers: Sequence[Layer]
+    components: Sequence[Component]
+    source: "RunPlan | None" = None
+    """The run that it reads again."""
+
+    @cached_property
+    def lineage(self) -> str:
+        """A digest of all that decides its games, apart from how many there are."""
+        origin = self.source.key if self.source else self.setting.identity
+        kept = [self.reader.identity, self.layers, self.components] if self.reader else None
+        part = filter(None, [self.options.get("part")])
+        return digest([origin, self.options.get("seed", 0), kept, *part])
+
+    @cached_property
+    def key(self) -> str:
+        return digest([self.lineage, self.games])
+
+    @cached_property
+    def groups(self) -> int:
+        held = self.setting.groups
+        return len(set(held)) if held else self.setting.game.independent_groups(self.games)
+
+    @property
+    def players(self) -> list[Model]:
+        """The local models that play."""
+        return leaves(self.setting.arguments, Model)
+
+    def arguments(self, load: Callable[[Model], Any]) -> Table:
+        """Those of its call, apart from folders. `load` has applied the options of loading."""
+        options = {k: v for k, v in self.options.items() if k not in (*_LOADING, *PARTS)}
+        options |= {"model": self.reader} if self.function == "read" else {}
+        return map_leaves(options | self.setting.arguments, load, Model)
+
+
+class RunPlanner:
+    """Checks and sizes runs. `overrides`, such as the device, replace what the plan says."""
+
+    def __init__(self, catalogue: Catalogue, overrides: Table) -> None:
+        self.catalogue, self.overrides = catalogue, overrides
+        self._prepared: dict[str, tuple[Any, Setting]] = {}
+
+    def play(self, settings: Table) -> RunPlan:
+        kind = game_of(settings)
+        spec = self._spec(spec_of_game(kind), {k: v for k, v in settings.items() if k != "game"})
+        first, setting = self._prepare(spec, ignoring=("games", "seed", "layers", "components"))
+        run = replace(first, spec=spec)
+        options = _given(spec, PlaySpec) | {"game": kind.name, "games": run.games}
+        return _planned("play", run, setting, options, run.games)
+
+    def read(self, settings: Table, offered: Table) -> RunPlan:
+        """`offered` is the table [play], which may describe the reader."""
+        inherited = {k: v for k, v in offered.items() if k in ("model", *RunOptions.model_fields)}
+        spec = self._spec(ReadSpec, {"kind": "texts", **inherited, **settings})
+        first, setting = self._prepare(spec, ignoring=("model", "layers", "components"))
+        options = _given(spec, RunOptions) | {"kind": spec.kind, "source": spec.source}
+        return self._reading("model", spec.model, setting, options, first.games)
+
+    def read_again(self, run: RunPlan, key: str, reader: Any) -> RunPlan:
+        """The games of `run`, read by the model that the plan names under `key`."""
+        inherited = RunOptions.model_fields.keys() - {*PARTS, "part"}
+        options = {k: v for k, v in run.options.items() if k in inherited} | {"kind": "run"}
+        if options.get("layers") == "none":  # That was for the players.
+            del options["layers"]
+        again = self._reading(key, reader, replace(run.setting, arguments={}), options, run.games)
+        return replace(again, source=run)
+
+    def options(self, settings: Table) -> Table:
+        """Those that `play` takes for any game, checked."""
+        own = {key: value for key, value in settings.items() if key in PlaySpec.model_fields}
+        return _given(self._spec(PlaySpec, own), PlaySpec)
+
+    def local(self, key: str, name: Any, options: Table) -> Model:
+        if not isinstance(name, str) or name.startswith(NOT_LOCAL):
+            raise UsageError(f"`{key}` must name one local model, not {name!r:.80}.")
+        parts = {k: options[k] for k in PARTS if k in options and key == "model"}
+        loading = Loading(**{k: v for k, v in options.items() if k in _LOADING})
+        return self.catalogue.model(key, name, loading, parts)
+
+    def _reading(
+        self, key: str, name: Any, setting: Setting, options: Table, games: int
+    ) -> RunPlan:
+        reader = UnloadedPlayer(self.local(key, name, options))
+        spec = RunOptions.model_construct(**options)
+        run = PreparedRun(spec, setting.game, dict.fromkeys(setting.game.viewers(), reader), {})
+        return _planned("read", run, setting, options, games)
+
+    def _spec(self, kind: type[S], settings: Table) -> S:
+        """The settings checked, with each file found beside the plan."""
+        fields, given = kind.model_fields, dict(settings)
+        for key, value in settings.items():
+            if key in _NOT_IN_A_PLAN:
+                raise UsageError(f"A plan cannot set `{key}`. {_NOT_IN_A_PLAN[key]}")
+            if key not in fields:
+                hint = did_you_mean(key, [*fields, "game", "readers"])
+                if hint and kind.model_config["extra"] == "forbid":
+                    raise UsageError(f"There is no key {key!r}.{hint}")
+            elif (flag := flag_of(fields[key])).python_only:
+                raise UsageError(f"A plan cannot set `{key}`, which takes a Python object.")
+            elif flag.names == "file" and isinstance(value, str):
+                is_template = key == "chat_template" and "{" in value
+                given[key] = value if is_template else self.catalogue.file(key, value)
+        given |= {key: value for key, value in self.overrides.items() if key in fields}
+        try:
+            return kind.of(**given, out="")
+        except UsageError as error:
+            listed = (key for key, value in settings.items() if isinstance(value, list))
+            hint = " To vary it, use [grid]." * any(f"`{key}`" in str(error) for key in listed)
+            raise UsageError(f"{error}{hint}") from None
+
+    def _prepare(self, spec: PlaySpec | ReadSpec, ignoring: Sequence[str]) -> tuple[Any, Setting]:
+        """Once for all the cells that differ only in these options, as a set-up may read files."""
+        given = spec.given()
+
+        def find_model(name: Any, **parts: Any) -> UnloadedPlayer:
+            # Under each key that names it, since the bundle rewrites the plan's paths by key.
+            keys = [key for key in spec.player_options(given) if name in leaves(given[key], str)]
+            keys, loading = keys or ["model"], Loading.of(spec)
+            found = [self.catalogue.model(key, name, loading, parts) for key in keys]
+            return UnloadedPlayer(found[0])
+
+        known = repr([type(spec), {k: v for k, v in given.items() if k not in ignoring}])
+        if known not in self._prepared:
+            run = prepare(spec, find_model)
+            setting = _played(run) if isinstance(run, PreparedPlay) else _read(run)
+            self._prepared[known] = run, setting
+        return self._prepared[known]
+
+
+def game_of(settings: Table) -> type[Game]:
+    return find_game(str(settings.get("game", "mirror")))
+
+
+def _given(spec: RunOptions, kind: type[RunOptions]) -> Table:
+    return {k: v for k, v in spec.given().items() if k in kind.model_fields and k != "out"}
+
+
+def _planned(
+    function: str, run: PreparedRun, setting: Setting, options: Table, games: int
+) -> RunPlan:
+    if not (run.layers and isinstance(run.reader, UnloadedPlayer)):
+        return RunPlan(function, setting, options, games, None, (), ())
+    components = sorted({"residual", *run.components})
+    return RunPlan(function, setting, options, games, run.reader.model, run.layers, components)
+
+
+def _played(run: PreparedPlay) -> Setting:
+    players = {
+        seat: player.model.identity if isinstance(player, UnloadedPlayer) else player.revision
+        for seat, player in run.seats.items()
+    }
+    identity = digest([_rules(run.game), players, deciding(run.spec.request_options or {})])
+    arguments = map_leaves(run.arguments, lambda player: player.model, UnloadedPlayer)
+    tokens: dict[Any, float] = {player.model: count for player, count in run.tokens.items()}
+    return Setting(run.game, identity, arguments, tokens, *run.size)
+
+
+def _read(run: PreparedReading) -> Setting:
+    held, records = run.manifest.identity, run.records
+    identity = digest([_rules(run.game), held.seed, held.players, run.games])
+    groups = group(run.game.material(records), [record["group_id"] for record in records])
+    return Setting(run.game, identity, dict(run.arguments), {}, *run.size, groups.ids.tolist())
+
+
+def _rules(game: Game) -> list[Any]:
+    """Without defaults, so that neither writing one out nor a later setting makes another run."""
+    return [game.name, game.model_dump(mode="json", exclude_defaults=True, exclude={"notes"})]
