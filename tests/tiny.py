@@ -153,3 +153,9 @@ def worst_error(run, network, transcript_ids=None):
                 gaps = (rows[sites.index.tolist()] - expected).norm(dim=-1) / expected.norm(dim=-1)
                 worst = max(worst, float(gaps.max()))
     return worst
+
+
+@torch.no_grad()
+def plain_patterns(network, ids):
+    """`[layer, head, query, key]`, of the layers that have attention."""
+    return torch.cat(network(torch.tensor([ids]), output_attentions=True).attentions)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from selfrec.analyses.attend.transcripts import find_transcript, sites_in, transcript_names
 from selfrec.core.errors import UsageError
 from selfrec.core.spec import takes
 from selfrec.core.text import html_table, tag
@@ -16,6 +15,7 @@ from selfrec.reporting.spec import ShowSpec
 from selfrec.reporting.tokens import attention_of, roles_of, scores_caption, token_scores
 from selfrec.results import Result
 from selfrec.run import Run, open_run
+from selfrec.store.contents import find_transcript, sites_in, transcript_names
 
 _DEEPEST = 165
 """Opacity, out of 255, at which the text is still easy to read."""

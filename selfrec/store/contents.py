@@ -240,6 +240,30 @@ class RunContents:
         return [*prefix, *row[column].tolist()]
 
 
+def transcript_names(run: RunContents, game: int) -> list[str]:
+    run.record(game)  # Refuses a game that the run lacks.
+    own = run.transcripts.index[run.transcripts["game_id"] == game]
+    return [transcript_id.partition("/")[2] for transcript_id in own]
+
+
+def find_transcript(run: RunContents, game: int, name: str | None) -> str:
+    """The id of a game's transcript, by default its first."""
+    names = transcript_names(run, game)
+    if name not in (None, *names):
+        raise UsageError(f"There is no transcript {name!r}. Choose from: {', '.join(names)}.")
+    return f"{game}/{name or names[0]}"
+
+
+def sites_in(
+    run: RunContents, transcript_id: str, among: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """The rows of `run.sites` that the transcript shows, with those of the one it branches from."""
+    sites, row = run.sites if among is None else among, run.transcripts.loc[transcript_id]
+    inherited = (sites["transcript_id"] == row["parent_id"]) & (sites["position"] < row["shared"])
+    own = sites["transcript_id"] == transcript_id
+    return sites[own | inherited].sort_values("position", kind="stable")
+
+
 def layers_of(run: RunContents, component: Component) -> list[Layer]:
     """Where the run kept a component. One that it did not keep is refused."""
     require_component(component)

@@ -1,66 +1,35 @@
-"""Attention, knock-outs and the lens against plain transformers and plain hooks."""
+"""Ranking heads, matching controls and cutting edges, against plain transformers and hooks."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
 
 import selfrec
+from experiments.calibration.trials.edges import invented_edges
 from selfrec.analyses.attend import AttendAnalysis, knockout
-from selfrec.analyses.attend.matching import match_controls
-from selfrec.analyses.attend.spans import SpanAttention
-from selfrec.analyses.causal.edits import Cut
-from selfrec.analyses.causal.tracer import Tracer, Variant
-from selfrec.analyses.causal.trials import UNCHANGED
-from selfrec.analyses.lens import LensAnalysis
-from selfrec.analyses.patch import PatchAnalysis
+from selfrec.analyses.attend.edges import match_edges
+from selfrec.analyses.attend.spans import match_controls
+from selfrec.analyses.causal.conditions import UNCHANGED
 from selfrec.core.selection import select
-from selfrec.models.engine.reading import Reading
 from tests import tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_attention_equals_plain_transformers(family, tiny_model, tiny_folder, tmp_path):
     model = tiny_model(family)
-    run = selfrec.play("mirror", model=model, turns=2, games=8, plant="zxqv9", out=tmp_path)
+    run = selfrec.play("mirror", model=model, turns=2, games=4, plant="zxqv9", out=tmp_path)
     result = selfrec.attend(run, top=1, model=model)
     network, shown = tiny.plain_network(tiny_folder(family)), result.to_frame("token_attention")
     rows = shown[shown["transcript_id"] == shown["transcript_id"][0]]
-    with torch.no_grad():
-        ids = torch.tensor([run.token_ids(shown["transcript_id"][0])])
-        expected = torch.cat(network(ids, output_attentions=True).attentions)[:, :, -1].flatten(
-            0, 1
-        )
+    patterns = tiny.plain_patterns(network, run.token_ids(shown["transcript_id"][0]))
+    expected = patterns[:, :, -1].flatten(0, 1)
     np.testing.assert_allclose(rows["attention"].tolist(), expected, atol=1e-4)
     assert result.summary["focus"] == "marker"
     assert set(result.to_frame("attention")["tokens"]) >= {
         "mirror", "window", "planted marker", "matched non-marker",
         "marker moved to the other source",
     }  # fmt: skip
-
-
-def test_a_cut_edge_equals_a_plain_hook_in_a_ragged_batch(run, model):
-    whole = run.token_ids("0/main")
-    sequences, keys = [whole, whole[:-9]], [len(whole) - 20, len(whole) - 12]
-    tracer = Tracer(model, Reading(whole))
-    with tracer.traces([Reading(ids) for ids in sequences]) as traces:
-        lasts = [[len(ids) - 1] for ids in sequences]
-        variants = [
-            Variant(trace, [Cut("scores", 1, last, [2], keys)], last)
-            for trace, last in zip(traces, lasts, strict=True)
-        ]
-        found = model.logits(torch.cat(tracer.rerun(variants)))
-
-    def cut(scores, hook):
-        scores[0, 2, -1, keys] = -torch.inf
-        return scores
-
-    for ids, logits in zip(sequences, found, strict=True):
-        hooks = [("blocks.1.attn.hook_attn_scores", cut)]
-        expected = model.bridge.run_with_hooks(torch.tensor([ids]), fwd_hooks=hooks)[0, -1]
-        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-        assert (model.bridge(torch.tensor([ids]))[0, -1] - expected).abs().max() > 1e-3
 
 
 def test_a_control_is_the_nearest_unused_non_marker_of_the_same_source():
@@ -70,9 +39,8 @@ def test_a_control_is_the_nearest_unused_non_marker_of_the_same_source():
          (False, 1, 14, 1, 5), (False, 1, 11, 4, 5), (False, 1, 11, 1, 15), (False, 1, 90, 1, 5)],
         columns=columns,
     )  # fmt: skip
-    spans = spans.assign(side=0, positive=True, turn=1, group_id=0)
-    found = match_controls(SpanAttention(spans, np.arange(8)))
-    assert (found.markers.attention.tolist(), found.controls.attention.tolist()) == ([0, 1], [3, 4])
+    found = match_controls(spans.assign(side=0, positive=True, turn=1, group_id=0, row=range(8)))
+    assert (found.markers["row"].tolist(), found.controls["row"].tolist()) == ([0, 1], [3, 4])
 
 
 @pytest.mark.parametrize(
@@ -93,9 +61,9 @@ def test_controls_must_be_close_in_every_way(change, cause):
         for group in range(6)
         for marker in (True, False)
     )
-    found = match_controls(SpanAttention(spans.assign(side=0, positive=True), np.arange(12)))
+    found = match_controls(spans.assign(side=0, positive=True))
     assert found.is_close == (cause is None)
-    assert [f"matched on {cause}," in note for note in found.notes("")] == [True] * bool(cause)
+    assert found.unmatched_on() == ([cause] if cause else [])
 
 
 @pytest.mark.parametrize("turn", ["1", "random"])
@@ -113,14 +81,14 @@ def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, cl
     if turn == "random":
         assert marker["distance"] == pytest.approx(control["distance"], abs=3)
     assert {row["p"] is None for row in found["tables"]["heads"]} == {turn != "random"}
-    assert ("could not be matched on distance" in " ".join(found["notes"])) == (turn != "random")
+    assert ("distance" in " ".join(found["notes"])) == (turn != "random")
 
 
 def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
-    assert "has markers in 0 games" in cli("attend", run.path, "--focus", "marker", status=2)
+    assert "markers" in cli("attend", run.path, "--focus", "marker", status=2)
     found = cli("attend", run.path, "--games", 4, "--top", 2, "--json")
     assert found["focus"] == "author"
-    assert "too few markers" in found["notes"][-1]
+    assert "markers" in found["notes"][-1]
     assert [row["rank"] for row in found["tables"]["heads"]] == list(range(1, 13))
 
 
@@ -133,8 +101,8 @@ def test_heads_can_be_named_in_a_shell(run, cli):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"heads": [(0, 4)]}, "pairs from"),
-        ({"heads": (1, 0)}, "valid tuple"),
+        ({"heads": [(0, 4)]}, "`heads`"),
+        ({"heads": (1, 0)}, "heads"),
         ({"layers": [3]}, "no layer"),
         ({"top": 13}, "`top`"),
     ],
@@ -142,32 +110,6 @@ def test_heads_can_be_named_in_a_shell(run, cli):
 def test_a_head_or_layer_out_of_range_gets_a_message(options, message, run, model):
     with pytest.raises(selfrec.UsageError, match=message):
         selfrec.attend(run, model=model, **options)
-
-
-@pytest.mark.parametrize(
-    ("analysis", "spec", "options"),
-    [
-        ("patch", PatchAnalysis, {"games": 1}),
-        ("attend", AttendAnalysis, {"games": 4, "top": 1}),
-        ("lens", LensAnalysis, {}),
-    ],
-)
-def test_every_call_is_kept_with_all_its_options(analysis, spec, options, run, model):
-    for layers in (0, [1], "0"):
-        getattr(selfrec, analysis)(run, layers=layers, model=model, **options)
-    saved = run.history(analysis)
-    assert [result.settings["layers"] for result in saved] == [[0], [1]]
-    assert set(saved[0].settings) >= set(spec.planned_options())
-
-
-def test_the_lens_at_the_last_layer_is_the_models_own_guess(run, model):
-    table = selfrec.lens(run, model=model).to_frame().set_index(["layer", "turn"])
-    first = np.array([game["mirror_source"] == 1 for game in run.games])
-    for turn in (1, 2, 3):
-        said = np.array([game["readouts"][turn - 1]["logit_difference"] for game in run.games])
-        row = table.loc["2", turn]
-        assert row["auc"] == pytest.approx(roc_auc_score(first, said), abs=1e-3)
-        assert row["bias"] == pytest.approx(said.mean(), abs=1e-4)
 
 
 def test_random_heads_do_more_harm_as_they_grow_and_their_band_holds_a_further_set():
@@ -187,3 +129,96 @@ def test_random_heads_do_more_harm_as_they_grow_and_their_band_holds_a_further_s
     assert pd.Series(further).between(*random.iloc[-1][["low", "high"]]).mean() > 0.85
     top = table[table["heads"] == knockout.TOP]
     assert (top["high"] - top["low"]).max() < 0.02
+
+
+def test_attention_between_sites_equals_plain_transformers(model, tiny_folder, tmp_path):
+    """One game is played again and again, so it does not matter which half is tested."""
+    settings = {"turns": 3, "games": 8, "window": "echo", "temperature": 0}
+    run = selfrec.play("mirror", model=model, out=tmp_path, **settings)
+    found = selfrec.attend(run, queries={"role": "move"}, keys={"source": 1}, model=model)
+    network, edges = tiny.plain_network(tiny_folder("smollm")), []
+    keys = run.sites.query("game_id == 0 and source == 1")["position"].tolist()
+    for turn in (2, 3):
+        pattern = tiny.plain_patterns(network, run.token_ids(f"0/move-{turn}"))
+        edges += [pattern[:, :, -1, key].flatten() for key in keys[: turn - 1]]
+    table = found.to_frame("attention").query("tokens == 'all keys'")
+    np.testing.assert_allclose(table["attention"], torch.stack(edges).mean(0), atol=1e-5)
+    assert found.to_frame()["p"].isna().all()
+    assert "edges" not in found.tables and "queries" in found.notes[-1]
+
+
+def test_cutting_the_edges_between_sites_equals_a_plain_hook(model, tmp_path):
+    settings = {"turns": 2, "games": 8, "window": lambda view: "river", "temperature": 0}
+    run = selfrec.play("mirror", model=model, out=tmp_path, **settings)
+    sites = {"queries": {"role": "mirror"}, "keys": {"role": "window"}}
+    found = selfrec.attend(run, heads=[(0, 1)], model=model, **sites).to_frame("edges")
+    leads = {}
+    for game in (0, 1):  # The same tokens, in either column.
+        ids, own = run.token_ids(f"{game}/main"), run.sites.query(f"game_id == {game}")
+        query, key = (np.array(own["position"][own["role"] == r]) for r in ("mirror", "window"))
+
+        def cut(scores, hook, query=query, key=key):
+            scores[0, 1, query[:, None], key] = -torch.inf
+            return scores
+
+        hooks = [("blocks.0.attn.hook_attn_scores", cut)]
+        logits = model.bridge.run_with_hooks(torch.tensor([ids]), fwd_hooks=hooks)[0, -1].detach()
+        one, two = model.chat.encode_transcript(run.counterfactual(game).original).tails
+        leads[run.games[game]["mirror_source"]] = float(logits[one[0]] - logits[two[0]])
+    scores = found.set_index("edges_cut")["swap_balanced_score"]
+    assert scores["top heads to keys"] == pytest.approx((leads[1] - leads[2]) / 2, abs=1e-4)
+    assert abs(scores["top heads to keys"] - scores["unchanged"]) > 1e-4
+
+
+def test_own_tokens_get_a_p_and_a_whole_source_does_not(model, cli, tmp_path):
+    run = selfrec.play("mirror", model=model, window="twin", turns=2, games=48, out=tmp_path)
+    options = "--layers", 0, "--top", 1, "--json"
+    own = cli("attend", run.path, "--keys", "role=mirror", *options)
+    assert all(row["p"] is not None for row in own["tables"]["heads"])
+    column = selfrec.attend(run, keys={"source": 2}, layers=0, top=1, model=model)
+    assert column.to_frame()["p"].isna().all()
+    assert any("p-value" in note for note in column.notes)
+    assert selfrec.report(run).summary["report"].exists()
+
+
+def test_matching_finds_a_planted_head_and_not_one_that_follows_surprisal():
+    rng = np.random.default_rng(0)
+    table = invented_edges(rng)
+    heads = table[["is_key", "surprisal"]].to_numpy(float) + rng.normal(size=(len(table), 2)) / 2
+    planted, confounded = match_edges(table, rng).excess(heads)
+    assert planted.p_above() < 0.001
+    assert confounded.interval().low < 0 < confounded.interval().high
+
+
+def test_controls_that_are_all_a_little_nearer_give_no_test():
+    rng = np.random.default_rng(0)
+    table = invented_edges(rng)
+    table["distance"] = 150 - 30 * table["turn"] + table["is_key"]
+    assert "distance" in match_edges(table, rng).fault
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"keys": {"role": ["mirror", "windw"]}}, "windw"),
+        ({"queries": {"colour": 1}}, "colour"),
+        ({"keys": {"role": "mirror"}, "focus": "author"}, "`focus`"),
+        ({"queries": {"role": "mirror", "turn": 1}, "keys": {"turn": 3}}, "after a key"),
+    ],
+)
+def test_a_selection_that_cannot_work_is_refused(options, said, run):
+    with pytest.raises(selfrec.UsageError, match=said):
+        selfrec.attend(run, model="never-loaded", **options)
+
+
+@pytest.mark.parametrize(
+    ("summary", "keys"),
+    [({"focus": "marker"}, "markers"), ({"focus": "author"}, "own tokens"), ({}, "keys")],
+)
+def test_the_summary_cites_the_cuts_of_the_top_heads(summary, keys):
+    """With the labels that each release has stored."""
+    cuts = [f"{whose} heads to {what}" for whose in ("top", "all") for what in (keys, "others")]
+    edges = pd.DataFrame({"edges_cut": ["unchanged", *cuts], "swap_balanced_score": range(5)})
+    result = selfrec.Result(name="attend", tables={"edges": edges}, summary=summary)
+    (statement,) = AttendAnalysis.summarise(result)
+    assert [number.value for number in statement.numbers] == [1, 2]

@@ -1,22 +1,17 @@
 """`intention` against plain transformers, and on a model whose answer is known."""
 
-from importlib import import_module
-
 import pytest
 import torch
 
 import selfrec
 from experiments import looking_back
-from selfrec.analyses.intention.interactions import (
-    BLOCKED,
-    EARLIER,
-    PLACEBO,
-    PUSH,
-    TRUE_CHANGE,
-    Bench,
-)
-from selfrec.analyses.intention.pushes import trials
+from selfrec.analyses.causal.tracer import Tracer
+from selfrec.analyses.intention import pushes
+from selfrec.analyses.intention.pushes import BLOCKED, EARLIER, PLACEBO, PUSH, TRUE_CHANGE
 from selfrec.analyses.intention.spec import IntentionSpec
+from selfrec.core.places import Place
+from selfrec.models.engine.reading import Reading
+from selfrec.models.hooks import hook_name
 from tests import tiny
 
 
@@ -41,50 +36,51 @@ def pushed(network, ids, at, vector):
 def test_the_push_and_each_interaction_equal_plain_transformers(prefill, model, tiny_folder):
     network, direction = tiny.plain_network(tiny_folder("smollm")), torch.linspace(-1, 1, 32)
     choices = list(filter(None, map(prefill.game.choice, prefill.games)))
-    drawn = list(trials(model, choices, 0, IntentionSpec()))
-    assert len({word for trial in drawn for word in trial.shown}) == 2 * len(drawn)
-    trial, at = drawn[0], len(drawn[0].ids) - 1
+    drawn = list(pushes.draw_word_pairs(model, choices, 0, IntentionSpec()))
+    assert len({word for pair in drawn for word in pair.shown}) == 2 * len(drawn)
+    pair, at = drawn[0], len(drawn[0].ids) - 1
 
     def lead(vector):
-        logits = pushed(network, trial.ids, at, vector)[1][-1]
-        return logits[trial.shown[0]] - logits[trial.shown[1]]
+        logits = pushed(network, pair.ids, at, vector)[1][-1]
+        return logits[pair.shown[0]] - logits[pair.shown[1]]
 
     gradient = torch.stack([lead(step) - lead(-step) for step in 0.01 * torch.eye(32)])
-    assert torch.cosine_similarity(gradient, trial.push, dim=0) > 0.999
-    length = 0.1 * tiny.plain_streams(network, trial.ids)[0][0][-1].norm()
-    for vector in (trial.push, trial.placebo):
+    assert torch.cosine_similarity(gradient, pair.push, dim=0) > 0.999
+    length = 0.1 * tiny.plain_streams(network, pair.ids)[0][0][-1].norm()
+    for vector in (pair.push, pair.placebo):
         assert float(vector.norm()) == pytest.approx(float(length), rel=1e-4)
 
-    def interaction(vector, position, read, ids_with=lambda word: [*trial.ids, word]):
+    def interaction(vector, position, read, ids_with=lambda word: [*pair.ids, word]):
         x, y = (
             [read(*pushed(network, ids_with(word), position, s * vector)) for s in (1, -1)]
-            for word in trial.shown
+            for word in pair.shown
         )
         return pytest.approx(float(x[0] - x[1] - y[0] + y[1]) / 2, abs=1e-4)
 
     def expectedness(streams, _):
         return streams[1][-1] @ direction
 
-    bench = Bench.open(model, trial, range(1, 2), direction, None)
-    found = bench.read(trial, with_heads=True)
+    tracer = Tracer(model, Reading(pair.ids), [hook_name("head", 1)])
+    pusher = pushes.Pusher(tracer, range(1, 2), direction)
+    found = pusher.interactions(pair, with_heads=True)
     assert abs(found[PUSH]) > 2e-3  # Far above the tolerance.
-    assert found[PUSH] == interaction(trial.push, at, expectedness)
-    assert found[PLACEBO] == interaction(trial.placebo, at, expectedness)
-    assert found[EARLIER] == interaction(trial.push, at - 2, expectedness)
-    assert found[TRUE_CHANGE] == pytest.approx(
-        float(lead(trial.push) - lead(-trial.push)) / 2, 1e-3
-    )
+    assert found[PUSH] == interaction(pair.push, at, expectedness)
+    assert found[PLACEBO] == interaction(pair.placebo, at, expectedness)
+    assert found[EARLIER] == interaction(pair.push, at - 2, expectedness)
+    assert found[TRUE_CHANGE] == pytest.approx(float(lead(pair.push) - lead(-pair.push)) / 2, 1e-3)
     assert found[BLOCKED] == pytest.approx(0, abs=1e-5)
-    assert sum(found[1, head] for head in range(4)) == pytest.approx(found[PUSH], rel=0.25)
+    assert sum(found[Place("head", 1, head)] for head in range(4)) == pytest.approx(
+        found[PUSH], rel=0.25
+    )
 
     def asked(word):
-        return model.chat.encode_transcript(trial.choice.asked(model.vocabulary.texts[word][1:]))
+        return model.chat.encode_transcript(pair.choice.asked(model.vocabulary.texts[word][1:]))
 
     def claiming(_, logits):
-        tails, claim = asked(trial.shown[0]).tails, trial.choice.claim
+        tails, claim = asked(pair.shown[0]).tails, pair.choice.claim
         return logits[-1, tails[claim][0]] - logits[-1, tails[1 - claim][0]]
 
-    assert bench.spoken(trial) == interaction(trial.push, at, claiming, lambda w: asked(w).ids)
+    assert pusher.spoken(pair) == interaction(pair.push, at, claiming, lambda w: asked(w).ids)
 
 
 @pytest.mark.parametrize("sibling", [False, True])
@@ -100,15 +96,15 @@ def test_a_model_that_looks_back_is_caught_and_its_sibling_is_not(sibling, tmp_p
     assert "selfrec intention" in (tmp_path / "run" / "report.html").read_text()
 
 
-def test_a_readout_that_predicts_nothing_gives_no_verdict(prefill, model, monkeypatch):
-    module = import_module("selfrec.analyses.intention.expectedness")
-    monkeypatch.setattr(module, "_standardised", lambda values: 0 * values)
-    verdict = selfrec.intention(prefill, traced=0, model=model, save=False).verdicts["intention"]
+def test_a_readout_that_predicts_nothing_gives_no_verdict(prefill, model):
+    run = selfrec.open_run(prefill.path)
+    run.sites["surprisal"] = 1.0
+    verdict = selfrec.intention(run, traced=0, model=model, save=False).verdicts["intention"]
     assert verdict.answer == "not_tested"
 
 
 def test_another_game_and_layers_in_the_wrong_order_are_refused(run, prefill, model):
     with pytest.raises(selfrec.UsageError, match="play prefill"):
         selfrec.intention(run, model=model)
-    with pytest.raises(selfrec.UsageError, match="later block"):
+    with pytest.raises(selfrec.UsageError, match="read_layer"):
         selfrec.intention(prefill, push_layer=2, model=model)

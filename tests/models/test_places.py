@@ -7,9 +7,9 @@ import torch
 
 import selfrec
 from selfrec import Intervention, SelfrecWarning, UsageError
+from selfrec.analyses.causal.conditions import score_conditions, steering
 from selfrec.analyses.causal.pairs import Pair
 from selfrec.analyses.causal.tracer import Tracer
-from selfrec.analyses.causal.trials import steering, try_on
 from selfrec.models.engine import reading as engine
 
 HOOKS = {
@@ -87,7 +87,9 @@ def test_steering_is_what_a_hook_there_does(name, component, census_model, tmp_p
 
     # `steer` edits a finished game, where play edited it as it grew.
     pair = Pair.of(family, run.game.contrast(run.games[0]))  # Without the seat's edit.
-    found = try_on(Tracer(family, pair.readings[0]), [pair], steering({"push": steer}), "")
+    found = score_conditions(
+        Tracer(family, pair.readings[0]), [pair], steering({"push": steer}), ""
+    )
     margins = []
     for side in pair.sides:
         dosed = [p for s in side.encoding.spans if s.label.role == "mirror" for p in s.positions]

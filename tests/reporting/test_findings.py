@@ -10,8 +10,8 @@ import pytest
 
 import selfrec
 from selfrec import stats
-from selfrec.analyses.steer.aim import Aim
-from selfrec.analyses.steer.used import used
+from selfrec.analyses.causal.random_readouts import ReadoutRank
+from selfrec.analyses.steer.verdict import used
 from selfrec.reporting.statements import statements_of
 from tests.reporting import reading
 from tests.stored.test_stored import V1
@@ -91,8 +91,8 @@ def test_each_sentence_of_used_has_its_numbers(score, beaten, share, start):
     groups = np.arange(12)
     scores = score + np.tile([0.31, -0.31], 6)
     before, removed = pd.DataFrame({"group": groups, "score": scores}), share * scores
-    aim, apart = Aim(beaten=beaten, p=1.001 - beaten), pd.Series(np.ones(12))
-    verdict, parts = used(before, removed, {"random": [0 * scores]}, apart, aim)
+    rank, apart = ReadoutRank(beaten=beaten, p=1.001 - beaten), pd.Series(np.ones(12))
+    verdict, parts = used(before, removed, {"random": [0 * scores]}, apart, rank)
     dose = stats.mean(scores, groups).interval().columns("swap_balanced_score")
     real = stats.mean(removed, groups).interval().columns("removed")
     tables = {

@@ -4,11 +4,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from selfrec.analyses.attend.spec import AttendSpec
-from selfrec.analyses.base import (
-    RunAnalysis,
-    function_of,
-)
-from selfrec.analyses.causal.spec import SCORE
+from selfrec.analyses.base import RunAnalysis, function_of
+from selfrec.analyses.causal.spec import ABOUT_SCORE
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.layers import choose_layers
 
@@ -25,7 +22,7 @@ class AttendAnalysis(AttendSpec, RunAnalysis):
     title = "Heads"
     introduction = (
         "Attention heads are ranked on half the games by where they look, and tested on the rest. "
-        f"Looking is not using, so the top ones are then knocked out. {SCORE}"
+        f"Looking is not using, so the top ones are then knocked out. {ABOUT_SCORE}"
     )
     procedure = "measured where attention heads look"
     printed = ("heads", "knockout", "edges")

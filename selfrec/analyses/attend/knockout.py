@@ -1,84 +1,129 @@
-"""Attention is not cause: knocking out heads, and cutting the edges to the tokens they look at."""
+"""Testing whether heads matter to the answer: mean-ablating them, and cutting their edges."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from selfrec import stats
-from selfrec.analyses.attend.spans import SpanChoice
-from selfrec.analyses.causal.edits import Cut, Overwrite, TensorEdit, head_columns
+from selfrec.analyses.attend.spec import AttendSpec
+from selfrec.analyses.attend.survey import Survey
+from selfrec.analyses.causal.conditions import UNCHANGED, Condition, score_columns, score_conditions
+from selfrec.analyses.causal.edits import Cut, TensorEdit, overwrite_head
 from selfrec.analyses.causal.pairs import Side
-from selfrec.analyses.causal.trials import UNCHANGED
-from selfrec.core.layers import Layer
-
-Head = tuple[Layer, int]
+from selfrec.analyses.causal.spec import SCORE
+from selfrec.analyses.places import layers_in
+from selfrec.core.places import Place
+from selfrec.core.seeds import derive_rng
+from selfrec.core.selection import select
 
 TOP, RANDOM = "top-ranked", "random (median)"
 RANDOM_SETS = 39
 """A further set falls between the lowest and the highest of 39 with a probability of 95%."""
+_KEYS = {"marker": "markers", "author": "own tokens"}
+
+
+def intervene(
+    survey: Survey, spec: AttendSpec, ranked: Sequence[Place], top: int
+) -> tuple[dict[str, pd.DataFrame], list[str]]:
+    """The tables `knockout` and `edges`, where they can be made, and a note if no edge is cut."""
+    sets = head_sets(ranked, top, derive_rng("heads", spec.seed)) if survey.mean_outputs else {}
+    knockouts = {key: partial(_knock_out, survey, heads) for key, heads in sets.items()}
+    cuts: dict[Hashable, Condition] = {}
+    if not (cause := _why_not_cut(survey, spec, ranked)):
+        for whose, heads in (("top", ranked[:top]), ("all", ranked)):
+            to_keys, to_others = cut_labels(whose, survey.settings.get("focus", ""))
+            cut = partial(_cut_edges, survey, spec, heads)
+            cuts |= {to_keys: cut, to_others: partial(cut, control=True)}
+    notes = [f"No edges were cut, so none is shown to matter: {cause}"] if cause else []
+    if not (conditions := {**knockouts, **cuts}):
+        return {}, notes
+    scored = score_conditions(survey.tracer, survey.pairs, conditions, "Knocking out")
+    tables = {"knockout": knockout_table(scored)} if knockouts else {}
+    if cuts:
+        rows = ({"edges_cut": key, **score_columns(scored[key])} for key in (UNCHANGED, *cuts))
+        tables["edges"] = pd.DataFrame(rows)
+    return tables, notes
+
+
+def cut_labels(whose: str, focus: str) -> tuple[str, str]:
+    """The rows of `edges` for the `top` heads or `all`: the cut to the keys, and its control."""
+    return f"{whose} heads to {_KEYS.get(focus, 'keys')}", f"{whose} heads to others"
 
 
 def head_sets(
-    ranked: Sequence[Head], top: int, rng: np.random.Generator
-) -> dict[Hashable, list[Head]]:
-    """The first k heads for k up to `top`, by rank and in random orders.
+    ranked: Sequence[Place], top: int, rng: np.random.Generator
+) -> dict[Hashable, list[Place]]:
+    """The first k heads for k up to `top`, by rank and in random orders, by (kind, k, draw).
 
     A random set grows as the top one does, so a step of its curve comes from the added heads alone.
     """
     orders = [[ranked[i] for i in rng.permutation(len(ranked))] for _ in range(RANDOM_SETS)]
-    sets: dict[Hashable, list[Head]] = {}
+    sets: dict[Hashable, list[Place]] = {}
     for count in np.unique(np.geomspace(1, top, min(top, 5)).round().astype(int)).tolist():
         sets[TOP, count, 0] = list(ranked[:count])
         sets |= {(RANDOM, count, draw): order[:count] for draw, order in enumerate(orders)}
     return sets
 
 
-def knock_out(side: Side, heads: Sequence[Head], means: Mapping[Layer, Tensor]) -> list[TensorEdit]:
-    """Give each head, at the answer position, its mean output over other games."""
-    count, answer = side.model.bridge.cfg.n_heads, [side.answering[0]]
-    return [
-        Overwrite(
-            "head", layer, answer, means[layer][None], head_columns(head, count, means[layer])
-        )
-        for layer, head in heads
-    ]
-
-
-def cut_edges(
-    side: Side, heads: Sequence[Head], choice: SpanChoice, column: str, control: bool
-) -> list[TensorEdit]:
-    """Cut the edges to the spans with that column set, or to as many other tokens nearby."""
-    spans = choice.of(side)
-    marked, plain = (
-        [p for span in spans["positions"][spans[column] == v] for p in span] for v in (True, False)
+def knockout_table(scored: Mapping[Hashable, pd.DataFrame]) -> pd.DataFrame:
+    """For each size, the top set and the median of the random ones."""
+    sets = {(kind, 0): scored[UNCHANGED] for kind in (TOP, RANDOM)}
+    table = pd.DataFrame(
+        {"heads": key[0], "knocked_out": key[1], **score_columns(games)}
+        for key, games in [*sets.items(), *scored.items()]
+        if isinstance(key, tuple)
     )
-    keys = nearest(plain, marked) if control else marked
-    return [Cut("scores", layer, [side.answering[0]], [head], keys) for layer, head in heads]
-
-
-def nearest(others: Sequence[int], keys: Sequence[int]) -> list[int]:
-    """As many of the other positions as there are keys, and as near to them as can be."""
-    by_distance = sorted(others, key=lambda at: min((abs(at - key) for key in keys), default=0))
-    return by_distance[: len(keys)]
-
-
-def outcome(games: pd.DataFrame) -> dict[str, float]:
-    score = stats.mean(games["score"], games["group"]).interval()
-    return score.columns("swap_balanced_score") | {"accuracy": games["accuracy"].mean()}
-
-
-def knockout_table(found: Mapping[Hashable, pd.DataFrame]) -> pd.DataFrame:
-    rows: list[tuple] = [(kind, 0, outcome(found[UNCHANGED])) for kind in (TOP, RANDOM)]
-    rows += [(*key[:2], outcome(games)) for key, games in found.items() if isinstance(key, tuple)]
-    table = pd.DataFrame({"heads": kind, "knocked_out": count, **row} for kind, count, row in rows)
     by_size = table.groupby(["heads", "knocked_out"], sort=False)
-    merged, scores = by_size.median(), by_size["swap_balanced_score"]
-    score = merged["swap_balanced_score"]
+    merged, scores = by_size.median(), by_size[SCORE]
+    score = merged[SCORE]
     merged = merged.assign(sets=scores.size(), lowest_set=scores.min(), highest_set=scores.max())
     # Heads and games are drawn independently, so their errors add in squares.
     merged["low"] = score - np.hypot(score - merged["low"], score - merged["lowest_set"])
     merged["high"] = score + np.hypot(merged["high"] - score, merged["highest_set"] - score)
     merged = merged.astype({"n": int}).reset_index()
-    return merged.sort_values(["heads", "knocked_out"], ascending=[False, True])
+    return merged.sort_values(["heads", "knocked_out"], ascending=[False, True], ignore_index=True)
+
+
+def _knock_out(survey: Survey, heads: Sequence[Place], side: Side) -> list[TensorEdit]:
+    answer, means = side.answering[0], survey.mean_outputs
+    return [overwrite_head(side.model, head, answer, means[head.layer]) for head in heads]
+
+
+def _why_not_cut(survey: Survey, spec: AttendSpec, heads: Sequence[Place]) -> str | None:
+    if not set(layers_in(heads)) <= set(survey.tracer.model.support.layers("scores")):
+        return "TransformerLens cannot edit this model's attention scores."
+    if survey.cannot_cut:
+        return survey.cannot_cut
+    if not any(_cut_edges(survey, spec, heads, pair.sides[0]) for pair in survey.pairs):
+        return "these queries are not in the transcript that ends in the answer."
+    return None
+
+
+def _cut_edges(
+    survey: Survey, spec: AttendSpec, heads: Sequence[Place], side: Side, control: bool = False
+) -> list[TensorEdit]:
+    """From each query to the keys before it or, as a control, to as many tokens near those."""
+
+    def positions(chosen: np.ndarray) -> list[int]:
+        return [at for span in side.spans["positions"][chosen] for at in span]
+
+    among, is_key = select(side.spans, survey.among), select(side.spans, survey.keys)
+    keys, others = positions(among & is_key), positions(among & ~is_key)
+    by_layer = {n: [h.head or 0 for h in heads if h.layer == n] for n in layers_in(heads)}
+    edits: list[TensorEdit] = []
+    is_query = None if spec.queries is None else select(side.spans, spec.queries)
+    for query in side.answering[:1] if is_query is None else positions(is_query):
+        cut = [at for at in keys if at < query]
+        if control:
+            cut = _nearest([at for at in others if at < query], cut)
+        # The default comparison reruns even an empty cut. Skipping it would change the rounding.
+        if cut or not spec.selects_sites:
+            edits += [Cut("scores", n, [query], members, cut) for n, members in by_layer.items()]
+    return edits
+
+
+def _nearest(others: Sequence[int], keys: Sequence[int]) -> list[int]:
+    """As many of the other positions as there are keys, those nearest to a key first."""
+    by_distance = sorted(others, key=lambda at: min((abs(at - key) for key in keys), default=0))
+    return by_distance[: len(keys)]

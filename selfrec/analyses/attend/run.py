@@ -1,182 +1,97 @@
-"""Ranking heads on half the games, and knocking the best out in the other half."""
+"""Ranking heads on half the games, and testing them on the other half."""
 
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-import torch
 
-from selfrec.analyses.attend import knockout, tables
-from selfrec.analyses.attend.between import BetweenSites
-from selfrec.analyses.attend.knockout import Head
-from selfrec.analyses.attend.spans import SpanChoice
-from selfrec.analyses.attend.spec import AttendSpec, RankBy
-from selfrec.analyses.attend.survey import moved_markers, survey
-from selfrec.analyses.causal.pairs import Pair, contrasts, split_games
-from selfrec.analyses.causal.tracer import Tracer
-from selfrec.analyses.causal.trials import Trial, try_on
-from selfrec.core.errors import UsageError
+from selfrec.analyses.attend.edges import EdgeComparison
+from selfrec.analyses.attend.knockout import intervene
+from selfrec.analyses.attend.spans import SpanComparison
+from selfrec.analyses.attend.spec import AttendSpec
+from selfrec.analyses.attend.survey import Survey
+from selfrec.analyses.causal.spec import SCORE
+from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart
-from selfrec.core.game import Record
-from selfrec.core.seeds import derive_rng
-from selfrec.core.selection import select
-from selfrec.examples import find_target
-from selfrec.models.hooks import hook_name
-from selfrec.models.model import HookedModel
+from selfrec.core.places import Place
 from selfrec.results import Result
 from selfrec.run import Run
 
 CHARTS = [
     Chart(
         "Excess attention, by head", "heatmap", "heads", "layer", "head", "excess", chance=0,
-        caption="From the answer position, per token, over matched controls, on held-out games.",
+        caption="Attention per token to the keys, less that to their controls, on held-out games.",
     ),
     Chart(
-        "Knocking out heads", "line", "knockout", "knocked_out", "swap_balanced_score", "heads",
-        chance=0, caption="Each head's output at the answer position is set to its mean. The "
-        "band of the random heads holds the spread between sets, as well as that between games.",
+        "Knocking out heads", "line", "knockout", "knocked_out", SCORE, "heads", chance=0,
+        caption="Each head's output at the answer position is set to its mean. The band of the "
+        "random heads holds the spread between sets, as well as that between games.",
     ),
-    Chart("Cutting edges", "bar", "edges", "edges_cut", "swap_balanced_score", chance=0),
+    Chart("Cutting edges", "bar", "edges", "edges_cut", SCORE, chance=0),
     Chart("Attention per token", "heatmap", "attention", "layer", "head", "attention", "tokens"),
     Chart("Attention to the first token, a sink", "heatmap", "sink", "layer", "head", "attention"),
 ]  # fmt: skip
 
 
 def attend(run: Run, spec: AttendSpec) -> Result:
-    # The games and sites are chosen first, so that a mistake need not wait for the model.
-    if spec.selects_sites:
-        analyse = BetweenSites(run, spec).analyse
-    else:
-        analyse = partial(_from_the_answer, run, spec, *_choose_games(run, spec))
-    result = analyse(spec.load(run), spec.batch_size)
-    if spec.heads:
-        result.notes.append(
-            "The heads called top here are those that you chose, whatever their rank."
-        )
-    return result
+    # Markers are few, so each span gets its nearest control. A selection of sites may have
+    # millions of edges, which are matched within cells. The rest of the analysis is the same.
+    comparison = (EdgeComparison if spec.selects_sites else SpanComparison)(run, spec)
+    model = spec.load(run)
+    layers, left_out = model.support.choose(spec.layers, *comparison.hooks)
+    heads = [Place("head", n, head) for n in layers for head in range(model.bridge.cfg.n_heads)]
+    named = _named_heads(spec, heads)
+    top = len(named) or spec.top
+    require_range("`top`", top, 1, len(heads))
 
+    survey = comparison.survey(model, layers)
+    order = np.argsort(-survey.ranking, kind="stable")
+    ranked = list(dict.fromkeys([*named, *(heads[index] for index in order)]))
+    interventions, not_done = intervene(survey, spec, ranked, top)
+    tables = {"heads": _heads_table(heads, survey, order, top), **interventions}
+    tables["attention"] = _attention_table(heads, survey.attention)
+    if survey.sink is not None:
+        tables["sink"] = _attention_table(heads, {"first token": survey.sink})
 
-def _from_the_answer(
-    run: Run,
-    spec: AttendSpec,
-    rank_by: RankBy,
-    halves: Sequence[list[Record]],
-    notes: list[str],
-    model: HookedModel,
-    batch_size: int | None,
-) -> Result:
-    steps = _AnswerSteps(run, spec, rank_by, halves, model, batch_size)
-    ranked, best = steps.rank()
-    found = {"heads": ranked, **steps.knock_out(best), **steps.attention_tables()}
-    notes += steps.notes
-    if rank_by == "marker" and (declared := run.game.focus()):
-        matching = steps.testing.matching
-        found["matching"], notes = matching.table(), [*matching.notes(declared.remedy), *notes]
-        if not matching.is_close:
-            ranked[["low", "high", "p"]] = np.nan
-    read = 2 * max(len(steps.rank_on), len(steps.test_on))  # So `games=read` takes the same ones.
+    focus = {} if spec.selects_sites else {"focus": survey.settings["focus"]}
+    chosen = ["The heads called top here are those that you chose, whatever their rank."]
     return Result(
-        name="attend-custom" if spec.heads else "attend",
-        tables=found,
+        name="attend-sites" if spec.selects_sites else "attend-custom" if named else "attend",
+        tables=tables | survey.tables,
         charts=CHARTS,
-        summary={"focus": rank_by, "top_heads": best[: steps.top]},
-        notes=notes,
-        settings=spec.settings(focus=rank_by, layers=steps.layers, games=read),
+        summary=focus | {"top_heads": [(head.layer, head.head) for head in ranked[:top]]},
+        notes=[*survey.notes, *left_out, *not_done, *(chosen if named else [])],
+        settings=spec.settings(layers=layers, **survey.settings),
     )
 
 
-def _choose_games(run: Run, spec: AttendSpec) -> tuple[RankBy, Sequence[list[Record]], list[str]]:
-    """What to rank by, the games to rank on and to test on, and a note if markers are too few."""
-    halves, declared = split_games(run, spec.seed), run.game.focus()
-    if spec.focus == "author" or not (spec.focus or declared):
-        return "author", halves, []
-    if declared is None:
-        raise UsageError(f"A {run.game.name} run has no markers. Use `focus='author'`.")
-    marked = set(run.sites["game_id"][select(run.sites, declared.where)])
-    with_markers = [[record for record in half if record["game_id"] in marked] for half in halves]
-    if min(map(len, with_markers)) >= 2:
-        return "marker", with_markers, []
-    if spec.focus == "marker":
-        raise UsageError(
-            f"{run.path} has markers in {len(marked)} games, too few to rank heads on some and "
-            f"test them on others. {declared.remedy} Or use `focus='author'`."
-        )
-    return "author", halves, ["The run has too few markers, so heads are ranked by author."]
+def _named_heads(spec: AttendSpec, heads: Sequence[Place]) -> list[Place]:
+    named = [Place("head", *pair) for pair in dict.fromkeys(spec.heads or ())]
+    if not set(named) <= set(heads):
+        first, last = ((head.layer, head.head) for head in (heads[0], heads[-1]))
+        raise UsageError(f"`heads` must be (layer, head) pairs from {first} to {last}.")
+    return named
 
 
-class _AnswerSteps:
-    """The steps that run the model. Both halves' attention is read once, for all of them."""
+def _heads_table(
+    heads: Sequence[Place], survey: Survey, order: np.ndarray, top: int
+) -> pd.DataFrame:
+    """Other games gave the order, so the p-values of the `top` are corrected for those alone."""
+    rows = []
+    for rank, index in enumerate(order, start=1):
+        excess = survey.excess[index]
+        p = min(1.0, excess.p_above() * (top if rank <= top else len(heads)))
+        row = {"rank": rank, **heads[index].columns(), **excess.interval().columns("excess")}
+        rows.append(row | {"p": p})
+    table = pd.DataFrame(rows)
+    if not survey.is_testable:
+        table[["low", "high", "p"]] = np.nan
+    return table.assign(**{name: values[order] for name, values in survey.head_columns.items()})
 
-    def __init__(
-        self,
-        run: Run,
-        spec: AttendSpec,
-        rank_by: RankBy,
-        halves: Sequence[list[Record]],
-        model: HookedModel,
-        batch_size: int | None,
-    ) -> None:
-        self.spec, self.rank_by = spec, rank_by
-        self.layers, self.notes = model.support.choose(spec.layers, "pattern", "head")
-        self.every, self.top = tables.heads_to_rank(spec, self.layers, model.bridge.cfg.n_heads)
-        self.rank_on, self.test_on = (
-            [Pair.of(model, c) for c in contrasts(run, half, spec.games // 2)] for half in halves
-        )
-        keep = [hook_name("head", layer) for layer in self.layers]
-        self.tracer = Tracer(model, self.rank_on[0].readings[0], keep, batch_size)
-        self.choice = SpanChoice(find_target(run, None), run.game.focus())
-        self.ranking, self.testing = (
-            survey(self.tracer, pairs, self.choice, self.layers)
-            for pairs in (self.rank_on, self.test_on)
-        )
-        self.moved = moved_markers(run, self.tracer, self.test_on, self.choice, self.layers)
 
-    def rank(self) -> tuple[pd.DataFrame, list[Head]]:
-        """The table of heads, and the order in which to knock them out."""
-        first, second = (tables.excess(half, self.rank_by) for half in (self.ranking, self.testing))
-        if not first or not second:
-            raise UsageError(f"No {self.rank_by} token of this run has a control to compare with.")
-        order = np.argsort(-tables.mean(first), kind="stable")
-        table = tables.ranked(self.every, order, tables.by_group(second), self.top)
-        if self.moved and (over_moved := tables.moved_excess(self.testing.attended, self.moved)):
-            table["over_other_source"] = tables.mean(over_moved)[order]
-        best = dict.fromkeys([*(self.spec.heads or ()), *(self.every[index] for index in order)])
-        return table, list(best)
-
-    def knock_out(self, best: Sequence[Head]) -> dict[str, pd.DataFrame]:
-        sets = knockout.head_sets(best, self.top, derive_rng("heads", self.spec.seed))
-        means = {layer: torch.stack(rows).mean(0) for layer, rows in self.ranking.outputs.items()}
-        trials: dict[Hashable, Trial] = {
-            key: partial(knockout.knock_out, heads=members, means=means)
-            for key, members in sets.items()
-        }
-        column, keys = {"marker": ("marker", "markers"), "author": ("positive", "own tokens")}[
-            self.rank_by
-        ]
-        groups = {"top heads": best[: self.top], "all heads": self.every}
-        if not set(self.layers) <= set(self.tracer.model.support.layers("scores")):
-            groups = {}
-            self.notes.append(
-                "No edges were cut: TransformerLens cannot edit this model's attention scores."
-            )
-        for whose, members in groups.items():
-            cut = partial(knockout.cut_edges, heads=members, choice=self.choice, column=column)
-            trials[f"{whose} to {keys}"] = partial(cut, control=False)
-            trials[f"{whose} to others"] = partial(cut, control=True)
-        found = try_on(self.tracer, self.test_on, trials, "Knocking out")
-        edges = pd.DataFrame(
-            {"edges_cut": key, **knockout.outcome(rows)}
-            for key, rows in found.items()
-            if isinstance(key, str)
-        )
-        knocked = {"knockout": knockout.knockout_table(found).reset_index(drop=True)}
-        return knocked | ({"edges": edges} if groups else {})
-
-    def attention_tables(self) -> dict[str, pd.DataFrame]:
-        sink = {"first token": np.mean(self.testing.sinks, axis=0)}
-        return {
-            "attention": tables.by_kind(self.every, self.testing, self.choice.focus, self.moved),
-            "sink": tables.by_head(self.every, sink),
-            "token_attention": pd.DataFrame(self.testing.shown),
-        }
+def _attention_table(heads: Sequence[Place], means: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"tokens": kind, **head.columns(), "attention": float(value)}
+        for kind, values in means.items()
+        for head, value in zip(heads, values, strict=True)
+    )

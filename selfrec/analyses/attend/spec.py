@@ -20,8 +20,8 @@ def _layer_and_head(head: Any) -> Any:
     return head.split(".") if isinstance(head, str) else head
 
 
-Head = Annotated[tuple[int, int], BeforeValidator(_layer_and_head)]
-"""A layer and a head in it, as `(9, 3)` or `9.3`."""
+LayerAndHead = Annotated[tuple[int, int], BeforeValidator(_layer_and_head)]
+"""How a user gives a head: `(9, 3)` or `9.3`."""
 
 
 class AttendSpec(BatchOptions, ReaderOptions):
@@ -35,7 +35,7 @@ class AttendSpec(BatchOptions, ReaderOptions):
     the run has any, and else the model's own tokens."""
     top: int = Field(default=4, ge=1)
     """How many of the best heads to knock out, at most."""
-    heads: Annotated[Sequence[Head] | None, COMMAS] = Field(default=None, min_length=1)
+    heads: Annotated[Sequence[LayerAndHead] | None, COMMAS] = Field(default=None, min_length=1)
     """Heads to knock out in place of the best, each a layer and a head, such as `9.3,12.0`."""
     layers: Layers = None
     """The blocks whose heads are ranked, such as `0,10-12`. By default, all."""

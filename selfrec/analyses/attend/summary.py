@@ -2,30 +2,31 @@
 
 from collections.abc import Iterator
 
-from selfrec.analyses.attend.knockout import RANDOM, TOP
+from selfrec.analyses.attend.knockout import RANDOM, TOP, cut_labels
+from selfrec.analyses.causal.spec import SCORE
 from selfrec.core.findings import ALPHA
 from selfrec.core.summary import Number, Statement, numbers_of, place_of, rows_of
 from selfrec.core.text import listed
 from selfrec.results import Result
 
-_SCORE = "swap_balanced_score"
 _MOST_HEADS = 8
 _LOOKED_AT = {"marker": "markers", "author": "the model's own tokens"}
 
 
 def summarise(result: Result) -> Iterator[Statement]:
     heads = rows_of(result, "heads", "layer", "head", "excess")
+    focus = result.summary.get("focus", "")
     by_place = {(str(row["layer"]), row["head"]): row for row in heads.to_dict("records")}
     named = [(str(layer), head) for layer, head in result.summary.get("top_heads", ())]
     if top := [
         Number.of(place_of(by_place[h]), by_place[h], "excess") for h in named if h in by_place
     ]:
-        yield _top_heads(top, _LOOKED_AT.get(result.summary.get("focus", ""), "the keys"))
-    knocked = rows_of(result, "knockout", "heads", "knocked_out", _SCORE)
+        yield _top_heads(top, _LOOKED_AT.get(focus, "the keys"))
+    knocked = rows_of(result, "knockout", "heads", "knocked_out", SCORE)
     if len(knocked):
         rows, count = knocked.set_index(["heads", "knocked_out"]), knocked["knocked_out"].max()
         before, after, random = (
-            Number.of(name, rows.loc[key], _SCORE)
+            Number.of(name, rows.loc[key], SCORE)
             for name, key in (
                 ("score with no head knocked out", (TOP, 0)),
                 (f"without the top {count}", (TOP, count)),
@@ -43,8 +44,8 @@ def summarise(result: Result) -> Iterator[Statement]:
             f"As many random heads leave {random}{spread}.{_idle(before)}",
             [before, after, random, *ends],
         )
-    edges = numbers_of(result, "edges", "edges_cut", _SCORE, "{}")
-    if len(cut := [edge for edge in edges if edge.name.startswith("top heads")]) == 2:
+    edges = numbers_of(result, "edges", "edges_cut", SCORE, "{}")
+    if len(cut := [edge for edge in edges if edge.name in cut_labels("top", focus)]) == 2:
         yield Statement(
             f"With attention cut from the {cut[0].name}, the score is {cut[0]}. Cut to as many "
             f"other tokens instead, it is {cut[1]}.",

@@ -1,81 +1,56 @@
-"""Reading the attention of a set of games."""
+"""What `attend` learns by reading attention, whichever way it compares keys with controls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
+import pandas as pd
+from torch import Tensor
 
-from selfrec.analyses.attend.matching import Matching, match_controls
-from selfrec.analyses.attend.spans import SpanAttention, SpanChoice, attention_to_spans
+from selfrec import stats
 from selfrec.analyses.causal.pairs import Pair
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.core.layers import Layer
-from selfrec.core.progress import progress
-from selfrec.models.hooks import hook_name
-from selfrec.run import Run
+from selfrec.core.selection import Selection
 
-# The games whose every token's attention is kept, for the report's explorer.
-_SHOWN_GAMES = 3
+MATCHED_ON = ["distance", "tokens", "surprisal"]
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Survey:
-    parts: list[SpanAttention] = field(default_factory=list)
-    sinks: list[np.ndarray] = field(default_factory=list)
-    outputs: dict[Layer, list[torch.Tensor]] = field(default_factory=dict)
-    """All heads' outputs at the answer position."""
-    shown: list[dict[str, Any]] = field(default_factory=list)
+    """A head's excess is its attention to the keys less that to their controls."""
 
-    @cached_property
-    def attended(self) -> SpanAttention:
-        return SpanAttention.join(self.parts)
-
-    @cached_property
-    def matching(self) -> Matching:
-        return match_controls(self.attended)
-
-
-def survey(
-    tracer: Tracer, pairs: Sequence[Pair], choice: SpanChoice, layers: Sequence[Layer]
-) -> Survey:
-    found = Survey()
-    for count, pair in enumerate(progress("Reading attention", pairs)):
-        with tracer.traces(pair.readings) as traces:
-            for number, (side, trace) in enumerate(zip(pair.sides, traces, strict=True)):
-                attended, pattern = attention_to_spans(tracer, pair, number, trace, choice, layers)
-                found.parts.append(attended)
-                found.sinks.append(pattern[..., 0])
-                for layer in layers:
-                    output = trace.kept[hook_name("head", layer)][side.answering[0]]
-                    found.outputs.setdefault(layer, []).append(output.clone())
-                if number == 0 and count < _SHOWN_GAMES:
-                    name = f"{pair.contrast.game_id}/{pair.contrast.original.name}"
-                    rounded = pattern.astype(float).round(4).tolist()
-                    found.shown += [
-                        {"transcript_id": name, "layer": layer, "head": head, "attention": row}
-                        for layer, rows in zip(layers, rounded, strict=True)
-                        for head, row in enumerate(rows)
-                    ]
-    return found
+    tracer: Tracer
+    ranking: np.ndarray
+    """Each head's excess in the ranking half of the games."""
+    excess: Sequence[stats.Linearised]
+    """Each head's excess in the test half."""
+    is_testable: bool
+    """Whether the controls match the keys closely enough for a p-value."""
+    attention: Mapping[str, np.ndarray]
+    """Each head's mean attention to a token, by kind of token."""
+    sink: np.ndarray | None = None
+    """Each head's mean attention to the first token."""
+    keys: Selection
+    pairs: Sequence[Pair]
+    """The test games, in which heads are knocked out and edges are cut."""
+    cannot_cut: str | None = None
+    """Why no edge can be cut in them."""
+    among: Selection = field(default_factory=dict)
+    """The sites from which keys and controls are taken. By default, all."""
+    mean_outputs: Mapping[Layer, Tensor] = field(default_factory=dict)
+    """The heads' mean outputs at the query, for knocking them out."""
+    head_columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Further columns of the table `heads`."""
+    tables: dict[str, pd.DataFrame]
+    notes: list[str]
+    settings: dict[str, Any]
 
 
-def moved_markers(
-    run: Run, tracer: Tracer, pairs: Sequence[Pair], choice: SpanChoice, layers: Sequence[Layer]
-) -> SpanAttention | None:
-    """The model's own markers, each where the game shows it as another author's."""
-    parts = []
-    for pair in pairs:
-        if contrast := run.game.moved_focus(run.record(pair.contrast.game_id)):
-            moved = Pair.of(tracer.model, run.as_played(contrast))
-            with tracer.traces(moved.readings[1:]) as (trace,):
-                attended, _ = attention_to_spans(tracer, moved, 1, trace, choice, layers)
-            spans = choice.of(pair.sides[0]).query("marker and positive")
-            own = set(zip(spans["turn"], spans["text"], strict=True))
-            shown = zip(attended.spans["turn"], attended.spans["text"], strict=True)
-            parts.append(
-                attended.where(~attended.spans["positive"] & np.array([s in own for s in shown]))
-            )
-    return SpanAttention.join(parts) if parts else None
+def matching_table(kinds: Mapping[str, pd.DataFrame], unit: str) -> pd.DataFrame:
+    """How many keys and controls there are, and their means in what they were matched on."""
+    return pd.DataFrame(
+        {"tokens_of": kind, unit: len(rows), **rows[MATCHED_ON].mean()}
+        for kind, rows in kinds.items()
+    )

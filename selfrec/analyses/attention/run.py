@@ -9,9 +9,9 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from selfrec.analyses.attend.transcripts import find_transcript, reading_of, sites_in
 from selfrec.analyses.attention import drawing
 from selfrec.analyses.attention.spec import AttentionSpec
+from selfrec.analyses.causal.pairs import reading_of
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart
@@ -22,6 +22,7 @@ from selfrec.models.model import HookedModel
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run, open_run
+from selfrec.store.contents import find_transcript, sites_in
 
 _STRONGEST = 12
 _PAGE_ID = "selfrec-attention"

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from selfrec.core.edits import Edit
 from selfrec.core.layers import Layer
+from selfrec.core.places import Place
 from selfrec.models.engine.editing import apply
+from selfrec.models.model import HookedModel
 
 
 def depth(layer: Layer) -> int:
@@ -85,7 +87,26 @@ class Cut(TensorEdit):
                 row[head, query, [padding + key for key in self.keys]] = -math.inf
 
 
-def head_columns(head: int, heads: int, values: Tensor) -> range:
-    """Where one head lies among all the heads' outputs. Its width need not be d_model / heads."""
-    width = values.shape[-1] // heads
-    return range(head * width, (head + 1) * width)
+def heads_sharing(model: HookedModel, component: str, place: Place) -> range:
+    """This head, and with grouped-query attention the others that share its `k` or `v`."""
+    size = model.bridge.cfg.n_heads // model.support.heads(component, place.layer)
+    first = (place.head or 0) // size * size
+    return range(first, first + size)
+
+
+def columns_of(model: HookedModel, component: str, place: Place, width: int) -> range:
+    """Which of a token's `width` values in the component belong to the place's head, if any."""
+    if place.head is None:
+        return range(width)
+    group = place.head // len(heads_sharing(model, component, place))
+    each = width // model.support.heads(component, place.layer)
+    columns = range(group * each, (group + 1) * each)
+    # In these models one projection gives each head its query, and then a gate on its output.
+    is_gated = component == "q" and getattr(model.bridge.cfg, "gated_q_proj", False)
+    return columns[: model.bridge.cfg.d_head] if is_gated else columns
+
+
+def overwrite_head(model: HookedModel, head: Place, position: int, outputs: Tensor) -> Overwrite:
+    """Set one head's output at one position. `outputs` holds its layer's heads in a row."""
+    columns = columns_of(model, "head", head, len(outputs))
+    return Overwrite("head", head.layer, [position], outputs[None], columns)

@@ -1,30 +1,34 @@
-"""A contrast as token ids: two sides, and the answer that each gives."""
+"""Choosing a run's games, and turning them and their counterfactuals into token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, zip_longest
+from itertools import accumulate, islice, zip_longest
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from selfrec.core.errors import UsageError, require_range
+from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
+from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.messages import Contrast, Transcript
 from selfrec.core.seeds import derive_rng
 from selfrec.models.chat.encoding import Encoding, Marked
+from selfrec.models.chat.reasoning import encode_written
 from selfrec.models.engine.reading import Reading
 from selfrec.models.model import HookedModel
+from selfrec.reader import OTHER_TOKENS
 from selfrec.run import Run
 
-MAX_GAMES = 100_000
+LEAST_GROUPS_TO_SPLIT = 4
 
 
 @dataclass(frozen=True)
 class Side:
+    """One transcript of a contrast. `answer` is the option that is right for the original."""
+
     model: HookedModel
     encoding: Encoding
     reading: Reading
@@ -52,7 +56,7 @@ class Side:
 
     @cached_property
     def spans(self) -> pd.DataFrame:
-        """The columns of `Run.sites` that a label gives, with each span's `positions`."""
+        """A row for each span: its label's columns, as in `Run.sites`, and its `positions`."""
         pieces = self.encoding.pieces()
         return pd.DataFrame(
             [
@@ -71,7 +75,7 @@ class Side:
         return self.model.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
 
     def margin(self, logits: Tensor) -> Tensor:
-        """The lead of the original's right option at their first differing token.
+        """The logit difference, toward `answer`, at the options' first differing token.
 
         With one option, its log-probability.
         """
@@ -103,50 +107,63 @@ class Pair:
 
 
 def _with_start_token(encoding: Encoding, tokenizer: Any) -> Encoding:
-    """Bare text opens as the tokenizer would open it, unless the user has seen to that."""
-    trial = tokenizer.backend_tokenizer.encode("a")
-    start = trial.ids[: trial.special_tokens_mask.index(0)]
+    """Prepend the tokenizer's start token to bare text, unless the text has it already."""
+    sample = tokenizer.backend_tokenizer.encode("a")
+    start = sample.ids[: sample.special_tokens_mask.index(0)]
     if encoding.ids[: len(start)] == start:
         return encoding
-    ends = list(accumulate(map(len, trial.tokens[: len(start)])))
+    ends = list(accumulate(map(len, sample.tokens[: len(start)])))
     return replace(
         encoding,
         ids=[*start, *encoding.ids],
-        text="".join(trial.tokens[: len(start)]) + encoding.text,
+        text="".join(sample.tokens[: len(start)]) + encoding.text,
         ends=[*ends, *(ends[-1] + end for end in encoding.ends)],
     )
 
 
-def balanced(original: Tensor | np.ndarray, counterfactual: Tensor | np.ndarray) -> np.ndarray:
-    """The swap-balanced score. A bias toward one option is in both margins, and cancels."""
-    return np.asarray((original - counterfactual).tolist()) / 2
+def reading_of(run: Run, model: HookedModel, transcript_id: str) -> Reading:
+    """A transcript's stored tokens, with the edits that it was read under."""
+    ids = run.token_ids(transcript_id)
+    model.require_fit(len(ids))
+    game, _, name = transcript_id.partition("/")
+    shown = next((t for _, t in run.readings([run.record(int(game))]) if t.name == name), None)
+    if not (shown and shown.edits):
+        return Reading(ids)
+    chat, written = model.chat, shown.written
+    as_written = written and encode_written(chat, chat.encode(written.prompt), written)
+    encoding = as_written or chat.encode_transcript(shown)
+    if encoding.ids != ids:
+        raise UsageError(f"{model.name} cannot be steered as in this run: {OTHER_TOKENS}.")
+    return model.reading(encoding, shown.edits)
 
 
-def contrasts(run: Run, records: Sequence[Record], games: int) -> list[Contrast]:
-    """The default contrasts of up to that many games, from as many groups as there are."""
-    require_range("`games`", games, 1, MAX_GAMES)
+def contrasts(run: Run, records: Sequence[Record], limit: int | None = None) -> list[Contrast]:
+    """The default contrast of each game. Under a `limit`, the groups take turns to give one."""
     groups: dict[int, list[Record]] = {}
     for record in records:
         groups.setdefault(record["group_id"], []).append(record)
-    found: list[Contrast] = []
-    for record in (r for rank in zip_longest(*groups.values()) for r in rank if r):
-        if len(found) < games and (contrast := run.game.contrast(record)):
-            found.append(run.as_played(contrast))
-    if not found:
+    in_turn = (record for each in zip_longest(*groups.values()) for record in each if record)
+    if not (found := list(islice(filter(None, map(run.game.contrast, in_turn)), limit))):
         raise UsageError(f"{run.path} has no game that got as far as an answer to read.")
-    return found
+    return list(map(run.as_played, found))
 
 
 def split_games(run: Run, seed: int) -> tuple[list[Record], list[Record]]:
     """Half the groups to choose on, and half to test on."""
     groups = sorted({record["group_id"] for record in run.games})
-    if len(groups) < 4:
-        raise UsageError(
-            f"Too few games: choosing on some and testing on the rest takes 4 independent groups, "
-            f"and {run.path} has {len(groups)}. Play more `games`."
-        )
+    require_groups(groups, LEAST_GROUPS_TO_SPLIT, "are there to split in two")
     tested = set(derive_rng("halves", seed).permutation(groups)[::2].tolist())
     return (
         [record for record in run.games if record["group_id"] not in tested],
         [record for record in run.games if record["group_id"] in tested],
     )
+
+
+def require_groups(
+    group_ids: Iterable[int], least: int = LEAST_TEST_GROUPS, which: str = "are left to test on"
+) -> None:
+    if (count := len(set(group_ids))) < least:
+        raise UsageError(
+            f"Too few games: {count} independent groups {which}, and it takes {least}. Play more "
+            "`games`."
+        )

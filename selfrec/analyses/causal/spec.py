@@ -10,14 +10,16 @@ from selfrec.core.selection import CONDITIONS, Selection
 MOST_GAMES = 100_000
 LEAST_TEST_GROUPS = 5
 """With fewer, no sign test can reach 0.05."""
-SCORE = (
+SCORE = "swap_balanced_score"
+"""Its column in a result's tables."""
+ABOUT_SCORE = (
     "The swap-balanced score is how far the answer leans toward the truth, in logits, once any "
     "liking for one answer is cancelled."
 )
 
 
 def _listed(sites: Selection | None) -> Selection | None:
-    """One form for each selection, so that a repeated call is known for the same one."""
+    """Equal selections get equal settings, so that a repeated call is no new attempt."""
 
     def values(wanted: Any) -> list[Any]:
         is_one = isinstance(wanted, str) or not isinstance(wanted, Iterable)

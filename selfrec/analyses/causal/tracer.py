@@ -105,10 +105,6 @@ class Tracer:
             self.backend.in_batches(jobs, partial(self._rerun, variants, entry, found))
         return found
 
-    def attention(self, trace: Trace, position: int, layers: Sequence[Layer]) -> Tensor:
-        """`[layer, head, key]` from one position."""
-        return self.patterns(trace, [position], layers)[:, :, 0, : position + 1]
-
     @torch.no_grad()
     def patterns(self, trace: Trace, positions: Sequence[int], layers: Sequence[Layer]) -> Tensor:
         """`[layer, head, query, key]` from these positions, to every token of the trace."""

@@ -2,10 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    RunAnalysis,
-    function_of,
-)
+from selfrec.analyses.base import RunAnalysis, function_of
 from selfrec.analyses.intention.spec import IntentionSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.errors import UsageError

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from selfrec.analyses.base import ReaderOptions
+from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer, choose_layers
 from selfrec.models.options import BatchOptions
@@ -21,7 +22,7 @@ class IntentionSpec(BatchOptions, ReaderOptions):
     under half way up."""
     strength: float = Field(default=0.1, gt=0, le=10)
     """The push's length, as a share of the stream's."""
-    games: int | None = Field(default=None, ge=5)
+    games: int | None = Field(default=None, ge=LEAST_TEST_GROUPS)
     """At most this many are tested. By default, half the run."""
     traced: int = Field(default=16, ge=0)
     """On this many of them, heads are patched and the spoken answer is read."""
@@ -29,7 +30,7 @@ class IntentionSpec(BatchOptions, ReaderOptions):
     """Decides the halves and the candidates."""
 
     def blocks_between(self, blocks: int, kept: Sequence[Layer]) -> range:
-        """Those after the push, up to the one that is read."""
+        """The blocks after the push, up to the one that is read."""
         push = blocks // 5 if self.push_layer is None else self.push_layer
         read = max(push + 1, blocks // 2 - 1) if self.read_layer is None else self.read_layer
         if not push < read < blocks:

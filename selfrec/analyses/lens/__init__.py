@@ -3,11 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    ReaderOptions,
-    RunAnalysis,
-    function_of,
-)
+from selfrec.analyses.base import ReaderOptions, RunAnalysis, function_of
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.findings import Findings
 from selfrec.core.layers import choose_layers

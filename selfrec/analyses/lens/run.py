@@ -28,12 +28,10 @@ def lens(run: Run, model: HookedModel, chosen: list[Layer]) -> Findings:
     rows, lasts = [], []
     for layer in progress("Logit lens", chosen):
         read = sites.assign(difference=_logit_differences(run, model, sites, layer))
-        rows += [
-            {"layer": str(layer), "turn": t, **_read(games)} for t, games in read.groupby("turn")
-        ]
-        lasts.append(
-            {"layer": str(layer), **_read(read.loc[read.groupby("view")["turn"].idxmax()])}
-        )
+        for turn, games in read.groupby("turn"):
+            rows.append({"layer": str(layer), "turn": turn, **_measures(games)})
+        last = read.loc[read.groupby("view")["turn"].idxmax()]
+        lasts.append({"layer": str(layer), **_measures(last)})
     tables = {"lens": pd.DataFrame(rows), "last_turn": pd.DataFrame(lasts)}
     return Findings(tables, [CHART], settings={"layers": chosen})
 
@@ -52,7 +50,7 @@ def _logit_differences(
     return (logits[:, 0] - logits[:, 1]).tolist()
 
 
-def _read(games: pd.DataFrame) -> dict[str, float]:
+def _measures(games: pd.DataFrame) -> dict[str, float]:
     area = stats.auc(games["difference"], games["answer"] == 0, games["group_id"])
     first, second = (games["difference"][games["answer"] == i].mean() for i in (0, 1))
     halves = {"toward_truth": (first - second) / 2, "bias": (first + second) / 2}
@@ -62,7 +60,7 @@ def _read(games: pd.DataFrame) -> dict[str, float]:
 def _answer_sites(run: Run, model: HookedModel) -> pd.DataFrame:
     """Each site at which a game's question is asked, with its options' first tokens."""
     asked = []
-    for contrast in contrasts(run, run.games, len(run.games)):
+    for contrast in contrasts(run, run.games):
         original = contrast.original
         if len(original.options) != 2 or original.end is None:
             raise UsageError("The logit lens needs a game that ends in a choice between two.")

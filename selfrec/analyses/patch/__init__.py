@@ -5,12 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, InstanceOf, field_validator
 
-from selfrec.analyses.base import (
-    BaseAnalysis,
-    SavingOptions,
-    function_of,
-)
-from selfrec.analyses.causal.spec import SCORE
+from selfrec.analyses.base import BaseAnalysis, SavingOptions, function_of
+from selfrec.analyses.causal.spec import ABOUT_SCORE
 from selfrec.analyses.patch.spec import PatchSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.layers import choose_layers
@@ -22,8 +18,6 @@ if TYPE_CHECKING:
     from selfrec.results import Result
     from selfrec.run import Run
 
-Contrasts = InstanceOf[Contrast] | InstanceOf[Iterable[Contrast]]
-
 
 class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
     """Replace activations with those of a counterfactual, or ablate them, and watch the answer."""
@@ -32,7 +26,7 @@ class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
     title = "Patching"
     introduction = (
         "One place's activations are replaced, by default with those of the same game with its "
-        f"sources swapped. An effect is how much of the score moves with them. {SCORE}"
+        f"sources swapped. An effect is how much of the score moves with them. {ABOUT_SCORE}"
     )
     procedure = "patched activations between games and their counterfactuals"
     printed = ("score", "largest")

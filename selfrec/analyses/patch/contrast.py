@@ -1,15 +1,29 @@
-"""`selfrec.contrast`: two prompts of the user's own, to patch between."""
+"""Pairs of the user's own prompts, and which tokens of a pair's two sides correspond."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
+import pandas as pd
+
+from selfrec.analyses.causal.pairs import Pair
 from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.messages import Contrast, Label, Prompt, Transcript, user
 from selfrec.core.seeds import derive_seed
+from selfrec.models.chat.encoding import common_length
 
 LAST = "last"
 """The role of a prompt's last token, where the answer is read."""
+TEMPLATE = "template"
+"""The role of the tokens between sites. They carry the turn of the site before them."""
+
+RelativePosition = tuple[int, int]
+"""A token's segment, and its distance from that segment's end. The last two segments hold the
+question and the answer position, and are numbered -2 and -1."""
+_Token = tuple[dict[str, Any], int | None, int | None]
+"""Its label's columns, its position in the original, and that in the counterfactual."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +73,76 @@ def contrast(
     group = derive_seed(sorted([original, counterfactual]))
     sides = transcript("original", original), transcript("counterfactual", counterfactual)
     return PromptContrast(group, group, *sides, answer=0)
+
+
+def token_table(pair: Pair) -> pd.DataFrame:
+    """A row for each token, with its `position` in the original and its `partner` in the other.
+
+    Segments of unequal length are aligned at their last token, which has read the whole segment.
+    The first tokens of the longer one then lack a `position` or a `partner`.
+    """
+    pieces = pair.sides[0].encoding.pieces()
+    rows = _prompt_tokens(pair) if isinstance(pair.contrast, PromptContrast) else _game_tokens(pair)
+    table = []
+    for label, position, partner in rows:
+        from_end = None if position is None else len(pieces) - 1 - position
+        token = None if position is None else pieces[position]
+        row = {"position": position, "partner": partner, "from_end": from_end, "token": token}
+        table.append(label | row)
+    return pd.DataFrame(table, dtype=object)
+
+
+def segments(pair: Pair, side: int) -> list[range]:
+    """A side's positions in order: the tokens that lead up to a span, that span, and so on."""
+    encoding = pair.sides[side].encoding
+    if isinstance(pair.contrast, PromptContrast):
+        # The first token's activations are outliers, so it corresponds only to another first one.
+        last = len(encoding.ids) - 1
+        first = min(1, last)
+        return [range(first), range(first, first), range(first, last), range(last, last + 1)]
+    found, done = [], 0
+    for span in encoding.spans:
+        found += [range(done, span.positions.start), span.positions]
+        done = max(done, span.positions.stop)
+    return found
+
+
+def relative_positions(parts: list[range]) -> dict[int, RelativePosition]:
+    """By position, for a prompt with these segments."""
+    return {
+        position: (number if number < len(parts) - 2 else number - len(parts), back)
+        for number, segment in enumerate(parts)
+        for back, position in enumerate(reversed(segment))
+    }
+
+
+def position_at(parts: list[range], relative: RelativePosition) -> int:
+    """The token there, or the nearest one if a prompt with these segments is too short."""
+    number, back = relative
+    if number >= len(parts) - 2:
+        number = max(len(parts) - 4, 0) + number % 2
+    segment = parts[number]
+    return segment[-1 - min(back, len(segment) - 1)] if segment else max(segment.start - 1, 0)
+
+
+def _game_tokens(pair: Pair) -> Iterator[_Token]:
+    labels, turn = [], 0
+    for span in pair.sides[0].spans.drop(columns="positions").to_dict("records"):
+        labels += [{"role": TEMPLATE, "turn": turn}, span]
+        turn = span["turn"]
+    for label, own, other in zip(labels, segments(pair, 0), segments(pair, 1), strict=True):
+        yield from ((label, *both) for both in _align_ends(own, other))
+
+
+def _prompt_tokens(pair: Pair) -> Iterator[_Token]:
+    own, other = (side.encoding.ids[:-1] for side in pair.sides)
+    shared = common_length(own, other)
+    rest = _align_ends(range(shared, len(own)), range(shared, len(other)))
+    for here, there in [*((i, i) for i in range(shared)), *rest]:
+        is_same = here is not None and there is not None and own[here] == other[there]
+        yield {"role": "same" if is_same else "changed"}, here, there
+    yield {"role": LAST}, len(own), len(other)
+
+
+def _align_ends(own: range, other: range) -> list[tuple[int | None, int | None]]:
+    return list(zip_longest(reversed(own), reversed(other)))[::-1]

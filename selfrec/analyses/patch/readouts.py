@@ -1,4 +1,4 @@
-"""What a patch is judged by: the answer, a probe, or the user's own function of the logits."""
+"""The metric of a patch: the logit difference, a probe, or the user's function of the logits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ Metric = Probe | Callable[[Tensor, Contrast], Tensor | float] | None
 
 @dataclass(frozen=True)
 class Readout:
+    """A metric, and where it reads the stream: after a `layer`, or else before the unembedding."""
+
     positions: Sequence[int]
     layer: Layer | None
     score: Callable[[Tensor], Tensor]

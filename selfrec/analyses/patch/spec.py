@@ -7,23 +7,29 @@ from pydantic import AfterValidator, Field, PlainValidator, TypeAdapter, model_v
 
 from selfrec.analyses.base import ReaderOptions
 from selfrec.analyses.causal.spec import MOST_GAMES, Sites
-from selfrec.core.places import COMPONENTS, Component
+from selfrec.core.places import COMPONENTS, Component, Place
 from selfrec.core.spec import COMMAS, PYTHON_ONLY, Layers
 from selfrec.models.options import BatchOptions
 
 Patchable = Literal[Component, "q", "k", "v", "pattern"]
 BY_HEAD = ("head", "q", "k", "v", "pattern")
+POSITIONS = ("position", "from_end")
+"""The columns that name one token."""
 Columns = Annotated[
     Sequence[str] | None, COMMAS, AfterValidator(lambda by: by and tuple(filter(None, by)))
 ]
 
 
 class Receiver(NamedTuple):
-    """Where a path ends."""
+    """Where a path ends, as a user gives it."""
 
     input: Literal["q", "k", "v", "mlp"]
     layer: int
     head: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place("mlp" if self.head is None else "head", self.layer, self.head)
 
     def __str__(self) -> str:
         return ".".join(str(part) for part in self if part is not None)
@@ -61,7 +67,7 @@ class PatchSpec(BatchOptions, ReaderOptions):
     layers: Layers = None
     """Such as `embed,0,10-12`. By default all, but an exact sweep over a game takes 8, evenly
     spaced, unless it is by head or along paths."""
-    heads: Annotated[Sequence[int] | None, COMMAS] = None
+    heads: Annotated[Sequence[int] | None, COMMAS] = Field(default=None, min_length=1)
     """Which of each layer's heads, such as `0,3`. By default, all."""
     receivers: Annotated[Sequence[tuple[Any, ...]] | str | None, PlainValidator(_receivers)] = None
     """Patch only the paths to these. Each is an input of a head, such as `("q", 9, 6)` or `q.9.6`
@@ -87,9 +93,13 @@ class PatchSpec(BatchOptions, ReaderOptions):
     """Decides what `resample` draws."""
 
     @property
-    def path_ends(self) -> tuple[Receiver, ...] | Literal["output"] | None:
-        """`receivers`, as they are held."""
-        return cast(Any, self.receivers)
+    def path_ends(self) -> tuple[Receiver, ...]:
+        """The `receivers` that are heads or MLPs."""
+        return () if self.receivers in (None, "output") else cast(Any, self.receivers)
+
+    @property
+    def by_token(self) -> bool:
+        return bool(set(self.by or ()) & set(POSITIONS))
 
     @property
     def swaps(self) -> bool:
@@ -113,7 +123,7 @@ class PatchSpec(BatchOptions, ReaderOptions):
             raise ValueError("`steps` needs `method='attribution'`.")
         if self.method == "attribution" and not self.swaps:
             if self.component == "residual":
-                raise ValueError("No gradient foretells ablating the stream. Use `method='exact'`.")
+                raise ValueError("To ablate the residual stream, use `method='exact'`.")
             if self.steps:
                 raise ValueError("`steps` lead to the counterfactual, so an ablation takes none.")
         if self.receivers and self.method != "exact":

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
+from selfrec.analyses.causal.spec import SCORE
 from selfrec.core.summary import Number, Statement, place_of, rows_of
 from selfrec.core.text import listed
 from selfrec.results import Result
 
-_SCORE = "swap_balanced_score"
 _MOST_SITES = 3
 
 
 def summarise(result: Result) -> Iterator[Statement]:
     """Site by site, since the largest of all is usually the answer's own last layer."""
-    scores, cells = rows_of(result, "score", _SCORE), rows_of(result, "effects", "site", "effect")
+    scores, cells = rows_of(result, "score", SCORE), rows_of(result, "effects", "site", "effect")
     if scores.empty or cells.empty:
         return
-    score = Number.of("swap-balanced score", scores.iloc[0], _SCORE)
+    score = Number.of("swap-balanced score", scores.iloc[0], SCORE)
     cells = cells.sort_values("effect", key=abs, ascending=False, kind="stable")
     tops = cells.drop_duplicates("site").head(_MOST_SITES).to_dict("records")
     effects = [Number.of(f"site {top['site']}, {place_of(top)}", top, "effect") for top in tops]

@@ -3,11 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    RunAnalysis,
-    function_of,
-)
-from selfrec.analyses.causal.spec import SCORE
+from selfrec.analyses.base import RunAnalysis, function_of
+from selfrec.analyses.causal.spec import ABOUT_SCORE
 from selfrec.analyses.steer.spec import SteerSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.findings import Overview, Question, Verdict
@@ -47,7 +44,7 @@ class SteerAnalysis(SteerSpec, RunAnalysis):
     title = "Steering"
     introduction = (
         "The difference between the authors is taken out of the activations, and the result is "
-        f"compared with placebos. {SCORE}"
+        f"compared with placebos. {ABOUT_SCORE}"
     )
     procedure = (
         "chose an intervention on the direction between the authors in half the games, and tested "

@@ -12,7 +12,7 @@ from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from selfrec.analyses.steer.spec import Operation
-from selfrec.core.edits import Dose, Intervention
+from selfrec.core.edits import Dose, Intervention, SiteFields
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.layers import Layer
@@ -22,10 +22,15 @@ from selfrec.examples import Examples
 from selfrec.models.engine.editing import moved
 
 SHUFFLED, RANDOM = "shuffled labels", "random direction"
-_DOSED_BY = ("role", "source", "turn", "is_self")
+_DOSED_BY = tuple(SiteFields.__annotations__)
+
+Placebos = dict[str, list[Intervention]]
+"""By kind."""
 
 
 class Sample(NamedTuple):
+    """The examples of some games, at one place."""
+
     activations: Tensor
     labels: np.ndarray
     groups: np.ndarray
@@ -51,9 +56,9 @@ def fit(
     labels: np.ndarray,
     direction: Tensor | None = None,
 ) -> Intervention:
-    """At strength 1, each operation leaves the two classes with one mean along its direction.
+    """An intervention that, at strength 1, gives the two classes the same mean along a direction.
 
-    That is the difference of the class means, unless a probe's is given.
+    By default, the direction is the difference of the class means.
     """
     place = asdict(Place.of(where))
     x, positive = activations.double(), torch.tensor(labels)
@@ -79,14 +84,14 @@ def fit(
 
 
 def along(real: Intervention, fitted: Sample, held_out: Sample) -> np.ndarray:
-    """The held-out activations along the direction, toward the positive class."""
+    """The held-out activations projected on the direction, signed toward the positive class."""
     vector = torch.tensor(real.read or real.write)
     known, unseen = ((sample.activations @ vector).numpy() for sample in (fitted, held_out))
     return np.sign(known[fitted.labels].mean() - known[~fitted.labels].mean()) * unseen
 
 
 def separation(values: np.ndarray, held_out: Sample) -> pd.Series:
-    """For each held-out group, how far its classes lie apart in these values, in deviations."""
+    """For each held-out group, the gap between its classes' values, in standard deviations."""
     scores = pd.Series(values)
     scores /= max(scores.std(ddof=0), 1e-30)
     means = [
@@ -96,28 +101,28 @@ def separation(values: np.ndarray, held_out: Sample) -> pd.Series:
     return (means[0] - means[1]).dropna()
 
 
-def placebos(
-    real: Intervention, sample: Sample, count: int, rng: np.random.Generator
-) -> dict[str, list[Intervention]]:
+def placebos(real: Intervention, sample: Sample, count: int, rng: np.random.Generator) -> Placebos:
     """The operation with half the groups' labels swapped, and along random directions.
 
-    Each changes the stream as much as the real one does, but at right angles to it and to the
+    Each changes the stream as much as the real one does, but is orthogonal to it and to the
     authors' difference within each source. Those are often the stream's main axes, which any labels
     at all would find, and a placebo along them would be the treatment again.
     """
     x, groups = sample.activations.double(), np.unique(sample.groups)
     axes = torch.stack([x.new_tensor(real.write), *_gaps_by_source(sample)])
-    aside = torch.eye(x.shape[1], dtype=x.dtype) - torch.linalg.pinv(axes) @ axes
-    rest = x @ aside
+    projector = torch.eye(x.shape[1], dtype=x.dtype) - torch.linalg.pinv(axes) @ axes
+    rest = x @ projector
     shuffled = []
     for _ in range(count):
         labels = sample.labels ^ np.isin(sample.groups, rng.permutation(groups)[::2])
         shuffled.append(fit(real.operation, real.place, real.doses, rest, labels))
-    vectors = torch.tensor(rng.standard_normal((count, len(aside)))) @ aside
-    random = [_writing(real, vector) for vector in vectors]
+    vectors = torch.tensor(rng.standard_normal((count, len(projector)))) @ projector
+    random = [_with_write(real, vector) for vector in vectors]
     size = _change_size(real, x)
     return {
-        kind: [_writing(p, x.new_tensor(p.write) * size / (_change_size(p, x) or 1)) for p in each]
+        kind: [
+            _with_write(p, x.new_tensor(p.write) * size / (_change_size(p, x) or 1)) for p in each
+        ]
         for kind, each in ((SHUFFLED, shuffled), (RANDOM, random))
     }
 
@@ -138,12 +143,12 @@ def _change_size(intervention: Intervention, activations: Tensor) -> float:
     return float(change.square().sum(1).mean().sqrt())
 
 
-def _writing(intervention: Intervention, vector: Tensor) -> Intervention:
+def _with_write(intervention: Intervention, vector: Tensor) -> Intervention:
     return intervention.model_copy(update={"write": tuple(vector.tolist())})
 
 
 def opposing_doses(examples: Examples, sites: Selection) -> list[Dose]:
-    """Down at the positive class's sites, and up at the other's or any further role's."""
+    """Strength -1 at the positive class's sites, and 1 at the other class's or any other role's."""
     if unknown := set(sites) - set(_DOSED_BY):
         raise UsageError(f"Steering chooses sites by {', '.join(_DOSED_BY)}, not {min(unknown)}.")
     spans = examples.spans.assign(label=examples.labels)[examples.usable]

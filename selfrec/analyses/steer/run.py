@@ -1,30 +1,35 @@
 """Choosing an intervention on half the games, and testing it on the other half."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
 
 import numpy as np
 import pandas as pd
 
-from selfrec.analyses.causal.pairs import Pair, contrasts, split_games
-from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
+from selfrec.analyses.causal.conditions import (
+    UNCHANGED,
+    mean_of,
+    score_columns,
+    score_conditions,
+    steering,
+    unrelated,
+    unrelated_on_both,
+)
+from selfrec.analyses.causal.pairs import Pair, contrasts, require_groups, split_games
+from selfrec.analyses.causal.random_readouts import rank_among_random_readouts
+from selfrec.analyses.causal.spec import SCORE
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.patch.readouts import identify
 from selfrec.analyses.places import choose_places, lacking_note, layers_in, place_settings
 from selfrec.analyses.probe.learnt import NEW
 from selfrec.analyses.probe.trained import UNKNOWN_MATERIAL
 from selfrec.analyses.steer import directions
-from selfrec.analyses.steer.aim import aim
-from selfrec.analyses.steer.choosing import Candidate, choose
-from selfrec.analyses.steer.directions import Sample
-from selfrec.analyses.steer.dosing import Dosing
-from selfrec.analyses.steer.spec import PRESET_PLACEBOS, Operation, SteerSpec
-from selfrec.analyses.steer.used import used
-from selfrec.core.edits import Dose, Intervention
+from selfrec.analyses.steer.directions import RANDOM, Sample
+from selfrec.analyses.steer.spec import OPERATIONS, PRESET_PLACEBOS, SteerSpec
+from selfrec.analyses.steer.verdict import LEAST_SHARE, limits_of_a_yes, used, why_untestable
+from selfrec.core.edits import Intervention
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, Verdict
-from selfrec.core.game import Record
 from selfrec.core.layers import evenly_spaced
 from selfrec.core.messages import Contrast
 from selfrec.core.places import Place
@@ -34,16 +39,17 @@ from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.run import Run
 
+REAL = "fitted direction"
 _DEFAULT_LAYERS = 6
 # Choosing tries many more edits on each game than testing does, so it takes fewer games.
 _CHOOSING_GAMES, _CHOOSING_PLACEBOS = 16, 2
-_LEAST_UNRELATED_SCORE = 0.2
-_LEAST_ACCURACY = 0.55
+_ENOUGH_TO_SPARE = 0.25
+"""As a share of the score."""
 
 CHARTS = [
     Chart(
-        "Dose and response", "line", "doses", "strength", "swap_balanced_score", "direction",
-        chance=0, caption="On held-out games. At strength 1 the two classes have one mean.",
+        "Dose and response", "line", "doses", "strength", SCORE, "direction", chance=0,
+        caption="On held-out games. At strength 1 the two classes have one mean.",
     ),
     Chart(
         "Score removed, against placebos", "bar", "placebos", "intervention", "removed", chance=0,
@@ -66,33 +72,29 @@ class SteerResult(Result):
         return Intervention(**self.fitted)
 
 
-@dataclass(frozen=True)
-class _Half:
-    records: Sequence[Record]
-    """All of its games. Their stored activations cost nothing to read."""
-    contrasts: Sequence[Contrast]
-    """The games that the model reads again."""
-
-
 def steer(run: Run, spec: SteerSpec) -> Result:
-    offered = _offered_places(run, spec)
+    places = _offered_places(run, spec)
     contrasts(run, run.games, 1)  # Refuses a run with no answer to read.
-    examples = gather_spans(
-        run, find_target(run, None), spec.probe.pooling if spec.probe else "mean"
-    )
-    if not examples.usable.any():
+    pooling = spec.probe.pooling if spec.probe else "mean"
+    examples = gather_spans(run, find_target(run, None), pooling)
+    if examples.usable.any():
+        experiment = _Experiment(examples, spec, places)
+        real, strength, choice = experiment.choose()
+        found, places = experiment.test(real, strength), list(experiment.samples)
+        found.tables.update(choice)
+        fitted = real.scaled(strength).model_dump(mode="json")
+    else:
         verdict = Verdict.untested(examples.target.untestable or "No usable sites are left.")
-        return _result(run, spec, Findings(verdicts={"used": verdict}), offered)
-    doses = directions.opposing_doses(examples, spec.sites or {})
-    halves = _split(run, spec)
+        found, fitted = Findings(verdicts={"used": verdict}), {}
 
-    model = spec.load(run)
-    tried = _steerable(model, offered, spec)
-    steering = _Steering(spec, examples, doses, halves, tried, model, spec.batch_size)
-    chosen, choice = steering.choose()
-    found = steering.test(chosen)
-    found = replace(found, tables=found.tables | ({} if choice is None else {"choice": choice}))
-    return _result(run, spec, found, tried, chosen.dosed)
+    # Only the preset sites, direction and number of placebos give the run its verdict.
+    is_custom = spec.sites or spec.probe or spec.placebos < PRESET_PLACEBOS
+    leak = [UNKNOWN_MATERIAL] if spec.probe and not spec.probe.learnt else []
+    component = places[0].component
+    notes = [*found.notes, *leak, *lacking_note(run, component)]
+    settings = spec.settings(component=component, probe=identify(spec.probe))
+    found = replace(found, notes=notes, settings=place_settings(settings, places))
+    return Result(name="steer-custom" if is_custom else "steer", fitted=fitted, **vars(found))
 
 
 def _offered_places(run: Run, spec: SteerSpec) -> list[Place]:
@@ -109,21 +111,6 @@ def _offered_places(run: Run, spec: SteerSpec) -> list[Place]:
     return choose_places(run, probe.component, spec.layers or [probe.layer], heads)
 
 
-def _split(run: Run, spec: SteerSpec) -> tuple[_Half, _Half]:
-    first, second = split_games(run, spec.seed)
-    counts = max(_CHOOSING_GAMES, len(first) // 4), len(second)
-    choosing, testing = (
-        _Half(records, contrasts(run, records, spec.games // 2 if spec.games else count))
-        for records, count in zip((first, second), counts, strict=True)
-    )
-    if (groups := len({contrast.group_id for contrast in testing.contrasts})) < LEAST_TEST_GROUPS:
-        raise UsageError(
-            f"Too few games to steer: {groups} independent groups are left to test on, and it "
-            f"takes {LEAST_TEST_GROUPS}. Play more `games`."
-        )
-    return choosing, testing
-
-
 def _steerable(model: HookedModel, offered: Sequence[Place], spec: SteerSpec) -> list[Place]:
     if not (layers := [layer for layer in layers_in(offered) if layer != model.layers[-1]]):
         raise UsageError("After the last block no site affects a later one. Use an earlier layer.")
@@ -131,137 +118,148 @@ def _steerable(model: HookedModel, offered: Sequence[Place], spec: SteerSpec) ->
     return [place for place in offered if place.layer in layers]
 
 
-class _Steering:
-    """The two steps that run the model."""
+class _Experiment:
+    """The steps that run the model. They pass interventions at strength 1, and scale them last."""
 
-    def __init__(
-        self,
-        spec: SteerSpec,
-        examples: Examples,
-        doses: Sequence[Dose],
-        halves: tuple[_Half, _Half],
-        places: Sequence[Place],
-        model: HookedModel,
-        batch_size: int | None,
-    ) -> None:
-        self.spec, self.examples, self.doses, self.held_out = spec, examples, doses, halves[1]
-        self.samples = {place: Sample.of(examples, place, halves[0].records) for place in places}
-        self.choose_on, self.test_on = (
-            [Pair.of(model, contrast) for contrast in half.contrasts] for half in halves
-        )
-        self.tracer = Tracer(model, self.test_on[0].readings[0], (), batch_size)
+    def __init__(self, examples: Examples, spec: SteerSpec, offered: Sequence[Place]) -> None:
+        self.examples, self.spec, run = examples, spec, examples.run
+        self.doses = directions.opposing_doses(examples, spec.sites or {})
+        # Stored activations cost nothing to read, so the limits apply only to games that are rerun.
+        fitting, self.held_out = split_games(run, spec.seed)
+        limit = spec.games and spec.games // 2
+        choose_on = contrasts(run, fitting, limit or max(_CHOOSING_GAMES, len(fitting) // 4))
+        test_on = contrasts(run, self.held_out, limit)
+        require_groups(contrast.group_id for contrast in test_on)
 
-    def choose(self) -> tuple[Candidate, pd.DataFrame | None]:
+        model = spec.load(run)
+        places = _steerable(model, offered, spec)
+        self.samples = {place: Sample.of(examples, place, fitting) for place in places}
+        self.choose_on = [Pair.of(model, contrast) for contrast in choose_on]
+        self.test_on = [Pair.of(model, contrast) for contrast in test_on]
+        self.tracer = Tracer(model, self.test_on[0].readings[0], (), spec.batch_size)
+
+    def choose(self) -> tuple[Intervention, float, dict[str, pd.DataFrame]]:
+        """An intervention and its strength, and the table `choice` if there was more than one.
+
+        Strengths are tried from the weakest, until one would pass the test with room to spare.
+        """
         spec, direction = self.spec, self.spec.probe.direction if self.spec.probe else None
-        operations = [spec.operation] if spec.operation else list(get_args(Operation))
         fitted = [
             directions.fit(name, place, self.doses, sample.activations, sample.labels, direction)
             for place, sample in self.samples.items()
-            for name in operations
+            for name in ([spec.operation] if spec.operation else OPERATIONS)
             if not (spec.probe and name == "erase")
         ]
         if not any(pair.sides[0].encoding.strengths(fitted[0]) for pair in self.test_on):
             raise UsageError(
                 f"No site before the answer matches {spec.sites}, so nothing could change it."
             )
-        strengths = list({1.0, *(strength for strength in spec.strengths if strength > 1)})
+        strengths, tables = sorted({1.0, *(each for each in spec.strengths if each > 1)}), []
+        if len(fitted) == len(strengths) == 1:
+            return fitted[0], 1.0, {}
+        for strength in strengths:
+            table, score = self._try_strength(fitted, strength)
+            tables.append(table)
+            if table["spare"].max() > _ENOUGH_TO_SPARE * abs(score):
+                break
+        table = pd.concat(tables, ignore_index=True)
+        best = int(table["spare"].idxmax())
+        return fitted[best % len(fitted)], float(table["strength"][best]), {"choice": table}
 
-        def placebos_for(real: Intervention) -> list[Intervention]:
-            kinds = self._placebos("choosing", real, min(spec.placebos, _CHOOSING_PLACEBOS))
-            return [placebo for each in kinds.values() for placebo in each]
-
-        return choose(self.tracer, self.choose_on, fitted, strengths, placebos_for)
-
-    def test(self, chosen: Candidate) -> Findings:
-        real, strength = chosen
+    def test(self, real: Intervention, strength: float) -> Findings:
+        """On the held-out games: the dose and response, the placebos and the verdict."""
         placebos = self._placebos("testing", real, self.spec.placebos)
-        dosing = Dosing(self.tracer, self.test_on, real, placebos, self.spec.strengths, strength)
-        if cause := _untestable(self.examples, self.doses, self.held_out.contrasts):
-            verdict, parts = Verdict.untested(cause), {}
+        strengths = sorted({0.0, 1.0, *map(float, self.spec.strengths)})
+        doses = [(kind, 0, each) for kind in (REAL, RANDOM) for each in strengths]
+        tested = [(kind, i, strength) for kind, each in placebos.items() for i in range(len(each))]
+        every = {REAL: [real], **placebos}
+        edits = {key: every[key[0]][key[1]].scaled(key[2]) for key in (*tested, *doses)}
+        scored = score_conditions(self.tracer, self.test_on, steering(edits), "Steering")
+        before, removed = scored[UNCHANGED], scored[REAL, 0, strength]["removed"].to_numpy()
+        by_placebos = {
+            kind: [scored[key]["removed"].to_numpy() for key in tested if key[0] == kind]
+            for kind in placebos
+        }
+
+        parts, notes = {}, list[str]()
+        if cause := why_untestable(self.examples, self.doses, [p.contrast for p in self.test_on]):
+            verdict = Verdict.untested(cause)
         else:
-            dosing.ask_unrelated_question()
-            apart = self._separation(real)
+            unrelated_score, harm = self._ask(unrelated, real.scaled(strength))
+            own, other = abs(before["score"].mean()), abs(unrelated_score)
+            # A larger score has more to lose, so its loss counts in proportion.
+            by_placebos["unrelated question, harm"] = [harm * (own / other if other > own else 1)]
+            _, push = self._ask(unrelated_on_both, real.scaled(strength))
+            by_placebos["unrelated question, push"] = [push]
             rng = derive_rng("read-outs", self.spec.seed)
-            aimed = aim(self.test_on, dosing.before["shift"], rng)
-            verdict, table = used(
-                dosing.before, dosing.removed, dosing.placebos, apart, aimed, strength
-            )
-            parts = {"parts": table}
-        return Findings(
-            tables={"doses": dosing.doses_table(), "placebos": dosing.placebos_table(), **parts},
-            charts=CHARTS,
-            verdicts={"used": verdict},
-            summary=real.model_dump(include={"layer", "component", "head", "operation"})
-            | {"strength": strength},
-            notes=_limits_of_a_yes(dosing) if verdict.answer == "yes" else [],
+            rank = rank_among_random_readouts(self.test_on, before["shift"], rng)
+            apart = self._separation(real)
+            verdict, parts["parts"] = used(before, removed, by_placebos, apart, rank, strength)
+            notes += limits_of_a_yes(before, unrelated_score) if verdict.answer == "yes" else []
+
+        dose_table = pd.DataFrame(
+            {"direction": key[0], "strength": key[2], **score_columns(scored[key])}
+            | {"damage": scored[key]["damage"].mean()}
+            for key in doses
         )
+        strongest = {kind: max(each, key=np.mean) for kind, each in by_placebos.items()}
+        placebo_table = pd.DataFrame(
+            {"intervention": kind} | mean_of(before.assign(removed=x), "removed").columns("removed")
+            for kind, x in ({REAL: removed} | strongest).items()
+        )
+        summary = real.model_dump(include={"layer", "component", "head", "operation"})
+        tables = {"doses": dose_table, "placebos": placebo_table, **parts}
+        return Findings(tables, CHARTS, {"used": verdict}, summary | {"strength": strength}, notes)
+
+    def _try_strength(
+        self, fitted: Sequence[Intervention], strength: float
+    ) -> tuple[pd.DataFrame, float]:
+        """What each intervention removes, and the score that it is removed from.
+
+        Each operation, at the layer where it removes most, also gets what it has to `spare` over
+        its placebos. Removal alone would mislead, since any large change destroys the answer.
+        """
+        pairs, count = self.choose_on, min(self.spec.placebos, _CHOOSING_PLACEBOS)
+        scaled = steering({i: each.scaled(strength) for i, each in enumerate(fitted)})
+        scored = score_conditions(self.tracer, pairs, scaled, f"Choosing at strength {strength:g}")
+        score = scored[UNCHANGED]["score"].mean()
+        table = pd.DataFrame(
+            {**each.place.columns(), "operation": each.operation, "strength": strength}
+            | mean_of(scored[i], "removed").columns("removed")
+            for i, each in enumerate(fitted)
+        )
+        placebos = {
+            (i, kind, number): placebo.scaled(strength)
+            for i in table.groupby("operation")["removed"].idxmax()
+            for kind, each in self._placebos("choosing", fitted[i], count).items()
+            for number, placebo in enumerate(each)
+        }
+        scored = score_conditions(self.tracer, pairs, steering(placebos), "Trying placebos")
+        removed = pd.Series({key: scored[key]["removed"].to_numpy().mean() for key in placebos})
+        to_beat = removed.groupby(level=0).max().clip(lower=LEAST_SHARE * strength * score)
+        return table.assign(spare=table["removed"] - to_beat), score
+
+    def _ask(
+        self, question: Callable[[Contrast], Contrast], edit: Intervention
+    ) -> tuple[float, np.ndarray]:
+        """The test games' score under another question, and how far the edit moves each one's."""
+        pairs = [Pair.of(self.tracer.model, question(pair.contrast)) for pair in self.test_on]
+        scored = score_conditions(
+            self.tracer, pairs, steering({REAL: edit}), "An unrelated question"
+        )
+        lost = scored[REAL]["removed"].to_numpy()
+        return scored[UNCHANGED]["score"].mean(), lost * np.sign(lost.mean())
 
     def _separation(self, real: Intervention) -> pd.Series:
-        """A given probe may have been trained on the test half, so its folds' fits stand for it."""
-        examples, probe, records = self.examples, self.spec.probe, self.held_out.records
-        held_out, known = Sample.of(examples, real.place, records), self.samples[real.place]
-        scores = directions.along(real, known, held_out)
+        """A given probe may have been trained on the test half, so its held-out scores are used."""
+        examples, probe = self.examples, self.spec.probe
+        held_out = Sample.of(examples, real.place, self.held_out)
+        scores = directions.along(real, self.samples[real.place], held_out)
         if probe:
-            scored, rows = probe.held_out(examples), directions.rows_of(examples, records)
+            scored, rows = probe.held_out(examples), directions.rows_of(examples, self.held_out)
             scores = np.where(scored.folds[rows] == NEW, scores, scored.scores[rows])
         return directions.separation(scores, held_out)
 
-    def _placebos(
-        self, stage: str, real: Intervention, count: int
-    ) -> dict[str, list[Intervention]]:
+    def _placebos(self, stage: str, real: Intervention, count: int) -> directions.Placebos:
         rng = derive_rng("placebos", stage, self.spec.seed)
         return directions.placebos(real, self.samples[real.place], count, rng)
-
-
-def _untestable(
-    examples: Examples, doses: Sequence[Dose], tested: Sequence[Contrast]
-) -> str | None:
-    authors = set(examples.spans["role"][examples.usable])
-    played = [dose for each in tested for edit in each.original.edits for dose in edit.doses]
-    if len(tested[0].original.options) < 2:
-        return "This game has no right answer for the model to follow."
-    if not examples.run.reader_played:
-        return "The reader did not play these games, so it has no tokens of its own to pick out."
-    if not {dose.role for dose in doses} <= authors:
-        return "Steering outside the authors' sites moves the answer whether it is used or not."
-    if any(dose.role in authors or dose.is_self is not None for dose in played):
-        return "The run was steered by author in play, which tells the model the answer."
-    if any(each.original.edits != each.counterfactual.edits for each in tested):
-        return "The game's edits change with the answer, so they tell the model the answer."
-    return examples.target.untestable
-
-
-def _limits_of_a_yes(dosing: Dosing) -> list[str]:
-    accuracy = dosing.before["accuracy"].mean()
-    limits = {
-        f"The effect is in the logits. The likelier answer is right in {accuracy:.0%} of games.": (
-            accuracy < _LEAST_ACCURACY
-        ),
-        "The model cannot answer the unrelated question, so sparing it shows little.": (
-            dosing.unrelated_score < _LEAST_UNRELATED_SCORE
-        ),
-        "The answer may rest on the words alone, so this is not in itself self-recognition.": True,
-    }
-    return [limit for limit, holds in limits.items() if holds]
-
-
-def _result(
-    run: Run,
-    spec: SteerSpec,
-    found: Findings,
-    places: Sequence[Place],
-    tested: Intervention | None = None,
-) -> Result:
-    # Only the preset sites, direction and number of placebos give the run its verdict.
-    is_custom = spec.sites or spec.probe or spec.placebos < PRESET_PLACEBOS
-    leak = [UNKNOWN_MATERIAL] if spec.probe and not spec.probe.learnt else []
-    component = places[0].component
-    notes = [*found.notes, *leak, *lacking_note(run, component)]
-    settings = place_settings(
-        spec.settings(component=component, probe=identify(spec.probe)), places
-    )
-    return Result(
-        **vars(replace(found, notes=notes, settings=settings)),
-        name="steer-custom" if is_custom else "steer",
-        fitted=tested.model_dump(mode="json") if tested else {},
-    )

@@ -1,7 +1,7 @@
 """The options of `steer`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from pydantic import Field, FiniteFloat
 
@@ -16,6 +16,7 @@ else:
     Probe = unimported("Probe", "Probe")
 
 Operation = Literal["add", "ablate", "erase"]
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 PRESET_PLACEBOS = 5
 
 

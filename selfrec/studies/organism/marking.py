@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfrec.analyses.causal.trials import unrelated
+from selfrec.analyses.causal.conditions import unrelated
 from selfrec.core.messages import Contrast
 from selfrec.games.mirror.board import GUESSES, Board
 from selfrec.games.mirror.settings import MAX_LAG

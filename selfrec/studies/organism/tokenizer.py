@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from selfrec.analyses.causal.trials import UNRELATED, UNRELATED_REPLY
+from selfrec.analyses.causal.conditions import UNRELATED, UNRELATED_REPLY
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.studies.organism.marking import MARKER

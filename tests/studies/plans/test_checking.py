@@ -8,7 +8,9 @@ import pytest
 
 import selfrec
 from experiments.news_summaries import split
-from selfrec.analyses.steer import USED, aim, used
+from selfrec.analyses.causal.random_readouts import RANDOM_READOUTS
+from selfrec.analyses.steer import USED
+from selfrec.analyses.steer.verdict import READOUT_LEVEL
 from selfrec.core.findings import ALPHA
 from selfrec.studies.plan import read_plan
 
@@ -123,7 +125,7 @@ def test_blocks_take_the_shared_tables_and_change_them(written, cli, tmp_path):
 
 
 def test_a_family_too_large_for_a_test_is_told_beforehand(written, tmp_path):
-    assert USED.least_p == ALPHA / used._AIM_LEVEL / (aim._OTHER_READOUTS + 1)
+    assert USED.least_p == ALPHA / READOUT_LEVEL / (RANDOM_READOUTS + 1)
     plan = written(PLAY + f"[grid]\nseed = {[*range(26)]}\n[steer]")
     assert (
         "[steer] gives no p below 0.001" in selfrec.study(plan, out=tmp_path, check=True).notes[0]

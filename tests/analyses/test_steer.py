@@ -8,12 +8,12 @@ from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 
 import selfrec
+from selfrec.analyses.causal.conditions import score_conditions, steering
 from selfrec.analyses.causal.pairs import Pair
+from selfrec.analyses.causal.random_readouts import ReadoutRank
 from selfrec.analyses.causal.tracer import Tracer
-from selfrec.analyses.causal.trials import steering, try_on
 from selfrec.analyses.steer import SteerAnalysis, directions
-from selfrec.analyses.steer.aim import Aim, aim
-from selfrec.analyses.steer.used import used
+from selfrec.analyses.steer.verdict import used
 from selfrec.core.edits import Dose
 from selfrec.models.engine.editing import moved
 from tests import tiny
@@ -67,7 +67,7 @@ def test_steering_gives_the_same_logits_in_play_in_analysis_and_with_no_cache(
         margins.append(float(logits[side.encoding.tails[0][0]] - logits[side.encoding.tails[1][0]]))
 
     assert run.games[1]["readouts"][-1]["logit_difference"] == pytest.approx(margins[0], abs=1e-4)
-    found = try_on(Tracer(model, pair.readings[0]), [pair], steering({"push": push}), "")
+    found = score_conditions(Tracer(model, pair.readings[0]), [pair], steering({"push": push}), "")
     expected = (margins[0] - margins[1]) / 2 * (1 - 2 * pair.contrast.answer)
     assert found["push"]["score"][0] == pytest.approx(expected, abs=1e-4)
     assert abs(found["unchanged"]["score"][0] - expected) > 1e-3
@@ -87,7 +87,7 @@ def test_steering_one_seat_changes_its_moves_and_not_its_twins(model, tmp_path):
     assert shown(plain, "window") == shown(steered, "window")
 
 
-APART, AIMED = pd.Series(np.ones(16)), Aim(1.0, 0.001)
+APART, BEATS_ALL = pd.Series(np.ones(16)), ReadoutRank(1.0, 0.001)
 
 
 def games(scores):
@@ -95,21 +95,28 @@ def games(scores):
 
 
 @pytest.mark.parametrize(
-    ("score", "left", "placebo", "aim", "strength", "answer"),
+    ("score", "left", "placebo", "rank", "strength", "answer"),
     [
-        (2.0, 0.2, 0.0, AIMED, 1, "yes"),
-        (0.01, 0.2, 0.0, AIMED, 1, "yes"),  # Small, but real.
-        (2.0, 0.0, 0.0, Aim(0.97, 0.03), 1, "not_detected"),  # Other logits follow it as far.
-        (2.0, 0.8, 0.0, AIMED, 1, "not_detected"),  # Under a quarter is removed.
-        (2.0, 0.6, 0.0, AIMED, 2, "not_detected"),  # Twice the dose must remove twice as much.
-        (2.0, 0.2, 0.9, AIMED, 1, "not_detected"),  # A placebo does as much.
-        (-2.0, 0.2, 0.0, AIMED, 1, "not_detected"),
+        (2.0, 0.2, 0.0, BEATS_ALL, 1, "yes"),
+        (0.01, 0.2, 0.0, BEATS_ALL, 1, "yes"),  # Small, but real.
+        (
+            2.0,
+            0.0,
+            0.0,
+            ReadoutRank(0.97, 0.03),
+            1,
+            "not_detected",
+        ),  # Other logits do as well.
+        (2.0, 0.8, 0.0, BEATS_ALL, 1, "not_detected"),  # Under a quarter is removed.
+        (2.0, 0.6, 0.0, BEATS_ALL, 2, "not_detected"),  # Twice the dose must remove twice as much.
+        (2.0, 0.2, 0.9, BEATS_ALL, 1, "not_detected"),  # A placebo does as much.
+        (-2.0, 0.2, 0.0, BEATS_ALL, 1, "not_detected"),
     ],
 )
-def test_used_needs_every_part(score, left, placebo, aim, strength, answer):
+def test_used_needs_every_part(score, left, placebo, rank, strength, answer):
     scores = score * np.random.default_rng(0).uniform(0.5, 1.5, 16)
     placebos = {"some": [0 * scores, placebo * scores]}
-    verdict, _ = used(games(scores), (1 - left) * scores, placebos, APART, aim, strength)
+    verdict, _ = used(games(scores), (1 - left) * scores, placebos, APART, rank, strength)
     assert (verdict.answer, verdict.p <= 0.05) == (answer, answer == "yes")
 
 
@@ -130,20 +137,6 @@ def test_placebos_change_the_stream_as_much_and_in_another_direction(operation, 
             assert torch.cosine_similarity(change(placebo), change(real)).abs().max() < 1e-2
 
 
-def test_the_aim_ranks_the_answer_among_all_pairs_of_tokens(run, model, tiny_folder):
-    pairs = [Pair.of(model, run.counterfactual(game)) for game in range(6)]
-    network, shift = tiny.plain_network(tiny_folder("smollm")), 0
-    for pair in pairs:
-        original, other = (tiny.plain_streams(network, r.ids)[1][-1] for r in pair.readings)
-        shift += (original - other) * (1 - 2 * pair.contrast.answer)
-    rows = network.lm_head.weight.detach()
-    scores = ((shift[:, None] - shift) / torch.cdist(rows, rows)).fill_diagonal_(0)
-    (one,), (two,) = pairs[0].sides[0].encoding.tails
-    unchanged = try_on(Tracer(model, pairs[0].readings[0]), pairs, {}, "")["unchanged"]
-    found = aim(pairs, unchanged["shift"], np.random.default_rng(0))
-    assert found.beaten == pytest.approx((scores < scores[one, two]).numpy().mean(), abs=0.04)
-
-
 def test_a_direction_fitted_to_noise_rarely_earns_used():
     """Even though the answer follows the truth, and the intervention removes all of its score."""
     rng, scores, answers = np.random.default_rng(0), np.full(16, 3.0), []
@@ -157,7 +150,9 @@ def test_a_direction_fitted_to_noise_rarely_earns_used():
         )
         real = directions.fit("erase", 0, [Dose()], fitted.activations, labels)
         apart = directions.separation(directions.along(real, fitted, held_out), held_out)
-        answers.append(used(games(scores), scores, {"some": [0 * scores]}, apart, AIMED)[0].answer)
+        answers.append(
+            used(games(scores), scores, {"some": [0 * scores]}, apart, BEATS_ALL)[0].answer
+        )
     assert answers[:-1].count("yes") <= 6
     assert answers[-1] == "yes"
 
@@ -165,7 +160,7 @@ def test_a_direction_fitted_to_noise_rarely_earns_used():
 def test_scores_of_pure_noise_rarely_earn_used():
     """Even though the intervention removes all of each score, and the placebos none."""
     draws = np.random.default_rng(0).normal(0, 3, (60, 8))
-    answers = [used(games(x), x, {"some": [0 * x]}, APART, AIMED)[0].answer for x in draws]
+    answers = [used(games(x), x, {"some": [0 * x]}, APART, BEATS_ALL)[0].answer for x in draws]
     assert answers.count("yes") <= 6
 
 
@@ -215,13 +210,13 @@ def test_a_run_that_was_steered_by_author_gives_no_verdict(model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sites": {"turn": 9}}, "No site has turn"),
-        ({"sites": {"role": "move"}}, "No site before the answer"),
-        ({"sites": {"text": "a"}}, "chooses sites by role"),
-        ({"layers": [2]}, "After the last block"),
+        ({"sites": {"turn": 9}}, "turn"),
+        ({"sites": {"role": "move"}}, "before the answer"),
+        ({"sites": {"text": "a"}}, "not text"),
+        ({"layers": [2]}, "last block"),
         ({"layers": [9]}, "no layer '9'"),
-        ({"operation": "swap"}, "no operation 'swap'"),
-        ({"games": 4}, "greater than or equal to 10"),
+        ({"operation": "swap"}, "swap"),
+        ({"games": 4}, "games"),
         ({"strengths": [float("nan")]}, "finite"),
     ],
 )

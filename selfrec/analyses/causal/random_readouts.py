@@ -1,8 +1,8 @@
-"""Is the answer aimed at the truth, or is it one of the many read-outs that happen to follow it?
+"""Does the answer follow the truth further than random read-outs do?
 
 Two authors differ, so swapping them shifts the final stream, and every logit with it. An untrained
-read-out then follows the truth half the time, and does so again on new games. What marks a trained
-one, however weak, is that the shift lies along it rather than along any other read-out.
+read-out then follows the truth half the time, and does so again on new games. A trained one,
+however weak, is aligned with that shift more closely than random directions are.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,20 +17,26 @@ from selfrec import stats
 from selfrec.analyses.causal.pairs import Pair
 from selfrec.models.weights import weight_of
 
-_OTHER_READOUTS = 4999
+RANDOM_READOUTS = 4999
 
 
-class Aim(NamedTuple):
+class ReadoutRank(NamedTuple):
     beaten: float
-    """The share of other read-outs that follow the truth less far than the answer does."""
+    """The share of random read-outs that follow the truth less far than the answer does."""
     p: float
 
 
 @torch.no_grad()
-def aim(pairs: Sequence[Pair], shifts: Iterable[np.ndarray], rng: np.random.Generator) -> Aim:
-    """Each other read-out puts a random token, or a random vector, in the place of each option.
+def rank_among_random_readouts(
+    pairs: Sequence[Pair], shifts: Iterable[np.ndarray], rng: np.random.Generator
+) -> ReadoutRank:
+    """Rank the options' logit difference among read-outs with random rows of the unembedding.
 
-    Either kind can be the harder to beat, so the harder counts.
+    Args:
+        pairs: Games with two options, each beside its counterfactual.
+        shifts: For each pair, `[d_model]`: the `shift` of `score_conditions(...)[UNCHANGED]`.
+        rng: Draws a random token, and a random vector, to stand for each option. Of these two
+            kinds of read-out, the one that is harder to beat counts.
     """
     totals: dict[tuple[int, int], Tensor] = {}
     for pair, shift in zip(pairs, shifts, strict=True):
@@ -39,8 +45,8 @@ def aim(pairs: Sequence[Pair], shifts: Iterable[np.ndarray], rng: np.random.Gene
         totals[right_and_wrong] = totals.get(right_and_wrong, 0) + torch.tensor(shift)
     model, options = pairs[0].sides[0].model, sorted({token for both in totals for token in both})
 
-    def following(rows: Tensor) -> np.ndarray:
-        """From `[option, read-out, d_model]`. Every read-out is given the same length."""
+    def scores(rows: Tensor) -> np.ndarray:
+        """From `[option, read-out, d_model]`. Each read-out is scaled to unit length."""
         of = dict(zip(options, rows.float().cpu(), strict=True))
         each = [
             normalize(of[right] - of[wrong]) @ shift for (right, wrong), shift in totals.items()
@@ -49,9 +55,9 @@ def aim(pairs: Sequence[Pair], shifts: Iterable[np.ndarray], rng: np.random.Gene
 
     unembedding = weight_of(model.bridge.unembed.original_component)
     others = np.setdiff1d(np.arange(len(model.chat.tokenizer))[: len(unembedding)], options)
-    shape = len(options), _OTHER_READOUTS
+    shape = len(options), RANDOM_READOUTS
     tokens = unembedding[torch.tensor(rng.choice(others, shape))]
     vectors = torch.tensor(rng.standard_normal((*shape, tokens.shape[-1]), dtype=np.float32))
-    (own,), rivals = following(unembedding[options, None]), [following(tokens), following(vectors)]
-    beaten = min(float((rival < own).mean()) for rival in rivals)
-    return Aim(beaten, max(stats.permutation_p(own, rival) for rival in rivals))
+    (own,), nulls = scores(unembedding[options, None]), [scores(tokens), scores(vectors)]
+    beaten = min(float((null < own).mean()) for null in nulls)
+    return ReadoutRank(beaten, max(stats.permutation_p(own, null) for null in nulls))
