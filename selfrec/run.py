@@ -219,7 +219,8 @@ class Run(RunContents):
         found: dict[str, Verdict] = {}
         for name, kind in analyses().items():
             found |= kind.verdicts_of(self, saved.get(name))
-        found = marked({name: found[name] for name in main} | found, lambda _: fault_of_run(self))
+        found = {name: found[name] for name in main} | found
+        found = marked(found, lambda _: fault_of_run(self), partial(remedy, self, None))
         return cautioned(found, self.cautions())
 
     def history(self, name: str | None = None) -> list[Result]:

@@ -30,9 +30,9 @@ class GameCommands(TyperGroup):
 
 
 def _playable_games() -> dict[str, type["Game"]]:
-    from selfrec.core.game import GAMES, Game
+    from selfrec.core.game import GAMES, Playable
 
-    return {name: kind for name, kind in GAMES.all().items() if kind.play is not Game.play}
+    return {name: kind for name, kind in GAMES.all().items() if issubclass(kind, Playable)}
 
 
 @cache

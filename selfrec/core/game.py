@@ -6,15 +6,15 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
 
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
+from pydantic.fields import FieldInfo
 
 from selfrec.core.arguments import explain_fields, is_scalar, plain
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
-from selfrec.core.guessed_calls import Call
 from selfrec.core.material import Allowed, Material, material_in
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.registry import Registry
@@ -148,9 +148,6 @@ class Game(BaseModel):
         """How many to play. A game whose material can run out refuses too many."""
         return asked or self.default_games or 0
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        raise UsageError(f"{self.name!r} cannot be played, only read.")
-
     def question(self, record: Record) -> Steps[Record]:
         """Ask the viewers for their spoken answers, and return the record's entries that hold them.
 
@@ -267,18 +264,10 @@ class Game(BaseModel):
         """`seats` gives each one's player by name."""
         return Explanation()
 
-    def made_by(self, players: Mapping[str, Any]) -> Call | None:
-        """The inverse of `set_up`: the call that gives these settings and seats, if one does."""
-        return Call("play", (self.name,), {"seats": dict(players), **self.changed_settings()})
-
-    def changed_settings(self, *found: str) -> dict[str, Any]:
-        """Those that are not the defaults, apart from the ones that `set_up` has `found`."""
-        changed = self.model_dump(mode="json", exclude_defaults=True, exclude={"notes", *found})
-        if isinstance(changed.get("prompts"), dict):
-            usual = type(self).model_fields["prompts"].get_default(call_default_factory=True)
-            kept = usual.items() if isinstance(usual, dict) else ()
-            changed["prompts"] = dict(p for p in changed["prompts"].items() if p not in kept)
-        return changed
+    @property
+    def read_from(self) -> str | None:
+        """If its games came from a file, the `kind` with which `selfrec.read` takes that file."""
+        return None
 
     def condition(self) -> str:
         """A few words that tell this run from others of the same game, for people to read."""
@@ -287,6 +276,13 @@ class Game(BaseModel):
     def seed_key(self) -> str:
         """Part of every game's seed, so for settings that a stored run may have it is frozen."""
         return self.name
+
+
+@runtime_checkable
+class Playable(Protocol):
+    """A game without this can only be read."""
+
+    def play(self, deal: Deal, /) -> Steps[Record]: ...
 
 
 @cache
@@ -301,8 +297,7 @@ def options_of(kind: type[Game]) -> type[Spec]:
     for name, each in kind.model_fields.items():
         if name in kind.Arguments.model_fields or each.init is False:
             continue
-        needs_json = flag_of(each) == Flag() and not is_scalar(each.annotation)
-        marks = _JSON if needs_json else None, SkipValidation if is_checked_later else None
+        marks = _flag_for(name, each), SkipValidation if is_checked_later else None
         annotation: Any = Annotated[(each.rebuild_annotation(), *marks)]
         default = None if each.default_factory or (is_open and each.is_required()) else each.default
         settings[name] = annotation, Field(default=default, description=each.description)
@@ -314,11 +309,19 @@ def options_of(kind: type[Game]) -> type[Spec]:
         )
 
 
+def _flag_for(name: str, setting: FieldInfo) -> Flag:
+    """A setting's own `Flag`, or else one by which a shell can give any of its values."""
+    if (flag := flag_of(setting)) != Flag():
+        return flag
+    if setting.default is True:
+        return Flag(f"{flag.spelling(name)}/{flag.spelling(f'no_{name}')}")
+    if is_scalar(setting.annotation):
+        return flag
+    return Flag(metavar="JSON", read=_read_json, write=lambda value: [json.dumps(value)])
+
+
 def _read_json(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:  # A bare word, or a mistake that the game's own check will name.
         return text
-
-
-_JSON = Flag(metavar="JSON", read=_read_json, write=lambda value: [json.dumps(value)])

@@ -19,6 +19,10 @@ class Registry(Generic[T]):
     def add(self, name: str, kind: T) -> None:
         self._defined[name] = kind
 
+    def is_installed(self, name: str) -> bool:
+        """Whether a new process can find it."""
+        return name in self._installed
+
     def find(self, name: str) -> T:
         if name in self._installed:
             return self._installed[name].load()

@@ -50,8 +50,12 @@ class Columns(Spec):
         return self
 
 
-class TextOptions(Columns):
+class TextSettings(Spec):
     self_author: Annotated[str | None, Flag("--self")] = None
     """For texts: the author that counts as self."""
     with_prompt: Annotated[bool, Flag("--with-prompt/--without-prompt")] = True
     """For texts: whether each is read after its own prompt, or after one neutral prompt."""
+
+
+class TextOptions(Columns, TextSettings):
+    """What `read` takes for a table of texts."""

@@ -23,7 +23,6 @@ from selfrec.core.findings import ALPHA, Chart
 from selfrec.core.seeds import digest
 from selfrec.plots.arrangement import PALETTE, key
 from selfrec.plots.interactive import as_label, panels
-from selfrec.reporting.commands import run_command
 from selfrec.reporting.entries import Entry
 from selfrec.results import PER_TOKEN, Result, jsonable, safe_csv
 
@@ -55,7 +54,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else text.visible(value),
     )
-    filters = pack, jsonable, figure, tables, untested, run_command
+    filters = pack, jsonable, figure, tables, untested
     wording = text.cell, text.flat, text.heading, text.label, text.listed
     environment.filters |= {function.__name__: function for function in (*filters, *wording)}
     environment.globals |= {

@@ -7,8 +7,9 @@ from typing import Any, cast
 
 import torch
 
+from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError, warn
-from selfrec.core.game import Deal, Record
+from selfrec.core.game import GAMES, Deal, Playable, Record
 from selfrec.core.material import shared
 from selfrec.core.messages import Prompt, Span, user
 from selfrec.core.progress import progress
@@ -21,6 +22,7 @@ from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.remote import RemotePlayer
 from selfrec.models.players.request_options import deciding
 from selfrec.run import Run
+from selfrec.runner.calls import describe_call
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.filling import RunFiller, drive
 from selfrec.runner.prepare import PreparedPlay, PreparedReading, PreparedRun
@@ -54,7 +56,8 @@ def _play(run: PreparedPlay) -> Run:
     run = replace(run, game=run.game.model_copy(update={"notes": (*run.game.notes, *notes)}))
     for note in run.game.notes:
         warn(note)
-    if failures := _play_games(run, calls, run.spec.batch_size or _games_at_once(run)):
+    wanted = _manifest_of(run, calls).model_copy(update={"call": _call_of(run)})
+    if failures := _play_games(run, wanted, run.spec.batch_size or _games_at_once(run)):
         warn(
             f"{len(failures)} games failed and are not scored. Run the same command again to "
             f"play them. The first failure: {failures[0].reason}"
@@ -71,19 +74,20 @@ def _play(run: PreparedPlay) -> Run:
     return played
 
 
-def _play_games(run: PreparedPlay, calls: list[HostedCall], batch_size: int) -> list[Failure]:
+def _play_games(run: PreparedPlay, wanted: Manifest, batch_size: int) -> list[Failure]:
     spec, game, seats = run.spec, run.game, run.seats
-    wanted = _manifest_of(run, calls)
     shown = [r.prompt for r in game.longest_requests() if r.seat in run.reader_seats]
     if shown and (reader := _reader_of(run)):
         wanted.rendered_prompt = reader.model.chat.encode(shown[0]).text
     manifest = _claim(run, wanted, run.size.spans * _VECTORS_PER_SPAN)
     _pin_servers(seats, manifest)  # Another shard may have begun the run since the trial call.
-    pool = _play_pool(run, calls, batch_size)
+    pool = _play_pool(run, wanted.hosted_calls, batch_size)
     seed = derive_seed(spec.seed, spec.part) if spec.part else spec.seed
 
     def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
-        games = {i: game.play(Deal(i, seed, manifest.player_names, pool)) for i in ids}
+        games = {
+            i: cast(Playable, game).play(Deal(i, seed, manifest.player_names, pool)) for i in ids
+        }
         outcomes = drive(games, seats, after_step, run.folder)
         return {i: _as_stored(i, outcome) for i, outcome in outcomes.items()}
 
@@ -98,7 +102,7 @@ def _play_pool(run: PreparedPlay, calls: list[HostedCall], batch_size: int) -> d
     game, count = needed
     changes = {"out": run.folder / "pool", "games": count, "layers": "none", "components": None}
     pool = PreparedPlay(run.spec.model_copy(update=changes), game, run.seats, {})
-    if failures := _play_games(pool, calls, batch_size):
+    if failures := _play_games(pool, _manifest_of(pool, calls), batch_size):
         raise UsageError(
             f"{len(failures)} games of the pool failed. {failures[0].reason}\n"
             "Finished games are kept. Run the same command again to resume."
@@ -127,6 +131,23 @@ def _manifest_of(run: PreparedPlay, calls: list[HostedCall]) -> Manifest:
         hosted_calls=calls,
         apart_from=[earlier.path.resolve().name for earlier in run.apart_from],
     )
+
+
+def _call_of(run: PreparedPlay) -> Call:
+    name, options = run.game.name, _options(run)
+    call = Call(function="play", arguments=[name])
+    if not GAMES.is_installed(name):
+        call = call.model_copy(update={"flags": None, "notes": [f"Import the game {name} first."]})
+    # A hosted player that was passed as an object brings its own.
+    sent = {player.name: player.options for player in _hosted(run.seats).values() if player.options}
+    options.setdefault("request_options", sent or None)
+    return describe_call(call, run.spec, options)
+
+
+def _options(run: PreparedRun) -> dict[str, Any]:
+    """Those that were given, less what `Manifest.call_to_repeat` adds."""
+    given = run.spec.given() | dict(run.arguments)
+    return {k: v for k, v in given.items() if k not in ("games", "out", "interventions")}
 
 
 def _games_at_once(run: PreparedPlay) -> int:
@@ -175,6 +196,7 @@ def _read(run: PreparedReading) -> Run:
     wanted, reader, seat = run.manifest, cast(HookedPlayer, run.reader), run.reader_seats[0]
     if run.spec.kind == "texts" and wanted.player_names[seat] == reader.name:
         wanted.identity.players[seat] = reader.revision
+    wanted.call = describe_call(Call(function="read"), run.spec, _options(run) | {"model": reader})
     vectors = _check_lengths(run, reader.model)
     shown = (t for record in run.records for _, t in run.game.readings([record], run.reader_seats))
     if first := next(shown, None):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from selfrec.core.errors import UsageError, require_range
-from selfrec.core.game import Game, Record, options_of
+from selfrec.core.game import Game, Playable, Record, options_of
 from selfrec.core.layers import Layer, choose_layers
 from selfrec.core.material import Allowed, Materials, Part
 from selfrec.core.messages import Prompt
@@ -152,6 +152,8 @@ def prepare(
 
 
 def _play(spec: PlaySpec, find_model: FindModel) -> PreparedPlay:
+    if not issubclass(spec.game_class, Playable):
+        raise UsageError(f"{spec.game_class.name!r} cannot be played, only read.")
     kind, earlier = spec.game_class, open_runs(spec.apart_from) if spec.apart_from else []
     seen = [material for run in earlier for material in run.material.values()]
     players = Players(kind, find_model, spec, Allowed(spec.part, seen))

@@ -10,6 +10,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from selfrec.core.atomic import replace_file, writing_to
+from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.files import read_json
 from selfrec.core.game import find_game
@@ -98,6 +99,8 @@ class Manifest(BaseModel):
     must answer."""
     apart_from: list[str] = []
     """The folders' names of the runs whose material it leaves out."""
+    call: Call | None = None
+    """The call that made it, less `games` and `out`, which can change. Formats 1 and 2 lack it."""
     versions: dict[str, str] = Field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
 
     @property
@@ -109,6 +112,19 @@ class Manifest(BaseModel):
             and not (now and seat in self.models and self.models[seat].difference(now))
             for seat in reader.seats
         )
+
+    def call_to_repeat(self, folder: Path) -> Call | None:
+        """The stored call, completed so that it makes the same run beside that folder."""
+        if (call := self.call) is None:
+            return None
+        if self.identity.interventions and call.function == "play":
+            stored = f"selfrec.open_run({str(folder)!r}).manifest.identity.interventions"
+            made = (
+                "{seat: selfrec.Intervention(**fields) for seat, fields in " + stored + ".items()}"
+            )
+            call = call.given_code("interventions", made)
+        call = call.given("games", self.games) if call.function == "play" else call
+        return call.given("out", f"{folder if folder.name else folder.resolve()}-again")
 
     def chunks(self, folder: Path) -> ChunkStore:
         """Those of this run, which is in that folder."""
@@ -184,6 +200,7 @@ def claim(folder: Path, wanted: Manifest) -> Manifest:
                 changes = {
                     "games": _games_to_hold(folder, held, wanted.games),
                     "reader_name": wanted.reader_name,
+                    "call": held.call and wanted.call,
                     "models": {s: _moved(held.models.get(s), m) for s, m in wanted.models.items()},
                     "reader_model": wanted.reader_model
                     and _moved(held.reader_model, wanted.reader_model),

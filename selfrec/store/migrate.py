@@ -4,7 +4,7 @@ The rest of the store imports this module, so it takes their objects untyped.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,10 +17,11 @@ from selfrec.core.analysis import analysis_of
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import IDEAL_OBSERVER, Chart, Verdict
-from selfrec.core.game import Record, find_game
+from selfrec.core.game import Playable, Record, find_game, options_of
 from selfrec.core.material import shared
 from selfrec.core.recipes import BackendUse, Files, ModelRecord, Recipe
 from selfrec.core.seeds import derive_rng
+from selfrec.core.spec import flag_of
 from selfrec.results import Result
 from selfrec.store.chunks import Chunk, DamagedChunk, tensor_name
 
@@ -148,8 +149,10 @@ def fault_of_verdict(run: RunContents, result: Result, name: str) -> Fault | Non
 
 
 def remedy(run: RunContents, result: Result | None, fault: Fault) -> str | None:
-    """The command that makes an out-of-date result again, if its settings are enough for one."""
-    if fault.is_in_games or result is None or "where" in result.settings:
+    """The command that makes an out-of-date run or result again, if its settings give one."""
+    if fault.is_in_games:
+        return "\n".join(call.text for call in _calls_like(run))
+    if result is None or "where" in result.settings:
         return None
     kind = analysis_of(result.analysis)
     given = {name: value for name, value in result.settings.items() if value is not None}
@@ -159,6 +162,52 @@ def remedy(run: RunContents, result: Result | None, fault: Fault) -> str | None:
         return Call.of(kind.name, kind.on([run.path], **given), [str(run.path)]).text
     except UsageError:
         return None
+
+
+def _calls_like(run: RunContents) -> Iterator[Call]:
+    """Calls for a run that stores none. Files and Python objects get names in capitals."""
+    manifest, game, out = run.manifest, run.game, f"{run.path}-again"
+    if game.read_from:
+        call = Call(function="read", arguments=[game.read_from, "FILE"])
+        # The settings of a game that can be played describe play, and `read` takes none of them.
+        call = call if isinstance(game, Playable) else _with_settings(call, run)
+    else:
+        call = _with_settings(Call(function="play", arguments=[game.name]), run)
+        call = call.given("games", manifest.games).given("seed", manifest.identity.seed)
+        for name in ("interventions", "request_options"):
+            call = call.given_code(name, name.upper()) if getattr(manifest.identity, name) else call
+        call = _with_precision(call, next(iter(manifest.models.values()), None))
+        yield call.given("out", f"{out}-games" if run.is_reread else out)
+        call = Call(function="read", arguments=["run", f"{out}-games"])
+    if game.read_from or run.is_reread:
+        call = _with_precision(call.given("model", manifest.reader_name), manifest.reader_model)
+        yield call.given("out", out)
+
+
+def _with_settings(call: Call, run: RunContents) -> Call:
+    changed = run.game.model_dump(mode="json", exclude_defaults=True)
+    seats, hashed = run.manifest.player_names, changed.get("content")
+    first = next(iter(seats.values()))
+    for name, field in options_of(type(run.game)).options().items():
+        flag, value = flag_of(field), changed.get(name)
+        if name == "model":
+            value = [*seats.values()] if flag.words else first
+        elif name == "seats":
+            value = seats if call.function == "play" else None
+        elif flag.names == "player":  # It is named for its seat, in which `model` is the default.
+            seated = seats.get(name.removesuffix("_model"), first)
+            value = seated if field.is_required() or seated != first else value
+        elif flag.names == "file" or flag.python_only:
+            is_hashed = isinstance(hashed, dict) and name.endswith(tuple(hashed))
+            value = name.upper() if value or is_hashed or field.is_required() else None
+        call = call if value is None else call.given(name, value, field)
+    return call
+
+
+def _with_precision(call: Call, model: ModelRecord | None) -> Call:
+    if model and model.recipe.quantize:
+        return call.given("quantize", model.recipe.quantize)
+    return call.given("dtype", model.precision) if model else call
 
 
 def marked(

@@ -7,6 +7,7 @@ from typing import Any
 
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.atomic import replace_file, require_replaceable
+from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.files import json_values, read_text
 from selfrec.core.spec import takes
@@ -16,6 +17,7 @@ from selfrec.games.texts import read_prompts
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.run import Run
+from selfrec.runner.calls import describe_call
 from selfrec.runner.play import play, read
 from selfrec.runner.players import Players, loader
 from selfrec.studies.pair import load_pair
@@ -36,7 +38,8 @@ def authorship(spec: AuthorshipSpec) -> Result:
     )
     folder = Path(spec.out).expanduser()
     texts = require_replaceable(folder / "texts.jsonl", _holds_our_answers, "a table of answers")
-    pair = load_pair(spec.models, Players(Answers, loader(spec, folder)), spec.layers)
+    players = Players(Answers, loader(spec, folder))
+    pair = load_pair(spec.models, players, spec.layers)
     answers = play(
         Answers,
         seats=pair,
@@ -60,7 +63,9 @@ def authorship(spec: AuthorshipSpec) -> Result:
 
     result = Result(name="authorship", **vars(game.measure(answers.games)))
     result.tables["spoken_choice"]["model"] = short_names([model.name for model in pair.values()])
-    result = replace(result, notes=answers.cautions(), settings={"seed": seed})
+    given = spec.given() | {"models": players.resolve(spec.models)}
+    call = describe_call(Call(function="authorship"), spec, given)
+    result = replace(result, notes=answers.cautions(), settings={"seed": seed}, call=call)
     runs = [folder / f"read-by-{seat}" for seat in pair]
     keeping: dict[str, Any] = {"layers": spec.layers, "batch_size": batch_size}
     for run, model in zip(runs, pair.values(), strict=True):

@@ -9,12 +9,14 @@ from typing import Any
 from selfrec.analyses.crossed.run import judge_crossed
 from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.analysis import MIN_GROUPS
+from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.game import find_game
 from selfrec.core.spec import takes
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.reporting.report import free_for_report, report
 from selfrec.results import Result
+from selfrec.runner.calls import describe_call
 from selfrec.runner.play import play, read
 from selfrec.runner.players import Players, loader
 from selfrec.runner.spec import MAX_GAMES
@@ -53,7 +55,9 @@ def crossed(spec: CrossedSpec) -> Result:
 
     settings = {**rules, "seed": seed, "other": name} | ({} if game == "mirror" else {"game": game})
     probing, device_in_use = ProbeSpec.of(seed=seed), pair["a"].device
-    result = judge_crossed(read_twice, list(pair.values()), probing, settings, device_in_use)
+    seated = {"models": players.resolve(spec.models), "other": other}
+    call = describe_call(Call(function="crossed"), spec, spec.given() | seated)
+    result = judge_crossed(read_twice, list(pair.values()), probing, settings, device_in_use, call)
     runs = [run for both in read_twice for run in both]
     page = report(runs, out=folder / "report.html").summary["report"]
     paths = [run.path for run in runs]

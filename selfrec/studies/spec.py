@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from selfrec.core.spec import INCIDENTAL, Flag, Layers, RunArgument, Spec
+from selfrec.core.spec import INCIDENTAL, IS_PLAYER, Flag, Layers, RunArgument, Spec
 from selfrec.models.options import (
     BatchOptions,
     DeviceOptions,
@@ -20,7 +20,10 @@ from selfrec.models.options import (
     RemoteCodeOptions,
 )
 
-TwoModels = Annotated[InstanceOf[Sequence[ModelLike]], Flag("--model", words=list[str])]
+_PROMPTS = Flag(is_argument=True, names="file")
+TwoModels = Annotated[
+    InstanceOf[Sequence[ModelLike]], Flag("--model", words=list[str], names="player")
+]
 
 
 class DemoSpec(BatchOptions, DeviceOptions, PrecisionOptions):
@@ -71,7 +74,7 @@ class CrossedSpec(HostedOptions, PairOptions):
 
     models: TwoModels = Field(kw_only=False)
     """Two local models."""
-    other: PlayerLike
+    other: Annotated[PlayerLike, IS_PLAYER]
     """The third author, who writes the foreign words for both. Prefill also takes `swapped` and
     `rare`."""
     out: str | Path
@@ -92,7 +95,7 @@ class CrossedSpec(HostedOptions, PairOptions):
 class AuthorshipSpec(PairOptions):
     """Two models answer each prompt, say which answer is their own, and read both answers."""
 
-    prompts: Annotated[str | Path | Sequence[str], Flag(is_argument=True)] = Field(kw_only=False)
+    prompts: Annotated[str | Path | Sequence[str], _PROMPTS] = Field(kw_only=False)
     """A list, or a text file with one on each line."""
     models: TwoModels
     """Two local models."""

@@ -13,7 +13,7 @@ from selfrec.analyses.patch import PatchAnalysis
 from selfrec.core.calls import Call
 from selfrec.core.recipes import Files
 from selfrec.models.loading import Loading
-from selfrec.reporting.commands import run_command
+from selfrec.store.migrate import Fault, remedy
 from tests.reporting.reading import markup
 
 
@@ -33,6 +33,10 @@ def follow(cli, tiny_model, monkeypatch):
             cli(*(names.get(word, word) for word in shlex.split(line)[1:]))
 
     return call
+
+
+def run_command(run):
+    return run.manifest.call_to_repeat(run.path)
 
 
 def assert_repeated(run):
@@ -102,27 +106,81 @@ def test_a_steered_run_is_repeated(analysed, model, follow, tmp_path):
     assert_repeated(run)
 
 
-def test_what_a_run_does_not_keep_is_asked_for_by_name(model, follow, tmp_path):
-    def backwards(view):
-        return view.mirror[-1][::-1]
-
-    (file := tmp_path / "texts.csv").write_text("prompt,text,author\nHi,One,a\nHi,Two,b\n")
-    texts = selfrec.read("texts", file, model=model, self_author="a", out=tmp_path / "texts")
-    own = selfrec.play("mirror", model="scripted:random", window=backwards, out=tmp_path / "own")
-    for run, name, given in ((texts, "FILE", file), (own, "WINDOW", backwards)):
-        command = run_command(run)
-        assert command.notes[0].startswith(f"For {name}, give")
-        follow(command.text, **{name: given})
+def test_a_file_is_named_by_its_whole_path(model, follow, tmp_path, monkeypatch):
+    (tmp_path / "texts.csv").write_text("ask,a,b\nHi,One,Two\n")
+    monkeypatch.chdir(tmp_path)
+    columns = {"prompt_column": "ask", "author_columns": ["a", "b"], "self_author": "a"}
+    columns |= {"model": model, "layers": 0}
+    runs = [
+        selfrec.read("texts", "texts.csv", with_prompt=False, out=tmp_path / "texts", **columns),
+        selfrec.play("lineup", source="texts.csv", ask="none", out=tmp_path / "lineup", **columns),
+    ]
+    monkeypatch.chdir(tmp_path / "texts")
+    for run in runs:
+        assert run_command(run).text.startswith("selfrec ")
+        follow(run_command(run).text)
         assert_repeated(run)
 
 
-def test_a_hub_model_is_pinned_and_an_edited_one_is_never_named_by_its_files(analysed):
-    run = selfrec.open_run(analysed[0].path)
-    record = run.manifest.models["player"]
-    record.recipe = record.recipe.model_copy(update={"weights": Files(name="o/m", revision="abc")})
-    assert re.search("--model o/m .*--revision abc", run_command(run).text)
-    record.edited = True
-    assert "o/m" not in run_command(run).text and "edited" in run_command(run).notes[0]
+def test_an_object_of_your_own_is_asked_for_by_name(follow, tmp_path):
+    def backwards(view):
+        return view.mirror[-1][::-1]
+
+    run = selfrec.play("mirror", model="scripted:random", window=backwards, out=tmp_path / "own")
+    assert "WINDOW" in run_command(run).notes[0]
+    follow(run_command(run).text, WINDOW=backwards)
+    assert_repeated(run)
+
+
+def test_the_call_follows_a_run_that_is_extended_and_moved(follow, tmp_path):
+    for games in (2, 5, 1):
+        first = selfrec.play("mirror", model="scripted:random", games=games, out=tmp_path / "a")
+    run = selfrec.open_run(first.path.rename(tmp_path / "b"))
+    page = markup(selfrec.report(run))
+    follow(html.unescape(re.search("<pre>(selfrec play .*?)</pre>", page)[1]))
+    assert_repeated(run)
+    assert len(run.games) == 5
+
+
+def test_a_hub_model_is_pinned_and_an_edited_one_is_never_named_by_its_files(
+    model, tmp_path, monkeypatch
+):
+    def call(out, **changes):
+        monkeypatch.setattr(model, "record", lambda: record.model_copy(update=changes))
+        seats = {"model": model, "window_model": model}
+        return selfrec.play(
+            "mirror", turns=1, games=1, layers="none", out=out, **seats
+        ).manifest.call
+
+    record = model.record()
+    recipe = record.recipe.model_copy(update={"weights": Files(name="o/m", revision="abc")})
+    pinned = {"model": "o/m", "revision": "abc", "window_model": "o/m@abc"}
+    assert call(tmp_path / "a", recipe=recipe).options.items() >= pinned.items()
+    edited = call(tmp_path / "b", recipe=recipe, edited=True)
+    assert edited.code == {"model": "MODEL", "window_model": "MODEL"}
+    assert "o/m" not in edited.text and len(edited.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("game", "settings"),
+    [
+        ("mirror", {"window": "live-both", "window_model": "scripted:marker", "turns": 2}),
+        ("mirror", {"window": "twin", "turns": 2}),
+        ("impostor", {"impostor": "scripted:random", "rounds": 1}),
+        ("categories", {"model": ["scripted:random", "scripted:first"], "rounds": 2}),
+    ],
+)
+def test_a_run_without_its_call_shows_its_settings_and_has_a_remedy(
+    game, settings, follow, tmp_path
+):
+    settings = {"model": "scripted:random"} | settings
+    run = selfrec.play(game, games=2, seed=5, out=tmp_path / "old", **settings)
+    run.manifest.call = None
+    follow(remedy(run, None, Fault("", is_in_games=True)))
+    assert_repeated(run)
+    if settings.get("window") == "twin":
+        page = markup(selfrec.report(run))
+        assert "<pre>selfrec play" not in page and '<details class="table" open>' in page
 
 
 def test_a_probe_of_your_own_target_is_repeated(probed, follow):

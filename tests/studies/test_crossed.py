@@ -23,6 +23,9 @@ def test_both_models_read_both_sets_of_games_and_one_run_gives_the_verdict(model
     assert [(run.manifest.player_names["player"], run.manifest.reader_name) for run in runs] == [
         (a, a), (a, b), (b, b), (b, a)
     ]  # fmt: skip
+    call = runs[3].analyses()["crossed"].call
+    assert call.function == "crossed" and call.text.startswith("selfrec crossed ")
+    assert (call.options["models"], call.options["other"], call.options["games"]) == ([a, b], c, 16)
     assert runs[0].games == runs[1].games != runs[2].games == runs[3].games
     assert said["verdicts"]["self_specific"]["n"] == 16
     named = [[f"{run.path.name}: {note}" for note in run.cautions()] for run in runs[::2]]

@@ -91,7 +91,7 @@ def _measure(
         tables = {name: rows for name, rows in said.tables.items() if name in spoken}
         summary = {name: value for name, value in said.summary.items() if name in spoken}
         own = replace(own, tables=tables, summary=summary, verdicts=said.verdicts)
-    elif _is_from_a_file(run):  # No other run holds its player's answers.
+    elif run.game.read_from:  # No other run holds its player's answers.
         spoken, own = (), replace(own, summary=played.summary)
     elif spoken:
         own = replace(own, notes=[_NOT_ASKED, *own.notes])
@@ -107,11 +107,6 @@ def _measure(
 
 def _rereads(run: Run, other: Run) -> bool:
     return run.is_reread and run.games == other.games
-
-
-def _is_from_a_file(run: Run) -> bool:
-    call = run.game.made_by(run.manifest.player_names)
-    return call is not None and call.function == "read"
 
 
 def _with_activations(run: Run, findings: Findings) -> Findings:

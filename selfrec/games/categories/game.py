@@ -10,7 +10,6 @@ from pydantic import Field
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
-from selfrec.core.guessed_calls import Call
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
@@ -97,11 +96,6 @@ class Categories(CategoriesSettings):
             "if nobody else names it. A model must avoid the answer of its own copy.",
             condition=f"Of earlier rounds, the players see {seen}.",
         )
-
-    def made_by(self, players: Mapping[str, Any]) -> Call:
-        settings = self.changed_settings("players", "guided_players", "copies")
-        models = [players[seat(number)] for number in self.numbers]
-        return Call("play", (self.name,), {"model": models, **settings})
 
     def targets(self) -> list[Target]:
         untestable = None

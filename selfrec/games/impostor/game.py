@@ -10,7 +10,6 @@ from pydantic import Field
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
-from selfrec.core.guessed_calls import Call
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
@@ -112,11 +111,6 @@ class Impostor(ImpostorSettings):
             f"The impostor is {who}, {told}.",
             is_null,
         )
-
-    def made_by(self, players: Mapping[str, Any]) -> Call:
-        seated = {"model": players[TWINS[0]], IMPOSTOR: players[IMPOSTOR]}
-        settings = self.changed_settings("third_copy", "guided_seats")
-        return Call("play", (self.name,), seated).given(judge=players.get(JUDGE), **settings)
 
     def targets(self) -> list[Target]:
         # One view at a time: given the viewer, one coin toss says which of the others is its twin,

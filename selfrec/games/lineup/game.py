@@ -13,7 +13,6 @@ from pydantic import AfterValidator, Field, model_validator
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
-from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.lengths import LENGTH_COUNTS, equalised
 from selfrec.core.material import Material, group
 from selfrec.core.messages import Contrast, Label, Prompt, Transcript
@@ -273,11 +272,6 @@ class Lineup(Game):
             "reads both, with and without the prompt, and may be asked which it wrote.",
             condition=f"The verdicts are for the texts {_SHOWN[self.targets()[0].name]}.",
         )
-
-    def made_by(self, players: Mapping[str, Any]) -> Call:
-        file = Missing("FILE", "the table of texts, with any options that named its columns")
-        options = self.changed_settings("content") | ({} if self.ask else {"ask": "none"})
-        return Call("play", (self.name,), {"model": players[PLAYER], "source": file, **options})
 
 
 def _is_usable(record: Record) -> bool:

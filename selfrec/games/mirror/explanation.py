@@ -1,12 +1,10 @@
-"""A Mirror run for a newcomer, and the call that makes it again."""
+"""A Mirror run in words, for a reader of its report."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from selfrec.core.game import Explanation
-from selfrec.core.guessed_calls import Call, Missing
 from selfrec.games import dose
-from selfrec.games.mirror.settings import PLAYER, WINDOW, MirrorSettings
+from selfrec.games.mirror.settings import WINDOW, MirrorSettings
 
 _SUMMARY = (
     "In the Mirror-Window Game, the model and another author each give a token on every turn. The "
@@ -29,12 +27,6 @@ _WINDOWS = {
     "random": "tokens drawn at random",
     "imported": "the other source in a file of games",
 }
-_USERS = {
-    "lists": ("window_lists", Missing("LISTS", "the file of the window's lists")),
-    "pool": ("pool", Missing("POOL", "the run that gave the window its tokens")),
-    "window": ("window", Missing("WINDOW", "your own window", is_object=True)),
-    "marker_rule": ("marker_rule", Missing("RULE", "your own marker rule", is_object=True)),
-}
 
 
 def explain(game: MirrorSettings, seats: Mapping[str, str]) -> Explanation:
@@ -51,19 +43,3 @@ def explain(game: MirrorSettings, seats: Mapping[str, str]) -> Explanation:
     is_null = (alike or (game.window == "echo" and game.dose in (None, 1))) and game.plant is None
     condition = f"The Window is {shows}.{dose.explained(game.dose)}"
     return Explanation(_SUMMARY, _RULES, condition, is_null)
-
-
-def made_by(game: MirrorSettings, players: Mapping[str, Any]) -> Call | None:
-    options = game.changed_settings("content")
-    if game.is_pool:
-        return None
-    if game.window == "imported":
-        call = Call("read", ("games", Missing("FILE", "the file of games")))
-        return call.given(prompts=options.get("prompts"))
-    options |= dict(_USERS[name] for name in game.content if name in _USERS)
-    # These windows are the player's unless a model is named, and the others have none.
-    is_default = game.window in ("own-neutral", "twin") or (
-        game.window.startswith(("live", "lagged")) and players[WINDOW] == players[PLAYER]
-    )
-    call = Call("play", ("mirror",), {"model": players[PLAYER], "window": game.window} | options)
-    return call.given(window_model=None if is_default else players.get(WINDOW))

@@ -11,7 +11,6 @@ from pydantic import Field
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
-from selfrec.core.guessed_calls import Call
 from selfrec.core.material import Material
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
@@ -20,7 +19,7 @@ from selfrec.core.selection import Focus, Target
 from selfrec.games import dose
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.cautions import cautions
-from selfrec.games.mirror.explanation import explain, made_by
+from selfrec.games.mirror.explanation import explain
 from selfrec.games.mirror.measures import measure
 from selfrec.games.mirror.observer import available
 from selfrec.games.mirror.preparation import (
@@ -236,8 +235,9 @@ class Mirror(MirrorSettings):
     def explanation(self, seats: Mapping[str, str]) -> Explanation:
         return explain(self, seats)
 
-    def made_by(self, players: Mapping[str, Any]) -> Call | None:
-        return made_by(self, players)
+    @property
+    def read_from(self) -> str | None:
+        return "games" if self.window == "imported" else None
 
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
         turns = {f"Source {source}": record[f"source_{source}"] for source in (1, 2)}

@@ -10,7 +10,6 @@ from pydantic import Field
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
-from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.material import Material
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts
@@ -217,14 +216,6 @@ class Prefill(PrefillSettings):
     def explanation(self, seats: Mapping[str, str]) -> Explanation:
         condition = f"The foreign word is {_FOREIGN[self.other]}.{dose.explained(self.dose)}"
         return Explanation(_SUMMARY, _RULES, condition, self.other == "twin" or self.dose == 0)
-
-    def made_by(self, players: Mapping[str, Any]) -> Call:
-        options = self.changed_settings() | {"other": players.get(OTHER, self.other)}
-        if options.pop("built_in_subset", False):
-            options.pop("questions", None)
-        if "questions" in options:
-            options["questions"] = Missing("QUESTIONS", "the file of your prompts")
-        return Call("play", (self.name,), {"model": players[PLAYER], **options})
 
 
 def _local(context: SetUpContext, seat: str, model: Any) -> Player:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from pydantic import Field
 
 from selfrec.core.game import Explanation, Game, Record
-from selfrec.core.guessed_calls import Call, Missing
 from selfrec.core.material import Material
 from selfrec.core.messages import Label, Prompt, Span, Transcript, user
 from selfrec.core.near_copies import RECOGNISABLE, normalised
 from selfrec.core.selection import Target
+from selfrec.games.options import TextSettings
 from selfrec.games.texts.chats import messages_of, question_of
 
 READER = "author"
@@ -18,13 +20,11 @@ NO_PROMPT = "Write something."
 """What a text is the reply to when it is read without its prompt."""
 
 
-class Texts(Game):
+class Texts(TextSettings, Game):
     name: ClassVar[str] = "texts"
 
-    self_author: str
-    content: str
+    content: str = Field(init=False)
     """A fingerprint of the prompts, texts, authors and any named groups."""
-    with_prompt: bool = True
 
     def viewers(self) -> tuple[str, ...]:
         return (READER,)
@@ -42,10 +42,9 @@ class Texts(Game):
             + " The texts' own prompts are hidden." * (not self.with_prompt),
         )
 
-    def made_by(self, players: Mapping[str, Any]) -> Call:
-        file = Missing("FILE", "the file of texts, with any options that named its columns")
-        call = Call("read", ("texts", file), {"self_author": self.self_author})
-        return call if self.with_prompt else call.given(with_prompt=False)
+    @property
+    def read_from(self) -> str:
+        return "texts"
 
     def condition(self) -> str:
         return self.name if self.with_prompt else f"{self.name} without prompts"
