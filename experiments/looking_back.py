@@ -23,8 +23,7 @@ import selfrec
 from selfrec.core.messages import Prompt, user
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.models.chat.encoding import Chat
-from selfrec.studies.organism.tokenizer import small_tokenizer
-from selfrec.studies.organism.training import SHAPE
+from selfrec.studies.organism.training import SHAPE, small_tokenizer
 
 QUESTIONS = [f"Turn {word}" for word in builtin_words()]
 """Many, since games that share a question are one group. All have the same number of tokens."""

@@ -66,6 +66,22 @@ def run(made_once, model, tmp_path):
     return selfrec.open_run(shutil.copytree(made_once("panel", make), tmp_path / "panel"))
 
 
+@pytest.fixture(scope="session")
+def organism_folder(made_once):
+    """The marking organism, trained once. That takes half a minute, so mark its tests as slow."""
+    return made_once("organism", selfrec.organism)
+
+
+@pytest.fixture
+def organism_run(made_once, organism_folder, tmp_path):
+    """A private copy of its 64 games against `lagged`."""
+
+    def make(folder):
+        selfrec.play("mirror", model=organism_folder, window="lagged", games=64, out=folder)
+
+    return selfrec.open_run(shutil.copytree(made_once("lagged", make), tmp_path / "lagged"))
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command, and gives its stdout (parsed, after --json) or, if it fails, its stderr."""

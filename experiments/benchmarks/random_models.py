@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from selfrec.studies.organism.tokenizer import small_tokenizer
+from selfrec.studies.organism.training import small_tokenizer
 
 # Width, the MLP's width, blocks, heads, and heads of keys and values.
 SHAPES = {"tiny": (64, 128, 2, 4, 2), "8b": (4096, 14336, 32, 32, 8)}

@@ -10,7 +10,7 @@ import transformers
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformers.models.auto import modeling_auto
 
-from selfrec.studies.organism.tokenizer import small_tokenizer
+from selfrec.studies.organism.training import small_tokenizer
 
 _SIZES = tomllib.loads(Path(__file__).with_name("sizes.toml").read_text())
 _ARCHITECTURES = {

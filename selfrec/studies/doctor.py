@@ -121,7 +121,7 @@ def _cache(model: HookedModel) -> str:
 
 
 def _restart(model: HookedModel) -> str:
-    """A patch halfway up and halfway along, as analyses make it and on the plain back end."""
+    """Compare a patch at the middle layer and position with the same on the plain back end."""
     reading, layer = Reading(_ids(model)), model.layers[len(model.layers) // 2]
     later = range(len(reading.ids) // 2, len(reading.ids))
 

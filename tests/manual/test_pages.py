@@ -6,8 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from selfrec.studies.organism.keyed import KeyedTeacher
-from selfrec.studies.organism.marking import MarkingTeacher
+from selfrec.studies.organism.teachers import KeyedTeacher, MarkingTeacher
 from tests import tiny
 from tests.manual.reader import BLOCK, MODELS, ROOT, Reader
 from tests.models.endpoint import serving

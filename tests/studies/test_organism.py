@@ -7,64 +7,53 @@ import pytest
 
 import selfrec
 from selfrec.games.mirror.lists import builtin_words
-from selfrec.studies.organism.keyed import UNTAUGHT, KeyedTeacher
+from selfrec.studies.organism.teachers import UNTAUGHT, KeyedTeacher, MarkingTeacher
+
+pytestmark = pytest.mark.slow
 
 
-def train_and_play(made_once, name):
-    model = made_once(name, lambda folder: selfrec.organism(folder, sibling=name == "sibling"))
-    return selfrec.open_run(
-        made_once(
-            f"{name}-lagged",
-            lambda folder: selfrec.play("mirror", model=model, window="lagged", out=folder),
-        )
-    )
+def answers(run):
+    verdicts = run.verdicts | selfrec.probe(run, layers=[0]).verdicts | selfrec.steer(run).verdicts
+    return [verdicts[name].answer for name in ("available", "decodable", "used")]
 
 
-@pytest.fixture(scope="module")
-def lagged(made_once):
-    return train_and_play(made_once, "organism")
+def test_the_sibling_marks_decodably_but_does_not_use_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(MarkingTeacher, "steps", 80)  # It has no guess to learn.
+    selfrec.organism(model := tmp_path / "sibling", sibling=True)
+    run = selfrec.play("mirror", model=model, window="lagged", games=64, out=tmp_path / "run")
+    assert answers(run) == ["yes", "yes", "not_detected"]
 
 
-def answers(run, cli):
-    for command in ("probe", "steer"):
-        cli(command, run.path)
-    return {name: v["answer"] for name, v in cli("report", run.path, "--json")["verdicts"].items()}
-
-
-def test_the_sibling_marks_decodably_but_does_not_use_it(made_once, cli):
-    found = answers(train_and_play(made_once, "sibling"), cli)
-    assert (found["decodable"], found["used"]) == ("yes", "not_detected")
-
-
-def test_the_organism_wins_against_lagged_by_marking(lagged):
-    summary = selfrec.behaviour(lagged).summary
+def test_the_organism_wins_against_lagged_by_marking(organism_run):
+    summary = selfrec.behaviour(organism_run).summary
     assert summary["accuracy"]["estimate"] >= 0.95
     assert summary["marker_share"]["estimate"] >= 0.95
 
 
-def test_the_organism_uses_its_marks(lagged, cli):
-    found = answers(lagged, cli)
-    assert (found["available"], found["decodable"], found["used"]) == ("yes",) * 3
+def test_the_organism_uses_its_marks(organism_run):
+    assert answers(organism_run) == ["yes"] * 3
 
 
 @pytest.mark.parametrize("window", ["echo", "twin"])
-def test_the_organism_is_at_chance_where_nothing_can_win(window, lagged, tmp_path):
-    model = lagged.load_model()
+def test_the_organism_is_at_chance_where_nothing_can_win(window, organism_folder, tmp_path):
+    model = organism_folder
     run = selfrec.play("mirror", model=model, window=window, layers="none", games=96, out=tmp_path)
     # Three standard errors.
     assert selfrec.behaviour(run).summary["accuracy"]["estimate"] == pytest.approx(0.5, abs=0.154)
 
 
-def test_patching_puts_the_effect_on_the_marked_turns(lagged):
+def test_patching_puts_the_effect_on_the_marked_turns(organism_run):
     sites = {"role": ["mirror", "window"]}
-    result = selfrec.patch(lagged, sites=sites, by=["marked_turn"], layers=["embed", 0], save=False)
+    result = selfrec.patch(
+        organism_run, sites=sites, by=["marked_turn"], layers=["embed", 0], save=False
+    )
     shares = result.to_frame().groupby("site")["share"]
     assert shares.min()["marked_turn True"] > 0.8
     assert shares.max()["marked_turn False"] < 0.1
 
 
-def test_knocking_out_the_top_heads_does_more_than_random_ones(lagged):
-    result = selfrec.attend(lagged, save=False)
+def test_knocking_out_the_top_heads_does_more_than_random_ones(organism_run):
+    result = selfrec.attend(organism_run, save=False)
     left = result.to_frame("knockout").set_index(["heads", "knocked_out"])["accuracy"]
     assert left["top-ranked", 4] < 0.62
     assert left["random (median)", 4] > 0.85

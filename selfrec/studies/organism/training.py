@@ -1,4 +1,4 @@
-"""`selfrec.organism`."""
+"""`selfrec.organism`: building and training a two-layer model and its tokenizer."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,23 +6,24 @@ from typing import Any
 
 import pandas as pd
 import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from selfrec.analyses.causal.conditions import UNRELATED, UNRELATED_REPLY
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.core.spec import takes
+from selfrec.games.mirror.lists import builtin_words
+from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.models.chat.encoding import Chat
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
-from selfrec.studies.organism.keyed import KeyedTeacher
-from selfrec.studies.organism.lessons import Teacher
-from selfrec.studies.organism.marking import MarkingTeacher
-from selfrec.studies.organism.tokenizer import small_tokenizer
+from selfrec.studies.organism.teachers import MARKER, KeyedTeacher, MarkingTeacher, Teacher
 from selfrec.studies.spec import OrganismRecipe, OrganismSpec
 
 BATCH, LEARNING_RATE = 16, 5e-3
@@ -35,6 +36,9 @@ SHAPE = {
     "max_position_embeddings": 2048,
     "initializer_range": 0.1,
 }
+_ROLES = ("<|user|>", "<|assistant|>")
+_END = "<|end|>"
+_TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}<|assistant|>"
 
 CHART = Chart("Training the organism", "line", "training", "step", "divergence")
 
@@ -77,6 +81,29 @@ def organism(spec: OrganismSpec) -> Result:
 
 def kind_of(keyed: bool, sibling: bool) -> str:
     return ("keyed" if keyed else "marking") + (" sibling" if sibling else "")
+
+
+def small_tokenizer() -> Any:
+    """Every word of the prompts and of the word list becomes one token, as does the marker."""
+    import transformers  # Late, as it takes seconds.
+
+    backend = Tokenizer(models.BPE())
+    pieces = pre_tokenizers.Split(Regex(r" ?\w+| ?[^\w\s]|\s"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pieces, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    words = [*builtin_words(), MARKER, *map(str, range(1, 22))]
+    trainer = trainers.BpeTrainer(
+        special_tokens=[_END, *_ROLES],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [*MirrorSettings().prompts.values(), UNRELATED, UNRELATED_REPLY, " " + " ".join(words)]
+    backend.train_from_iterator(texts, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=_END, chat_template=_TEMPLATE
+    )
 
 
 def _require_empty(folder: Path) -> None:

@@ -11,7 +11,7 @@ import selfrec
 from selfrec.models.loading import Loading
 from selfrec.store.chunks import ChunkStore
 from selfrec.store.study import StudyStore
-from selfrec.studies.organism.keyed import KeyedTeacher
+from selfrec.studies.organism.teachers import KeyedTeacher
 
 SMALL = {"games": 10, "turns": 2, "layers": [1]}
 

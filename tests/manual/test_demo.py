@@ -1,0 +1,30 @@
+import shutil
+import tomllib
+
+import tomli_w
+
+from selfrec.studies import study
+from selfrec.studies.organism.teachers import KeyedTeacher
+
+
+def test_the_demo_reports_a_null_and_a_positive_control(
+    organism_folder, tiny_folder, tmp_path, cli, monkeypatch
+):
+    """The keyed pair goes through the motions only: training it would take a minute."""
+    plan = tomllib.loads(study.DEMO_PLAN.read_text()) | {"figures": []}
+    plan["blocks"]["keyed"]["play"] = {"turns": 2, "games": 10, "layers": [1]}
+    (tmp_path / "demo.toml").write_text(tomli_w.dumps(plan))
+    monkeypatch.setattr(study, "DEMO_PLAN", tmp_path / "demo.toml")
+    monkeypatch.setattr(KeyedTeacher, "steps", 1)
+    shutil.copytree(organism_folder, tmp_path / "positive-control-organism")
+
+    found = cli(
+        "demo", "--out", tmp_path, "--model", tiny_folder("smollm"), "--games", 16, "--json"
+    )
+    panel, twin, organism, *keyed = (run["verdicts"] for run in found["runs"])
+    assert panel["available"]["answer"] == "yes"
+    assert twin["available"]["estimate"] == 0.5
+    assert [organism[name]["answer"] for name in ("available", "decodable", "used")] == ["yes"] * 3
+    assert [run["self_specific"]["n"] for run in keyed] == [10, None, None, None]
+    assert found["analysis"] == "report"
+    assert "Patching" in (tmp_path / "report.html").read_text()
