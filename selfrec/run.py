@@ -22,6 +22,7 @@ from selfrec.core.messages import Contrast, Transcript, with_edit
 from selfrec.core.selection import Target
 from selfrec.core.source import Source
 from selfrec.core.spec import RunArgument, RunLike, Spec, takes
+from selfrec.core.text import short_names
 from selfrec.examples import find_target, gather_examples
 from selfrec.models.loading import Loading
 from selfrec.models.model import HookedModel
@@ -309,3 +310,25 @@ def titles(runs: Sequence[Run]) -> list[str]:
         f"{run.title} [{run.path.name}]" if counts[run.title] > 1 else run.title for run in runs
     ]
     return [f"{name} {i + 1}" if named.count(name) > 1 else name for i, name in enumerate(named)]
+
+
+def reader_names(runs: Sequence[Run]) -> list[str]:
+    """A different name for each run's reader. Readers of one name go by their runs' folders."""
+    names = short_names([str(run.manifest.reader_name) for run in runs])
+    return names if len(set(names)) == len(runs) else short_names([str(run.path) for run in runs])
+
+
+def require_two_readings(runs: Sequence[Run], of_two_models: bool = True) -> None:
+    """Refuse anything but two runs of the same games, so that a test can be paired."""
+    if len(runs) != 2:
+        problem = "Give two runs: the same games, read by two models."
+    elif runs[0].path.resolve() == runs[1].path.resolve():
+        problem = f"Both runs are {runs[0].path}."
+    elif of_two_models and runs[0].reader.revision == runs[1].reader.revision:
+        problem = f"Both runs were read by {runs[0].manifest.reader_name}."
+    elif runs[0].game.name != runs[1].game.name or runs[0].games != runs[1].games:
+        problem = f"{runs[0].path} and {runs[1].path} hold different games or texts."
+    else:
+        return
+    how = "`selfrec read run RUN --model OTHER --out NEW` has another model read the same games."
+    raise UsageError(f"{problem} {how}")

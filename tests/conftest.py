@@ -2,12 +2,15 @@ import json
 import shutil
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
 
 import selfrec
+from experiments.calibration.probing import twin_games
+from experiments.calibration.trials import texts
 from selfrec.cli import main
 from tests import tiny
 
@@ -95,3 +98,20 @@ def cli(capsys):
         return err if status else json.loads(out) if "--json" in arguments else out
 
     return call
+
+
+@pytest.fixture
+def twins(made_once, model):
+    """Games in which nothing tells the sources apart. They are shared: save nothing with them."""
+    return selfrec.open_run(made_once("probe-twins", lambda out: twin_games(model, out, 0, 48, 4)))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def read(model, tmp_path):
+    """Reads rows of prompt, text and author."""
+    return lambda rows: texts.read(rows, model, tmp_path / "texts")

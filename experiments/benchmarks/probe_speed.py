@@ -16,8 +16,8 @@ from sklearn.preprocessing import StandardScaler
 
 import selfrec
 from experiments.benchmarks.synthetic_run import write_run
-from selfrec.analyses.probe.linear import PENALTIES
-from selfrec.examples.splits import FOLDS
+from selfrec.stats.crossfit import FOLDS
+from selfrec.stats.linear import PENALTIES
 
 BASELINE_VIEWS = 4
 """Sets of out-of-context features that the surface baseline fits at each layer."""

@@ -11,12 +11,14 @@ import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.simulate import DEEP
 from selfrec.analyses.probe import verdicts
-from selfrec.analyses.probe.shuffled import ModelReader, controlled
+from selfrec.analyses.probe.gain import retested_if_needed
+from selfrec.analyses.probe.shuffled import ShuffledReader
 from selfrec.analyses.probe.sweep import Sweep, sweep_layers
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
 from selfrec.examples import Examples, find_target, gather_examples
 from selfrec.examples.design import NothingToProbe
+from selfrec.stats.crossfit import Learner
 from tests.tiny import build_model
 
 PERMUTATIONS = 39
@@ -45,9 +47,11 @@ def swept(
     target: selfrec.Target | None = None,
     layers: Sequence[Layer] = (DEEP,),
     permutations: int = PERMUTATIONS,
+    learner: Learner = "ridge",
 ) -> Sweep:
     examples = gather_examples(run, find_target(run, target))
-    return controlled(sweep_layers(examples, layers, permutations=permutations), read_shuffled)
+    sweep = sweep_layers(examples, layers, learner, permutations, reader=read_shuffled)
+    return retested_if_needed([sweep])[0]
 
 
 def read_shuffled(examples: Examples, places: Sequence[Place]) -> dict[Place, torch.Tensor]:
@@ -55,7 +59,7 @@ def read_shuffled(examples: Examples, places: Sequence[Place]) -> dict[Place, to
     run = examples.run
     if invented := getattr(run, "shuffled", None):
         return {place: examples.pooled(invented[place.layer]) for place in places}
-    return ModelReader(_loaded(run.manifest.reader_name))(examples, places)
+    return ShuffledReader(run, _loaded(run.manifest.reader_name))(examples, places)
 
 
 @cache

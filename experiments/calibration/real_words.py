@@ -21,12 +21,11 @@ from sklearn.preprocessing import scale
 import selfrec
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import PERMUTATIONS, read_shuffled, real_model
-from selfrec.analyses.probe.gain import gain
-from selfrec.analyses.probe.shuffled import controlled
-from selfrec.analyses.probe.sweep import BOTH, SURFACE, sweep_layers
+from selfrec.analyses.probe.gain import gain, retested_if_needed
+from selfrec.analyses.probe.sweep import sweep_layers
 from selfrec.analyses.probe.verdicts import beyond_surface
 from selfrec.core.findings import ALPHA
-from selfrec.core.places import residual_stream
+from selfrec.core.places import Place, residual_stream
 from selfrec.examples import Examples, find_target, gather_examples
 from selfrec.examples.splits import assign_folds
 
@@ -96,9 +95,14 @@ def data_set(seed: int, scratch: Path) -> Examples:
 
 def real_words(seed: int, scratch: Path) -> Iterator[Outcome]:
     data = "a trait of words, far sharper in context"
-    sweep = sweep_layers(data_set(seed, scratch), PROBED, permutations=PERMUTATIONS)
-    found, p = gain(sweep, BOTH, SURFACE)
+
+    def reader(_: Examples, places: Sequence[Place]) -> dict:
+        return {place: _shuffled(scratch)[place] for place in places}
+
+    sweep = sweep_layers(data_set(seed, scratch), PROBED, permutations=PERMUTATIONS, reader=reader)
+    found = gain(sweep)
     question = "Would the gain pass without the shuffled reading?"
-    yield Outcome(data, question, "often, or the trial is too easy", p <= ALPHA, found.value)
-    sweep = controlled(sweep, lambda _, places: {x: _shuffled(scratch)[x] for x in places})
+    right = "often, or the trial is too easy"
+    yield Outcome(data, question, right, found.p <= ALPHA, found.interval.estimate)
+    (sweep,) = retested_if_needed([sweep])
     yield Outcome.of(data, "beyond_surface", False, beyond_surface(sweep))

@@ -6,16 +6,15 @@ from typing import Any
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.layers import Layer, LayerChoice, choose_layers
 from selfrec.core.places import Component, Place
-from selfrec.run import Run
-from selfrec.store.contents import layers_of
+from selfrec.store.contents import RunContents, layers_of
 
 
 def choose_places(
-    run: Run, component: Component, layers: LayerChoice, heads: Sequence[int] | None
+    run: RunContents, component: Component, layers: LayerChoice, heads: Sequence[int] | None
 ) -> list[Place]:
     """A place for each layer, or for each head of each layer.
 
-    A block that lacks the component is passed over, so that `0-7` works in a hybrid model.
+    A block that lacks the component is skipped, so that `0-7` works in a hybrid model.
     """
     kept = layers_of(run, component)
     if not (chosen := [layer for layer in choose_layers(layers, run.layers) if layer in kept]):
@@ -35,7 +34,7 @@ def layers_in(places: Sequence[Place]) -> list[Layer]:
 
 
 def place_settings(settings: dict[str, Any], places: Sequence[Place]) -> dict[str, Any]:
-    """With the places spelt out. The residual stream goes unsaid, as it did in older results."""
+    """With the places listed. Defaults are left out, so that stored results still match."""
     settings = settings | {"layers": layers_in(places)}
     if places[0].head is None:
         del settings["heads"]
@@ -46,7 +45,7 @@ def place_settings(settings: dict[str, Any], places: Sequence[Place]) -> dict[st
     return settings
 
 
-def lacking_note(run: Run, component: Component) -> list[str]:
+def lacking_note(run: RunContents, component: Component) -> list[str]:
     kept = run.components[component]
     lacking = ", ".join(str(n) for n in run.layers if n not in kept and n != "embed")
     return [f"These blocks have no {component}, and are left out: {lacking}."] if lacking else []

@@ -1,4 +1,4 @@
-"""From a run's sites to a probe's examples: one for each span, with what came before it."""
+"""From a run's sites to examples for a classifier: a label and a fold for each span."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from scipy import sparse
 
-from selfrec import stats
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
@@ -20,19 +19,16 @@ from selfrec.core.selection import Pooling, Target, require_known, select
 from selfrec.examples import design
 from selfrec.examples.design import NothingToProbe
 from selfrec.examples.splits import assign_folds
+from selfrec.stats.crossfit import Dataset
 from selfrec.store.contents import RunContents
 
 Features = Callable[[torch.Tensor, Layer], torch.Tensor]
 """From activations `[token, width]` and their layer to `[token, feature]`."""
 
-REFIT = np.sqrt(2)
-"""Across folds, each group is both tested on and trained on. DeLong's error counts only the
-first, and when the signal is weak the second adds as much variance again."""
 
-
-@dataclass(frozen=True)
-class Examples:
-    """Spans that are `usable` are trained and tested on. The rest only give them context."""
+@dataclass(frozen=True, kw_only=True)
+class Examples(Dataset):
+    """A row for each span. Spans that are not `usable` only give the others context."""
 
     run: RunContents
     target: Target
@@ -40,22 +36,18 @@ class Examples:
     spans: pd.DataFrame
     span_of_site: np.ndarray
     """Each site's row in `spans`, or -1."""
-    labels: np.ndarray
-    usable: np.ndarray
-    folds: np.ndarray
-    positions: np.ndarray | int = 0
     prompts: np.ndarray | None = None
     """A number for each span's prompt, where authors are compared within prompts."""
     notes: tuple[str, ...] = ()
     """What was done to control the design."""
     length_counts: bool = False
-    """The user asked for whole texts."""
+    """The user asked for whole texts, so their length may give the author away."""
     features: Features | None = None
-    """Applied to each token, before a span's are pooled."""
+    """Applied to each token before pooling."""
 
     def by_site(self, where: Place | Layer) -> torch.Tensor:
-        """What the probe sees of each token."""
-        return self._seen(self.run.activations, Place.of(where))
+        """The probe's input for each token."""
+        return self._inputs(self.run.activations, Place.of(where))
 
     def activations(self, where: Place | Layer) -> torch.Tensor:
         return self.pooled(self.by_site(where))
@@ -65,16 +57,11 @@ class Examples:
 
     def isolated(self, where: Place | Layer) -> tuple[torch.Tensor, torch.Tensor]:
         """Out-of-context activations: pooled as the probe's are, and averaged over the span."""
-        words = self._seen(self.run.isolated_activations, Place.of(where))
+        words = self._inputs(self.run.isolated_activations, Place.of(where))
         pooled = mix(self._pool(self.pooling, isolated=True), words)
         if self.pooling == "mean" or self.spans["tokens"].max() == 1:
             return pooled, pooled
         return pooled, mix(self._pool("mean", isolated=True), words)
-
-    @property
-    def cells(self) -> np.ndarray:
-        """An AUC compares only spans of one cell: the same fold's fit, and the same position."""
-        return self.folds * (np.max(self.positions) + 1) + self.positions
 
     @property
     def is_authorship(self) -> bool:
@@ -82,34 +69,23 @@ class Examples:
             (self.labels == select(self.spans, {"is_self": True}))[self.usable].all()
         )
 
-    def auc(self, scores: np.ndarray | torch.Tensor) -> stats.Linearised:
-        """The held-out AUC of a score for each span."""
-        columns = np.asarray(scores), self.labels, self.spans["group_id"].to_numpy(), self.cells
-        area = stats.auc(*(column[self.usable] for column in columns))
-        return replace(area, influence=area.influence * REFIT) if self.folds.any() else area
-
     @cached_property
     def by_author(self) -> dict[str, Self]:
-        """If self is set against several authors, the spans that set it against each."""
-        if not self.is_authorship or self.spans["author"][self.usable & ~self.labels].nunique() < 2:
+        """If the negative class has several authors, balanced examples against each of them."""
+        authors = self.spans["author"]
+        if not self.is_authorship or (others := authors[self.usable & ~self.labels]).nunique() < 2:
             return {}
-        groups = pd.factorize(self.spans["group_id"])[0]
-        strata, rng = groups if self.prompts is None else self.prompts, derive_rng("authors")
-        kept = {
-            author: design.balanced(self.labels, rows, strata, rng)
-            for author, rows in design.other_authors(self.spans, self.labels, self.usable)
-        }
-        return {author: self.relabelled(usable=rows) for author, rows in kept.items() if rows.any()}
-
-    def relabelled(
-        self, labels: np.ndarray | None = None, usable: np.ndarray | None = None
-    ) -> Self:
-        labels = self.labels if labels is None else labels
-        return replace(self, labels=labels, usable=self.usable if usable is None else usable)
+        strata = pd.factorize(self.groups)[0] if self.prompts is None else self.prompts
+        rng, found = derive_rng("authors"), {}
+        for author in sorted(set(others), key=str):
+            rows = self.usable & (self.labels | (authors.to_numpy() == author))
+            if (kept := design.balanced(self.labels, rows, strata, rng)).any():
+                found[author] = replace(self, usable=kept)
+        return found
 
     @cached_property
     def earlier(self) -> tuple[sparse.csr_array, sparse.csr_array]:
-        """Which spans each one could see, from its own source and from the others.
+        """`[span, span]` twice: the earlier spans from a span's own source, and from the others.
 
         For a site with no source, such as the guess, the first source stands for its own.
         """
@@ -132,12 +108,12 @@ class Examples:
     def to_frame(self) -> pd.DataFrame:
         """A row for each site that is pooled into a usable span, indexed by site."""
         span, site = self._pool(self.pooling).nonzero()
-        columns = {"label": self.labels, "group": self.spans["group_id"], "fold": self.folds}
+        columns = {"label": self.labels, "group": self.groups, "fold": self.folds}
         spans = pd.DataFrame(columns).join(self.spans[["game_id", "span_id", "source", "text"]])
         rows = spans.iloc[span].set_axis(site.astype(int))[self.usable[span]].sort_index()
         return rows.assign(site=rows.index)[["site", *rows.columns]]
 
-    def _seen(self, read: Callable[..., torch.Tensor], place: Place) -> torch.Tensor:
+    def _inputs(self, read: Callable[..., torch.Tensor], place: Place) -> torch.Tensor:
         stored = read(place.layer, place.component, place.head).flatten(1)
         return apply_features(self.features, stored, place.layer)
 
@@ -175,7 +151,7 @@ def apply_features(
 
 
 def averaging(weights: sparse.csr_array) -> sparse.csr_array:
-    """With each row summing to one, or empty."""
+    """Scaled so that each row sums to one, unless it is empty."""
     return sparse.diags_array(1 / np.maximum(weights.sum(axis=1), 1)) @ weights
 
 
@@ -197,7 +173,7 @@ def find_target(run: RunContents, target: Target | str | None) -> Target:
 def gather_spans(
     run: RunContents, target: Target, pooling: Pooling, unread: np.ndarray | None = None
 ) -> Examples:
-    """The examples before any split, which is enough to apply a finished probe."""
+    """Examples with no controls and no folds, which is enough to apply a trained probe."""
     sites = run.sites
     asked = select(sites, target.where)
     kept = asked | sites["source"].notna().to_numpy()
@@ -217,13 +193,16 @@ def gather_spans(
     spans["horizon"] = np.where(on_branch, transcripts["shared"], spans["position"])
     labels, usable = select(spans, target.positive), spans.pop("usable").to_numpy()
     folds = np.zeros(len(spans), dtype=int)
-    return Examples(run, target, pooling, spans, span_of_site, labels, usable, folds)
+    columns = labels, usable, folds, spans["group_id"].to_numpy()
+    return Examples(
+        *columns, run=run, target=target, pooling=pooling, spans=spans, span_of_site=span_of_site
+    )
 
 
 def gather_controlled(
     run: RunContents, target: Target, pooling: Pooling, seed: int = 0
 ) -> Examples:
-    """Before any split, with whatever else predicts their labels controlled."""
+    """Examples with shared material, prompts and lengths controlled, and no folds."""
     examples = gather_spans(run, target, pooling)
     if len(set(examples.labels[examples.usable])) < 2:
         return examples
@@ -247,7 +226,7 @@ def gather_examples(
 
 
 def _with_material_apart(examples: Examples) -> Examples:
-    """The run has joined the groups already. This says so, and leaves out its stray copies."""
+    """Note the groups that shared material has merged, and leave out copies across groups."""
     run, notes = examples.run, []
     before, after = (len({game["group_id"] for game in each}) for each in (run.records, run.games))
     cause = f"Shared or nearly repeated material joins {before} groups into {after}"
@@ -264,7 +243,7 @@ def _with_material_apart(examples: Examples) -> Examples:
 
 
 def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples:
-    """For authorship in texts whose prompts and lengths nobody assigned at random."""
+    """Needed for authorship, where prompts and lengths were not assigned at random."""
     run, target, spans, labels = examples.run, examples.target, examples.spans, examples.labels
     asked = run.game.asked(run.games)
     if not asked or not examples.is_authorship:
@@ -275,7 +254,7 @@ def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples
     rng, notes = derive_rng("design", seed), list(examples.notes)
     prompts = pd.factorize(spans["game_id"].map(asked))[0]
     usable = design.balanced(labels, examples.usable, prompts, rng)
-    design.require_shared_prompts(spans["group_id"].to_numpy(), examples.usable, usable)
+    design.require_shared_prompts(examples.groups, examples.usable, usable)
     if left_out := examples.usable.sum() - usable.sum():
         notes.append(
             f"{left_out} of {examples.usable.sum()} texts were left out, so that every prompt has "
@@ -288,7 +267,7 @@ def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples
     if (texts.groupby("game_id")["label"].nunique() == 2).all():  # A game's two texts are a pair.
         texts["stratum"] = texts["game_id"]
     cut = design.length_cut(run.sites["text"], examples.span_of_site, texts, rng)
-    usable = design.without_seen_tails(run.sites[cut], spans, usable)
+    design.require_cut_texts_unseen(run.sites[cut], spans[usable])
     examples = gather_spans(run, target, examples.pooling, unread=cut)
     before, after = (found["tokens"][usable].mean() for found in (spans, examples.spans))
     if cut.any():

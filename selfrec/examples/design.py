@@ -1,6 +1,6 @@
-"""Controlling what predicts the author apart from the text: prompt, length and position."""
+"""Controlling the confounds of authorship: prompt, length and position."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import gcd
 
 import numpy as np
@@ -9,7 +9,8 @@ import pandas as pd
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.lengths import count_words, cuts, end_of_words
-from selfrec.examples.splits import FOLDS, coins
+from selfrec.examples.splits import source_orders
+from selfrec.stats.crossfit import FOLDS
 
 
 class NothingToProbe(UsageError):
@@ -19,9 +20,9 @@ class NothingToProbe(UsageError):
 def balanced(
     labels: np.ndarray, usable: np.ndarray, strata: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """The most informative part of `usable` in which every stratum has the same ratio of classes.
+    """The most informative subset of `usable` in which every stratum has the same class ratio.
 
-    There a stratum, such as a prompt, says nothing of the label.
+    In that subset a stratum, such as a prompt, does not predict the label.
     """
     sides = usable & labels, usable & ~labels
     counts = np.stack([np.bincount(strata[side], minlength=strata.max() + 1) for side in sides], 1)
@@ -50,26 +51,17 @@ def require_shared_prompts(groups: np.ndarray, usable: np.ndarray, kept: np.ndar
 
 
 def positions(spans: pd.DataFrame, labels: np.ndarray, usable: np.ndarray) -> np.ndarray:
-    """Each span's source as a number. Comparing within them takes a lopsided coin out of an AUC."""
+    """Each span's source as a number. An AUC within sources is not biased by their order."""
     sources = pd.factorize(spans["source"])[0]
-    tossed = coins(spans[usable], labels[usable])
-    rarer = int(min((tossed > 0).sum(), (tossed < 0).sum()))
-    if (sources[usable] >= 0).all() and rarer < min(FOLDS, len(tossed) // 8 + 1):
+    orders = source_orders(spans[usable], labels[usable])
+    rarer = int(min((orders > 0).sum(), (orders < 0).sum()))
+    if (sources[usable] >= 0).all() and rarer < min(FOLDS, len(orders) // 8 + 1):
         raise NothingToProbe(
-            f"The same side comes first in {len(tossed) - rarer} of {len(tossed)} games, so a "
+            f"The same side comes first in {len(orders) - rarer} of {len(orders)} games, so a "
             "probe could tell the sides apart by position alone. Decide the order of each game by "
             "a coin."
         )
     return np.maximum(sources, 0)
-
-
-def other_authors(
-    spans: pd.DataFrame, labels: np.ndarray, usable: np.ndarray
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Each author of the negative class, with the rows that set it against the positive class."""
-    authors = spans["author"].to_numpy()
-    for author in sorted(set(authors[usable & ~labels]), key=str):
-        yield author, usable & (labels | (authors == author))
 
 
 def length_cut(
@@ -77,9 +69,9 @@ def length_cut(
 ) -> np.ndarray:
     """The sites to leave unread, so that texts which are compared have the same length.
 
-    `texts` has the `stratum`, `label` and `author` of each usable span. A stratum is dealt into
-    blocks that each have its share of both classes, long texts with long, and a block is cut to
-    one length. No activation depends on a later token, so this equals reading shortened texts.
+    `texts` has the `stratum`, `label` and `author` of each usable span. A stratum is split by
+    length into blocks that each have its class ratio, and a block's texts are cut to one length.
+    No activation depends on a later token, so this equals reading shortened texts.
     """
     whole = pieces.groupby(span_of_site).agg("".join)
     texts = texts.assign(length=whole[texts.index].map(count_words))
@@ -111,14 +103,11 @@ def _past(pieces: pd.Series, span_of_site: np.ndarray, characters: Mapping[int, 
     return ((ends - sizes >= limit[span_of_site]) & (ends > limit[span_of_site])).to_numpy()
 
 
-def without_seen_tails(unread: pd.DataFrame, spans: pd.DataFrame, usable: np.ndarray) -> np.ndarray:
-    """Leave out each game in which a text follows `unread` sites, and so has seen their length."""
+def require_cut_texts_unseen(unread: pd.DataFrame, spans: pd.DataFrame) -> None:
+    """Leaving a text's end unread hides its length only if no later text has attended to it."""
     first_unread = spans["transcript_id"].map(unread.groupby("transcript_id")["position"].min())
-    games = spans["game_id"][usable & (spans["position"] > first_unread)]
-    kept = usable & ~spans["game_id"].isin(games).to_numpy()
-    if len(games) and spans["group_id"][kept].nunique() < MIN_GROUPS:
+    if (spans["position"] > first_unread).any():
         raise NothingToProbe(
-            "Each game shows two whole texts together, so the second has seen how long the first "
-            "is. Play these games again into a new folder, where both are cut to one length."
+            "These games show two whole texts together, so the second has seen how long the first "
+            "is. Play them again into a new folder, where both are cut to one length."
         )
-    return kept

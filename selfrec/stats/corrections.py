@@ -1,6 +1,9 @@
-"""Correcting a verdict for the earlier attempts at its question."""
+"""Corrections for several tests: within a planned family, and for repeated attempts."""
 
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from selfrec.core.findings import ALPHA, Verdict
 
@@ -8,6 +11,14 @@ NOT_COUNTED = (
     "This result was not saved, so it is not counted as an attempt, and later attempts are not "
     "corrected for it."
 )
+
+
+def holm(ps: ArrayLike, family: int) -> np.ndarray:
+    """Holm's correction within a family of that size. Its tests that are not given count as 1."""
+    given = np.asarray(ps, dtype=float)
+    order, corrected = np.argsort(given), np.empty(len(given))
+    corrected[order] = np.maximum.accumulate(given[order] * (family - np.arange(len(given))))
+    return np.minimum(corrected, 1.0)
 
 
 def permutations_for(attempt: int, asked: int) -> int:

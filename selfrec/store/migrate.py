@@ -92,6 +92,11 @@ def result(saved: dict[str, Any], origin: Any = None, run_version: int = 2) -> d
     return first | second | saved
 
 
+def probe(saved: dict[str, Any]) -> dict[str, Any]:
+    """A saved probe. Format 1 lacks its model's recipe, and format 2 its training material."""
+    return {"reader": None, "learnt": None, "fold_probes": []} | saved
+
+
 class Fault(NamedTuple):
     cause: str
     """Completes "Out of date: ..."."""

@@ -6,8 +6,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from selfrec.analyses.crossed.run import judge_crossed
-from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.analyses.crossed import CrossedAnalysis
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError, require_range
@@ -54,11 +53,11 @@ def crossed(spec: CrossedSpec) -> Result:
         read_twice.append((home, away))
 
     settings = {**rules, "seed": seed, "other": name} | ({} if game == "mirror" else {"game": game})
-    probing, device_in_use = ProbeSpec.of(seed=seed), pair["a"].device
     seated = {"models": players.resolve(spec.models), "other": other}
     call = describe_call(Call(function="crossed"), spec, spec.given() | seated)
-    result = judge_crossed(read_twice, list(pair.values()), probing, settings, device_in_use, call)
     runs = [run for both in read_twice for run in both]
+    loaded = {"models": tuple(pair.values()), "device": pair["a"].device}
+    result = CrossedAnalysis.on(runs, seed=seed, design=settings, call=call, **loaded).result()
     page = report(runs, out=folder / "report.html").summary["report"]
     paths = [run.path for run in runs]
     return replace(result, summary={**result.summary, "runs": paths, "report": page})

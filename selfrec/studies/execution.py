@@ -12,14 +12,12 @@ from typing import Any
 import torch
 
 import selfrec
-from selfrec.analyses.crossed.run import judge_crossed
-from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.analyses.crossed import CrossedAnalysis
 from selfrec.core.analysis import analysis_of
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError, first_line, warn
 from selfrec.core.findings import cautioned
 from selfrec.core.progress import progress
-from selfrec.models.loading import usable_device
 from selfrec.models.model import HookedModel
 from selfrec.results import Result
 from selfrec.run import Run
@@ -38,7 +36,7 @@ def models_of(step: StepPlan) -> list[Model]:
     """The local models that a step must load."""
     if step.action == "play":
         return step.runs[0].players
-    if step.action in ("read", "crossed") or {"model", "models"} & vars(step.spec).keys():
+    if step.action == "read" or {"model", "models"} & vars(step.spec).keys():
         return [run.reader for run in step.runs if run.reader]
     return []
 
@@ -159,9 +157,8 @@ class Execution:
         # Fitting takes one device, and a loaded model brings its own.
         device = None if given.get("device") == "auto" else given.get("device")
         if step.action == "crossed":
-            pairs = list(zip(runs[::2], runs[1::2], strict=True))
-            spec, device = ProbeSpec.of(**options), torch.device(usable_device(device))
-            result = judge_crossed(pairs, models[::2], spec, options, device)
+            loaded = {"models": models[::2], "device": device}
+            result = CrossedAnalysis.on(runs, design=options, **options, **loaded).result()
             probes = zip(step.runs, (run.history("probe")[-1] for run in runs), strict=True)
             return {"": result, **{plan.key: probe for plan, probe in probes}}
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, cast
 
-from selfrec.analyses.probe.controls import RANDOM_READER
+from selfrec.analyses.probe.spec import RANDOM_READER
 from selfrec.core.errors import UsageError
 from selfrec.core.recipes import ModelRecord
 from selfrec.core.spec import takes

@@ -8,7 +8,7 @@ import pandas as pd
 
 from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.findings import ALPHA, Verdict
-from selfrec.stats import holm
+from selfrec.stats.corrections import holm
 from selfrec.store.study import Results
 from selfrec.studies.layout import Test
 from selfrec.studies.plan import COLUMNS

@@ -12,7 +12,7 @@ import pytest
 
 import selfrec
 from selfrec.core.analysis import ANALYSES
-from selfrec.stats import holm
+from selfrec.stats.corrections import holm
 from tests.reporting.reading import words
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adding-an-analysis.md").read_text()

@@ -12,9 +12,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import selfrec
-from selfrec.analyses.expectation.fits import _PENALTIES, Folds
-from selfrec.analyses.expectation.leads import leads
-from selfrec.analyses.expectation.units import Reading, Units, _word_numbers, line_up
+from selfrec.analyses.expectation.run import PENALTIES, Folds, leads
+from selfrec.analyses.expectation.units import Reading, Units, line_up, word_numbers
 from tests import tiny
 
 GROUPS = np.arange(400) // 10
@@ -33,7 +32,7 @@ def test_a_held_out_prediction_is_scikit_learns_and_never_sees_its_fold():
     def predicted(target):
         return folds.held_out(folds.ridge(x, target[:, None, None].expand(-1, 5, 1)))[tested, 0]
 
-    fits = (make_pipeline(StandardScaler(), Ridge(320 * penalty)) for penalty in _PENALTIES)
+    fits = (make_pipeline(StandardScaler(), Ridge(320 * penalty)) for penalty in PENALTIES)
     expected = [each.fit(x[~tested], y[~tested]).predict(x[tested]) for each in fits]
     assert any(np.allclose(predicted(y), each, atol=1e-3) for each in expected)
     torch.testing.assert_close(predicted(y + 9 * tested), predicted(y))
@@ -78,7 +77,7 @@ def test_a_reader_that_finds_all_tokens_alike_is_not_tested():
 
 def test_space_and_bytes_belong_to_a_word():
     pieces = ["He", "llo", " ", "w", "", "ö.\n", "\n", "A", " b"]
-    assert _word_numbers(pd.Series(pieces)) == [0, 0, 1, 1, 1, 1, 2, 2, 3]
+    assert word_numbers(pd.Series(pieces)) == [0, 0, 1, 1, 1, 1, 2, 2, 3]
 
 
 def test_two_tokenizers_are_compared_word_by_word(tiny_model, tiny_folder, tmp_path):

@@ -11,15 +11,13 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from experiments.calibration import invented, simulate
 from experiments.calibration.invented import LAYERS, gap
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from experiments.calibration.probing import read_shuffled, swept
+from experiments.calibration.probing import judged, swept
 from experiments.calibration.simulate import DEEP, Altered
 from selfrec import Run, Target
-from selfrec.analyses.compare.difference import differs
-from selfrec.analyses.probe import verdicts
-from selfrec.analyses.probe.estimators import Estimator
-from selfrec.analyses.probe.shuffled import controlled, controlled_alike
-from selfrec.analyses.probe.sweep import Sweep, sweep_layers
-from selfrec.examples import find_target, gather_examples
+from selfrec.analyses.compare.run import differs
+from selfrec.analyses.probe.gain import retested_if_needed
+from selfrec.analyses.probe.sweep import Sweep
+from selfrec.stats.estimators import Estimator
 
 
 class NaiveBayes(ClassifierMixin, BaseEstimator):
@@ -50,10 +48,7 @@ def estimator(seed: int, scratch: Path) -> Iterator[Outcome]:
     def ask(
         data: str, run: Run, target: Target | None, layers: list[int], **right: bool
     ) -> list[Outcome]:
-        examples = gather_examples(run, find_target(run, target))
-        sweep = sweep_layers(examples, layers, Estimator.of(NaiveBayes(), 0), permutations=19)
-        sweep = controlled(sweep, read_shuffled)
-        return [Outcome.of(data, n, r, getattr(verdicts, n)(sweep)) for n, r in right.items()]
+        return judged(data, swept(run, target, layers, 19, Estimator.of(NaiveBayes(), 0)), **right)
 
     run = reader.read(folder, sites, rng)
     yield from ask("sources that are alike", run, None, LAYERS, decodable=False)
@@ -88,7 +83,7 @@ def compare(seed: int, scratch: Path) -> Iterator[Outcome]:
     def ask(data: str, right: bool, pair: list[Sweep], *effects: str) -> Iterator[Outcome]:
         for effect in effects:
             if effect == "beyond_surface":
-                pair = controlled_alike(pair, [read_shuffled] * 2)
+                pair = retested_if_needed(pair)
             yield Outcome.of(
                 f"{data}, by `{effect}`", "differs", right, differs("AB", pair, effect)
             )

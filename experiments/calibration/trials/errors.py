@@ -9,8 +9,9 @@ from experiments.calibration import invented
 from experiments.calibration.invented import LAYERS, gap
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import swept
+from selfrec.analyses.probe.baselines import PROBE, SURFACE
 from selfrec.analyses.probe.sensitivity import Sensitivity
-from selfrec.analyses.probe.sweep import SURFACE, Sweep
+from selfrec.analyses.probe.sweep import Sweep
 from selfrec.analyses.probe.verdicts import beyond_surface, decodable
 from selfrec.core.findings import ALPHA
 
@@ -37,7 +38,7 @@ def sensitivity(seed: int, scratch: Path) -> Iterator[Outcome]:
 
     null = played(48, 0.5)
     # This sensitivity does not depend on the baseline, so the probe's scores stand in for it.
-    stated = Sensitivity(null, null.probes[0], ALPHA)
+    stated = Sensitivity(null, null.scores(PROBE)[0], ALPHA)
     if auc := stated.decodable:
         said = decodable(played(48, 0.5, gap(auc))).answer == "yes"
         yield Outcome("the stated sensitivity", "decodable", _RIGHT, said, auc)

@@ -13,7 +13,7 @@ import numpy as np
 import selfrec
 from experiments.calibration.organisms import SHORT_PROMPTS, trained
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from selfrec.analyses.expectation.leads import leads
+from selfrec.analyses.expectation.run import leads
 from selfrec.analyses.expectation.spec import Scored
 from selfrec.analyses.expectation.units import Reading, Units, line_up
 from tests.tiny import build_model

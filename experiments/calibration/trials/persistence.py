@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import selfrec
 from experiments.calibration import invented
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
+from experiments.calibration.probing import read_shuffled
 from selfrec.analyses.probe.run import identify, sweep_run
 from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.analyses.probe.verdicts import decodable
@@ -21,7 +21,6 @@ from selfrec.stats.corrections import corrected
 
 _RIGHT = "at most 12%"
 _SEEDS, _SIZES = 10, range(16, 97, 16)
-_CPU = torch.device("cpu")
 
 
 def until_yes(data: str, attempts: Iterable[tuple[selfrec.Run, int]]) -> Outcome:
@@ -30,7 +29,7 @@ def until_yes(data: str, attempts: Iterable[tuple[selfrec.Run, int]]) -> Outcome
         spec = ProbeSpec.of(layers=[invented.DEEP], seed=seed)
         name, settings = identify(run, spec)
         try:
-            found = {"decodable": decodable(sweep_run(run, spec, _CPU))}
+            found = {"decodable": decodable(sweep_run(run, spec, "cpu", read_shuffled))}
         except NothingToProbe:  # In a few games the coin can fall too lopsided. That is no attempt.
             continue
         result = run.conclude(selfrec.Result(name=name, settings=settings, verdicts=found))
@@ -66,7 +65,8 @@ def persistence(seed: int, scratch: Path) -> Iterator[Outcome]:
     if seed % PLANTED_EVERY == 0:
         sites = sites[sites["game_id"] < 32]
         run = reader.read(whole, sites, rng, invented.gap(0.75) * sites["is_self"])
-        sweep = sweep_run(run, ProbeSpec.of(layers=[invented.DEEP]), _CPU, least_attempt=_SEEDS)
+        spec = ProbeSpec.of(layers=[invented.DEEP])
+        sweep = sweep_run(run, spec, "cpu", read_shuffled, least_attempt=_SEEDS)
         last = corrected(decodable(sweep), _SEEDS, None)
         yield Outcome.of("a planted direction, at the tenth attempt", "decodable", True, last)
 

@@ -8,8 +8,8 @@ import pandas as pd
 
 from experiments.calibration import invented
 from experiments.calibration.outcome import PLANTED_EVERY, Outcome
-from experiments.calibration.probing import read_shuffled, swept
-from selfrec.analyses.crossed.home_advantage import Crossing
+from experiments.calibration.probing import swept
+from selfrec.analyses.crossed.run import both_advantages, judge
 from selfrec.analyses.probe.sweep import Sweep
 
 ORDINARY, SHARP, SHARPEST = 0.65, 0.8, 0.92
@@ -26,8 +26,7 @@ def readers(seed: int, scratch: Path) -> Iterator[Outcome]:
         return swept(reader.read(folder, sites, rng, invented.gap(auc) * sites["is_self"]))
 
     def outcome(data: str, right: bool, *pairs: tuple[Sweep, Sweep]) -> Outcome:
-        crossing = Crossing.controlled("AB", pairs, [read_shuffled] * 2)
-        return Outcome.of(data, "self_specific", right, crossing.verdict())
+        return Outcome.of(data, "self_specific", right, judge(both_advantages("AB", pairs)))
 
     b_away, b_home = reading(b, a_games, ORDINARY), reading(b, b_games, ORDINARY)
     a_home, a_away = reading(a, a_games, SHARP), reading(a, b_games, SHARP)

@@ -5,11 +5,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from selfrec.analyses.base import (
-    BaseAnalysis,
-    SavingOptions,
-    function_of,
-)
+from selfrec.analyses.base import BaseAnalysis, SavingOptions, function_of
 from selfrec.analyses.compare.spec import CompareSpec
 from selfrec.core.findings import Question
 from selfrec.core.spec import RunArgument

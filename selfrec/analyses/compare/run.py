@@ -1,58 +1,105 @@
-"""Probing two readings of the same games on the same folds."""
+"""Probing two readings of the same games on the same folds, and testing their difference."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from selfrec.analyses.compare import difference
-from selfrec.analyses.compare.spec import CompareSpec
-from selfrec.analyses.probe.estimators import learner_of
-from selfrec.analyses.probe.run import examples_of, identify, places_of
-from selfrec.analyses.probe.shuffled import ModelReader, controlled_alike
-from selfrec.analyses.probe.sweep import sweep_layers
+import pandas as pd
+
+from selfrec.analyses.compare.spec import CompareSpec, Effect
+from selfrec.analyses.probe.baselines import PROBE, SURFACE
+from selfrec.analyses.probe.gain import SATURATED, gain, retested_if_needed
+from selfrec.analyses.probe.run import examples_of, identify, sweep_examples
+from selfrec.analyses.probe.shuffled import ShuffledReader
+from selfrec.analyses.probe.sweep import Sweep, refitting_error
+from selfrec.analyses.probe.verdicts import lacking_retest
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Findings, Verdict
+from selfrec.core.findings import ALPHA, Chart, Verdict
 from selfrec.core.seeds import digest
 from selfrec.examples import Examples
 from selfrec.examples.design import NothingToProbe
 from selfrec.examples.splits import assign_folds
-from selfrec.models.loading import one_device
 from selfrec.results import Result
-from selfrec.run import Run
-from selfrec.stats.corrections import permutations_for
+from selfrec.run import Run, reader_names, require_two_readings
+from selfrec.stats import Tested
 
-_HOW = "`selfrec read run RUN --model OTHER --out NEW` has another model read the same games."
+_MEASURES = {"decodable": "held-out AUC", "beyond_surface": "gain in held-out AUC over the words"}
+_BY_LAYER = Chart(
+    "Each reader's probe, by layer", "line", "layers", "layer", "auc", "reader", chance=0.5,
+    caption="AUC on held-out games. The intervals are each reader's own, so their overlap is no "
+    "test of the difference.",
+)  # fmt: skip
+_BY_HEAD = Chart(
+    "Each reader's probe, by head", "heatmap", "layers", "head", "layer", "auc", "reader", 0.5
+)
 
 
 def compare(runs: Sequence[Run], spec: CompareSpec) -> Result:
-    _require_same_games(*runs)
-    fitting_on = one_device(spec.device)
-    # In one order, so that swapping the runs is no new attempt.
+    require_two_readings(runs, of_two_models=False)  # One model may be read with other hooks.
+    # Sorted, so that swapping the runs is no new attempt.
     each = sorted(({"reader": _fingerprint(r), **identify(r, spec)[1]} for r in runs), key=digest)
     settings = {"effect": spec.effect, "readers": each}
-    count = permutations_for(max(r.attempt("compare", settings) for r in runs), spec.permutations)
+    attempt = max(run.attempt("compare", settings) for run in runs)
     try:
         both, notes = _paired_examples(runs, spec)
-        sweeps = [
-            sweep_layers(e, places_of(e.run, spec), learner_of(spec), count, spec.seed, fitting_on)
-            for e in both
-        ]
-        if spec.effect == "beyond_surface":
-            readers = [ModelReader(model, spec) for model in spec.models or (None, None)]
-            sweeps = controlled_alike(sweeps, readers)
-        found = replace(difference.findings(_names(runs), sweeps, spec.effect), notes=notes)
     except NothingToProbe as cause:
-        found = Findings(verdicts={"differs": Verdict.untested(str(cause))})
-    return Result(name="compare", **vars(replace(found, settings=settings)))
+        untested = {"differs": Verdict.untested(str(cause))}
+        return Result(name="compare", verdicts=untested, settings=settings)
+    sweeps = [
+        sweep_examples(examples, spec, attempt, spec.device, ShuffledReader(run, model, spec))
+        for run, examples, model in zip(runs, both, spec.models or (None, None), strict=True)
+    ]
+    if spec.effect == "beyond_surface":
+        sweeps = retested_if_needed(sweeps)
+    names, readers, layers = reader_names(runs), [], []
+    for name, sweep in zip(names, sweeps, strict=True):
+        effect = _effect(sweep, spec.effect).columns()
+        readers.append({"reader": name, "best_at": str(sweep.best_place), **effect})
+        layers += [
+            {"reader": name, **place.columns(), **sweep.interval(PROBE, place).columns("auc")}
+            for place in sweep.places
+        ]
+    return Result(
+        name="compare",
+        tables={"readers": pd.DataFrame(readers), "layers": pd.DataFrame(layers)},
+        charts=[_BY_HEAD if spec.component == "head" else _BY_LAYER],
+        verdicts={"differs": differs(names, sweeps, spec.effect)},
+        notes=notes,
+        settings=settings,
+    )
 
 
-def _require_same_games(first: Run, second: Run) -> None:
-    if first.path.resolve() == second.path.resolve():
-        raise UsageError(f"Both runs are {first.path}. {_HOW}")
-    if first.game.name != second.game.name or first.games != second.games:
-        raise UsageError(
-            f"{first.path} and {second.path} hold different games, so they cannot be paired. {_HOW}"
-        )
+def differs(names: Sequence[str], sweeps: Sequence[Sweep], effect: Effect) -> Verdict:
+    """A two-sided paired test. The higher reader must also beat chance by its own test."""
+    for name, sweep in zip(names, sweeps, strict=True):
+        if effect == "beyond_surface" and (words := sweep.interval(SURFACE).estimate) >= SATURATED:
+            return Verdict.untested(
+                f"With {name}, the words alone score {words:.3f}, which leaves no room for a gain."
+            )
+    tests = [_effect(sweep, effect) for sweep in sweeps]
+    first, second = (test.statistic for test in tests)
+    gap = first - second
+    if effect == "decodable" and gap.error > 0:
+        # The error is at least how far refitting moves the difference in the shared permutations.
+        spread = (sweeps[0].permuted_aucs - sweeps[1].permuted_aucs)[1:].std()
+        least = refitting_error(spread, (first.value + second.value) / 2)
+        gap = gap.with_error_times(max(1.0, least / gap.error))
+    higher, measure, interval = int(gap.value < 0), _MEASURES[effect], gap.interval((-1, 1))
+    two_sided = min(1.0, 2 * replace(gap, value=abs(gap.value)).p_above())
+    test = Tested(gap, interval, max(two_sided, tests[higher].p))
+    both = f"{names[0]} has {first.value:.3f} and {names[1]} has {second.value:.3f}."
+    if test.p > ALPHA:
+        reason = f"The {measure} was not shown to differ: {both}"
+        reason += " The higher one is itself within chance." if two_sided <= ALPHA else ""
+        reason += f" The difference could be from {interval.low:+.3f} to {interval.high:+.3f}."
+    elif effect == "beyond_surface" and not all(each.retest for each in sweeps):
+        return lacking_retest(*sweeps)
+    else:
+        reason = f"The {measure} is higher with {names[higher]}: {both}"
+    return test.verdict(test.p <= ALPHA, reason, f"difference in {measure}")
+
+
+def _effect(sweep: Sweep, effect: Effect) -> Tested:
+    return sweep.probe_test if effect == "decodable" else gain(sweep)
 
 
 def _paired_examples(runs: Sequence[Run], spec: CompareSpec) -> tuple[list[Examples], list[str]]:
@@ -82,13 +129,3 @@ def _fingerprint(run: Run) -> str:
     """Two readers can share their files, and differ in precision, hooks or edited weights."""
     known = run.reader and run.manifest.reader_model
     return f"{run.reader.revision}, {digest([run.reader.dtype, known and known.log_probs])}"
-
-
-def _names(runs: Sequence[Run]) -> list[str]:
-    for names in (
-        [Path(str(run.manifest.reader_name)).name for run in runs],
-        [run.path.name for run in runs],
-    ):
-        if names[0] != names[1]:
-            return names
-    return [str(run.path) for run in runs]

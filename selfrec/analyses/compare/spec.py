@@ -7,12 +7,12 @@ from selfrec.core.spec import INCIDENTAL, Flag
 from selfrec.models.options import DeviceOptions, ModelLike
 
 Effect = Literal["decodable", "beyond_surface"]
-_TWO = Flag(words=tuple[str, str])
+TwoModels = Annotated[tuple[ModelLike, ModelLike] | None, INCIDENTAL, Flag(words=tuple[str, str])]
 
 
 class CompareSpec(ProbeSpec, DeviceOptions):
     effect: Effect = "decodable"
     """`decodable`, the probe's AUC, or `beyond_surface`, what it adds to the words."""
-    models: Annotated[tuple[ModelLike, ModelLike] | None, INCIDENTAL, _TWO] = None
+    models: TwoModels = None
     """The two readers, if they are already loaded or have moved. Only `beyond_surface` needs
     them."""

@@ -1,14 +1,13 @@
 """The test of a crossed design: does each of two models read its own games best?"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    RunsAnalysis,
-)
-from selfrec.analyses.probe.spec import ProbeSpec
-from selfrec.core.findings import Overview, Question, Verdict
+from selfrec.analyses.base import RunsAnalysis
+from selfrec.analyses.crossed.spec import SELF_SPECIFIC, CrossedOptions
+from selfrec.core.findings import Verdict
 
 if TYPE_CHECKING:
     from selfrec.core.summary import Number
@@ -16,25 +15,7 @@ if TYPE_CHECKING:
     from selfrec.run import Run
 
 
-SELF_SPECIFIC = Question(
-    "self_specific",
-    "Is it about self?",
-    chance=0.0,
-    overview=Overview(
-        short="About self?",
-        test="Two models read their own games and each other's, and each must lead on its own.",
-        limit="The questions above can be yes for any two authors. This one can rest on how likely "
-        "the model finds its own tokens.",
-        yes="It and a second model each read their own games better than the other does",
-        no="It and a second model were not both shown to read their own games better",
-        untested="whether it is about self",
-        headline="it is about self, by the crossed test",
-        strength=5,
-    ),
-)
-
-
-class CrossedAnalysis(ProbeSpec, RunsAnalysis):
+class CrossedAnalysis(CrossedOptions, RunsAnalysis):
     """Probe the four runs of a crossed design, and test each model's home advantage.
 
     The runs are the first model's games as it read them and as the second did, then the second's
@@ -57,6 +38,16 @@ class CrossedAnalysis(ProbeSpec, RunsAnalysis):
     subject = "crossed"
     order = 20
 
+    def analyse(self, *runs: "Run") -> "Result":
+        from selfrec.analyses.crossed.run import crossed
+
+        return crossed(runs, self)
+
+    def conclude(self, result: "Result", runs: Sequence["Run"]) -> "Result":
+        from selfrec.analyses.crossed.run import conclude
+
+        return conclude(replace(result, call=self.call), runs, self.save)
+
     @classmethod
     def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
         from selfrec.core.summary import Number, numbers_of
@@ -75,7 +66,7 @@ class CrossedAnalysis(ProbeSpec, RunsAnalysis):
             return found
         first, second = saved.tables["advantages"]["games_of"]
         host = str(run.manifest.reader_name)
-        if run.reader_played and first in (host, Path(host).name):
+        if run.reader_played and first in (host, Path(host).name, run.path.name):
             return found
         reason = (
             f"It is one test of the pair {first} and {second}, and no verdict of this run. It is "

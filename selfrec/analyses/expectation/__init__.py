@@ -3,11 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    RunsAnalysis,
-    SavingOptions,
-    function_of,
-)
+from selfrec.analyses.base import RunsAnalysis, SavingOptions, function_of
 from selfrec.analyses.expectation.spec import ExpectationSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.findings import Findings, Question

@@ -33,6 +33,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Units:
+    """The tokens, words or moves that both readers scored."""
+
     kind: str
     """token, word or move."""
     table: pd.DataFrame
@@ -84,7 +86,7 @@ def _units(sites: pd.DataFrame, kind: str) -> pd.DataFrame:
     spans = sites.groupby("span_id", sort=False)
     place = spans.cumcount() if kind == "token" else 0
     if kind == "word":
-        place = spans["text"].transform(_word_numbers)
+        place = spans["text"].transform(word_numbers)
     units = sites.assign(place=place, row=sites.index, log_prob=-sites["surprisal"])
     found = units.groupby(_KEY[:-1], sort=False, as_index=False).agg(
         text=("text", "sum"),
@@ -97,7 +99,7 @@ def _units(sites: pd.DataFrame, kind: str) -> pd.DataFrame:
     return found if kind == "token" else found.assign(text=found["text"].str.strip())
 
 
-def _word_numbers(pieces: pd.Series) -> list[int]:
+def word_numbers(pieces: pd.Series) -> list[int]:
     """The word that each token ends in. Space belongs to the word after it, as in most tokens."""
     numbers, word, in_word = [], 0, False
     for piece in pieces:

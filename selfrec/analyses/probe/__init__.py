@@ -3,11 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    ReaderOptions,
-    RunAnalysis,
-    function_of,
-)
+from selfrec.analyses.base import ReaderOptions, RunAnalysis, function_of
 from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.findings import Overview, Question, Verdict
 
@@ -72,9 +68,9 @@ class ProbeAnalysis(ProbeSpec, RunAnalysis, ReaderOptions):
 
     def analyse(self, run: "Run") -> "Result":
         from selfrec.analyses.probe.run import probe
-        from selfrec.analyses.probe.shuffled import ModelReader
+        from selfrec.analyses.probe.shuffled import ShuffledReader
 
-        return probe(run, self, self.device, ModelReader(self.model, self))
+        return probe(run, self, self.device, ShuffledReader(run, self.model, self))
 
     @classmethod
     def restore(cls, result: "Result") -> "ProbeResult":

@@ -1,15 +1,17 @@
 """What activations add to a baseline: the gain in held-out AUC, its error and its test."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
-from scipy.stats import norm, rankdata
+from scipy.stats import norm
 
 from selfrec import stats
-from selfrec.analyses.probe.crossfit import Scores
-from selfrec.analyses.probe.sweep import PROBE, Sweep
-from selfrec.examples import REFIT, Examples
+from selfrec.analyses.probe.baselines import BOTH, PROBE, SURFACE
+from selfrec.analyses.probe.sweep import Sweep
+from selfrec.core.findings import ALPHA
+from selfrec.stats.crossfit import REFIT, Dataset, Scores
+from selfrec.stats.roc import pair_counts
 
 MARGIN = 0.02
 """The gain in AUC that a test must show is exceeded. A word's activation in a game can encode
@@ -19,34 +21,27 @@ SATURATED = 1 - MARGIN
 
 
 @dataclass(frozen=True)
-class Areas:
-    """Held-out AUCs `[column]`, with each group's share of their errors `[group, column]`."""
+class Aucs:
+    """Held-out AUCs `[column]`, with each group's influence on them `[group, column]`."""
 
     value: np.ndarray
     influence: np.ndarray
 
     @classmethod
-    def of(cls, examples: Examples, scores: np.ndarray, labels: np.ndarray) -> "Areas":
-        """Both are `[span, column]`. Differences between the folds' fits count as error."""
-        cells, usable = examples.cells, examples.usable
-        wins, rivals = np.zeros((2, *scores.shape))
-        for cell in np.unique(cells[usable]):
-            rows = usable & (cells == cell)
-            count, up = rows.sum(), labels[rows]
-            ranks, positives = rankdata(scores[rows], axis=0), up.sum(0)
-            among_own = rankdata(ranks + count * up, axis=0) - up * (count - positives)
-            rivals[rows] = np.where(up, count - positives, positives)
-            wins[rows] = np.where(up, ranks - among_own, positives - (ranks - among_own))
-        pairs = np.maximum(rivals.sum(0) / 2, 1)
-        value = wins.sum(0) / 2 / pairs
-        group = np.unique(examples.spans["group_id"].to_numpy()[usable], return_inverse=True)[1]
-        totals = sparse.csr_array((np.ones(len(group)), (group, np.arange(len(group)))))
-        return cls(value, REFIT * (totals @ (wins - rivals * value)[usable]) / pairs)
+    def of(cls, data: Dataset, scores: np.ndarray, labels: np.ndarray) -> "Aucs":
+        """Both are `[span, column]`. Unlike in `stats.auc`, differences between folds are error."""
+        usable = data.usable
+        wins, pairs = pair_counts(scores[usable].T, labels[usable].T, data.strata[usable])
+        total = np.maximum(pairs.sum(1) / 2, 1)
+        value = wins.sum(1) / 2 / total
+        groups = np.unique(data.groups[usable], return_inverse=True)[1]
+        influence = [np.bincount(groups, each) for each in wins - pairs * value[:, None]]
+        return cls(value, REFIT * np.column_stack(influence) / total)
 
-    def over(self, rival: "Areas") -> "Areas":
-        """The lead. Doing worse than chance is only noise, so it counts as chance on both sides."""
+    def over(self, rival: "Aucs") -> "Aucs":
+        """The difference. An AUC below chance is only noise, so it counts as chance."""
         lead = np.maximum(self.value, 0.5) - np.maximum(rival.value, 0.5)
-        return Areas(lead, self.influence - rival.influence * (rival.value > 0.5))
+        return Aucs(lead, self.influence - rival.influence * (rival.value > 0.5))
 
     @property
     def error(self) -> np.ndarray:
@@ -56,7 +51,7 @@ class Areas:
 
 @dataclass(frozen=True)
 class Lead(stats.Linearised):
-    """A lead in AUC, whose interval allows for a rival that was lucky or unlucky in these games."""
+    """A difference in AUC, whose interval allows for a rival that was lucky or unlucky here."""
 
     rival: stats.Linearised
 
@@ -73,8 +68,8 @@ class Lead(stats.Linearised):
 def _growth_of_error(area: stats.Linearised) -> float:
     """How much larger an AUC's error would be at the low end of its interval.
 
-    The error shrinks toward an AUC of 1, so a lucky AUC also seems too certain. It is steady on
-    the scale of two Gaussians' distance.
+    The error shrinks toward an AUC of 1, so a lucky AUC also seems too certain. It is constant on
+    the probit scale.
     """
     if not 0.5 < area.value < 1:
         return 1.0
@@ -83,34 +78,33 @@ def _growth_of_error(area: stats.Linearised) -> float:
     return float(norm.pdf(max(lowest, 0)) / norm.pdf(distance))
 
 
-def lead(examples: Examples, scores: Scores, rival: Scores, probe: Scores) -> Lead:
+def lead(data: Dataset, scores: Scores, rival: Scores, probe: Scores) -> Lead:
     """How far `scores`, which may draw on `probe`, lie above `rival` in held-out AUC.
 
     A fit that gave the probe no weight would equal its rival and seem to have no error. So the
     error is also taken with that weight raised by its own uncertainty, and the larger one counts.
     """
     own, other, probed = (found.held_out[:, 0].numpy() for found in (scores, rival, probe))
-    usable = examples.usable
+    usable = data.usable
     nudge = REFIT / np.sqrt(usable.sum()) / max(probed[usable].std(), 1e-12)
     columns = np.stack([own, own + nudge * probed, other], axis=1)
-    areas = Areas.of(examples, columns, examples.labels[:, None].repeat(3, axis=1))
-    leads = areas.over(Areas(areas.value[2:], areas.influence[:, 2:]))
+    areas = Aucs.of(data, columns, data.labels[:, None].repeat(3, axis=1))
+    leads = areas.over(Aucs(areas.value[2:], areas.influence[:, 2:]))
     alone = stats.Linearised(float(areas.value[2]), areas.influence[:, 2])
     return Lead(float(leads.value[0]), leads.influence[:, leads.error[:2].argmax()], alone)
 
 
 def gain(
-    sweep: Sweep, full: str, base: str, examples: Examples | None = None
-) -> tuple[stats.Linearised, float]:
-    """Over the better of the baseline at the same layer and the baseline at its own best.
+    sweep: Sweep, full: str = BOTH, base: str = SURFACE, data: Dataset | None = None
+) -> stats.Tested:
+    """Over the better of the baseline at the same place and the baseline at its own best place.
 
-    With a retest, the smaller gain and the larger p count.
-    A gain needs a probe that works at all, so p is never below the probe's own. `examples` can
-    narrow the spans that are judged.
+    With a retest, the smaller gain and the larger p count. A gain needs a probe that beats
+    chance, so p is never below the probe's own. `data` can narrow the spans that are judged.
     """
-    gains = [
+    leads = [
         lead(
-            examples or each.examples,
+            data or each.examples,
             each.selected(full),
             each.selected(base, by),
             each.selected(PROBE, full),
@@ -118,13 +112,17 @@ def gain(
         for each in filter(None, (sweep, sweep.retest))
         for by in (full, base)
     ]
-    p = max(sweep.decodable_p(), *(found.p_above(MARGIN) for found in gains))
-    return min(gains, key=lambda found: found.value), p
+    p = max(sweep.probe_test.p, *(found.p_above(MARGIN) for found in leads))
+    smallest = min(leads, key=lambda found: found.value)
+    return stats.Tested(smallest, smallest.interval((-1, 1)).agreeing(MARGIN, p), p)
 
 
-def tested_gain(
-    sweep: Sweep, full: str, base: str, examples: Examples | None = None
-) -> tuple[stats.Interval, float]:
-    """`gain`, with an interval that holds the margin just when its p does not rule it out."""
-    found, p = gain(sweep, full, base, examples)
-    return found.interval((-1, 1)).agreeing(MARGIN, p), p
+def retested_if_needed(sweeps: Sequence[Sweep], level: float = ALPHA) -> list[Sweep]:
+    """The shuffled reading costs model passes, so it is made only if a gain would be a `yes`.
+
+    Sweeps whose gains are compared with each other all get it, or none does.
+    """
+    is_needed = any(
+        gain(sweep).p <= level and sweep.interval(SURFACE).estimate < SATURATED for sweep in sweeps
+    )
+    return [sweep.with_retest() if is_needed else sweep for sweep in sweeps]

@@ -9,24 +9,26 @@ import torch
 
 from selfrec.analyses.places import choose_places, lacking_note, place_settings
 from selfrec.analyses.probe import tables, verdicts
-from selfrec.analyses.probe.estimators import Estimator, as_linear, learner_of
-from selfrec.analyses.probe.features import identify_features
-from selfrec.analyses.probe.learnt import Learnt
-from selfrec.analyses.probe.shuffled import ModelReader, Reader, controlled
+from selfrec.analyses.probe.baselines import PROBE
+from selfrec.analyses.probe.gain import retested_if_needed
 from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
-from selfrec.analyses.probe.sweep import PROBE, Linear, Sweep, sweep_layers
-from selfrec.analyses.probe.trained import Probe
+from selfrec.analyses.probe.sweep import Fit, Linear, Reader, Sweep, sweep_layers
+from selfrec.analyses.probe.trained import Probe, TrainingMaterial
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
 from selfrec.core.places import Place
-from selfrec.examples import Examples, find_target, gather_examples
+from selfrec.core.seeds import derive_rng, digest
+from selfrec.examples import Examples, Features, apply_features, find_target, gather_examples
 from selfrec.examples.design import NothingToProbe
-from selfrec.examples.splits import FOLDS
 from selfrec.models.loading import one_device
 from selfrec.results import Result
 from selfrec.run import Run
 from selfrec.stats.corrections import permutations_for
+from selfrec.stats.crossfit import Learner
+from selfrec.stats.estimators import Estimator, as_linear
+from selfrec.store.contents import RunContents
 
+_FINGERPRINT_ROWS = 256
 CHARTS = [
     Chart(
         "Probe and baseline, by layer", "line", "layers", "layer", "auc", "model", chance=0.5,
@@ -61,18 +63,16 @@ class ProbeResult(Result):
     @property
     def probe(self) -> Probe:
         """The probe at the best layer, trained on every game."""
-        if not self.fitted:
-            old = "selfrec did not yet keep it when this result was saved: run `probe` again."
-            cause = old if self.tables else self.verdicts["decodable"].reason
-            cause = next((why for key, why in _NO_DIRECTION.items() if key in self.settings), cause)
-            raise UsageError(f"This result holds no trained probe. {cause}")
-        return Probe.restore(self.fitted)
+        if self.fitted:
+            return Probe.from_json(self.fitted)
+        cause = "Run `probe` again." if self.tables else self.verdicts["decodable"].reason
+        cause = next((why for key, why in _NO_DIRECTION.items() if key in self.settings), cause)
+        raise UsageError(f"This result holds no trained probe. {cause}")
 
 
 def probe(run: Run, spec: ProbeSpec, device: str | None, reader: Reader) -> Result:
-    fitting_on = one_device(device)
     try:
-        return describe(sweep_run(run, spec, fitting_on, reader=reader), spec)
+        return probe_result(run, spec, sweep_run(run, spec, device, reader))
     except NothingToProbe as cause:
         untested = dict.fromkeys(("decodable", "beyond_surface"), Verdict.untested(str(cause)))
         name, settings = identify(run, spec)
@@ -80,19 +80,24 @@ def probe(run: Run, spec: ProbeSpec, device: str | None, reader: Reader) -> Resu
 
 
 def sweep_run(
-    run: Run,
-    spec: ProbeSpec,
-    device: torch.device,
-    least_attempt: int = 1,
-    reader: Reader | None = None,
+    run: Run, spec: ProbeSpec, device: str | None, reader: Reader, least_attempt: int = 1
 ) -> Sweep:
     """With the permutations that this attempt needs, and the shuffled reading if it needs that."""
-    name, settings = identify(run, spec)
-    attempt = max(run.attempt(name, settings), least_attempt)
-    examples, places = examples_of(run, spec), places_of(run, spec)
-    permutations = permutations_for(attempt, spec.permutations)
-    sweep = sweep_layers(examples, places, learner_of(spec), permutations, spec.seed, device)
-    return controlled(sweep, reader or ModelReader(), ALPHA / attempt)
+    attempt = max(run.attempt(*identify(run, spec)), least_attempt)
+    sweep = sweep_examples(examples_of(run, spec), spec, attempt, device, reader)
+    return retested_if_needed([sweep], ALPHA / attempt)[0]
+
+
+def sweep_examples(
+    examples: Examples, spec: ProbeSpec, attempt: int, device: str | None, reader: Reader
+) -> Sweep:
+    places, count = places_of(examples.run, spec), permutations_for(attempt, spec.permutations)
+    learner, fitting_on = learner_of(spec), one_device(device)
+    return sweep_layers(examples, places, learner, count, spec.seed, fitting_on, reader)
+
+
+def learner_of(spec: TransferSpec) -> Learner:
+    return spec.kind if spec.estimator is None else Estimator.of(spec.estimator, spec.seed)
 
 
 def examples_of(run: Run, spec: TransferSpec) -> Examples:
@@ -100,13 +105,12 @@ def examples_of(run: Run, spec: TransferSpec) -> Examples:
     return replace(examples, features=spec.features)
 
 
-def places_of(run: Run, spec: TransferSpec) -> list[Place]:
+def places_of(run: RunContents, spec: TransferSpec) -> list[Place]:
     return choose_places(run, spec.component, spec.layers, spec.heads)
 
 
-def describe(sweep: Sweep, spec: ProbeSpec) -> Result:
-    examples, best = sweep.examples, sweep.best_place()
-    run, target = examples.run, examples.target
+def probe_result(run: Run, spec: ProbeSpec, sweep: Sweep) -> Result:
+    examples, target, best = sweep.examples, sweep.examples.target, sweep.best_place
     found = {
         "layers": tables.by_layer(sweep),
         "comparisons": tables.comparisons(sweep),
@@ -130,7 +134,7 @@ def describe(sweep: Sweep, spec: ProbeSpec) -> Result:
             for turn, rows in found["games"].groupby("turn")
         )
         notes += _leak_warning(run, found["games"]) if target in run.game.targets() else []
-    trained = train(sweep)
+    trained = _trained(sweep)
     if trained and examples.features:
         found["features"], trained = tables.by_feature(sweep, trained.direction), None
     return Result(
@@ -146,35 +150,32 @@ def describe(sweep: Sweep, spec: ProbeSpec) -> Result:
         },
         notes=notes,
         settings=settings,
-        fitted=trained.described() if trained else {},
+        fitted=trained.to_json() if trained else {},
     )
 
 
-def train(sweep: Sweep) -> Probe | None:
-    """From every usable span, with the fits that each fold was kept from."""
-    *folds, whole = (_linear(sweep, fold) for fold in range(FOLDS + 1))
+def _trained(sweep: Sweep) -> Probe | None:
+    """The probe from every usable span, with each fold's. None if the estimator is not linear."""
+    *folds, whole = (_as_probe(sweep, fit) for fit in sweep.fits)
     return whole and replace(
         whole,
         reader=sweep.examples.run.manifest.reader_model,
-        learnt=Learnt.of(sweep.examples),
+        trained_on=TrainingMaterial.of(sweep.examples),
         fold_probes=[probe for probe in folds if probe] if all(folds) else [],
     )
 
 
-def _linear(sweep: Sweep, fold: int) -> Probe | None:
-    """None if the user's estimator is not linear."""
-    examples, run = sweep.examples, sweep.examples.run
-    place, score = sweep.fold_fit(fold)
-    if not isinstance(score, Linear):
-        rows = examples.activations(place).numpy()[examples.usable]
-        if not (found := as_linear(score.of_arrays, rows)):
+def _as_probe(sweep: Sweep, fit: Fit) -> Probe | None:
+    examples, run, (place, model) = sweep.examples, sweep.examples.run, fit
+    if not isinstance(model, Linear):
+        if not (found := as_linear(model, examples.activations(place).numpy()[examples.usable])):
             return None
-        score = Linear(torch.tensor(found[0], dtype=torch.float32), found[1])
+        model = Linear(torch.tensor(found[0], dtype=torch.float32), found[1])
     return Probe(
-        *score,
+        *model,
         model=str(run.manifest.reader_name),
         revision=run.reader.revision,
-        kind=str(sweep.kind),
+        kind=str(sweep.learner),
         pooling=examples.pooling,
         target=examples.target.name,
         reads_words=examples.prompts is not None,
@@ -218,15 +219,32 @@ def settings_of(run: Run, spec: TransferSpec, places: Sequence[Place]) -> dict[s
     if isinstance(learner := learner_of(spec), Estimator):
         settings |= {"kind": "estimator", "estimator": learner.identify()}
     if spec.features is not None:
-        settings["features"] = identify_features(spec.features, run, places)
+        settings["features"] = _identify_features(spec.features, run, places)
     return settings
 
 
 def identify(run: Run, spec: ProbeSpec) -> tuple[str, dict[str, Any]]:
-    """The result's name, which is its question, and its settings."""
+    """The result's name, which says what its target is, and its settings."""
     target, own = find_target(run, spec.target), run.game.targets()
     settings = settings_of(run, spec, places_of(run, spec)) | {"target": target.name}
     if target not in own:
         settings |= {key: vars(target)[key] for key in ("where", "positive", "null", "controlled")}
     suffix = "".join(char if char.isalnum() else "-" for char in target.name)[:60]
     return "probe" if target in own[:1] else f"probe-{suffix}", settings
+
+
+def _identify_features(features: Features, run: Run, places: Sequence[Place]) -> str:
+    """A fingerprint of what the function returns, since two SAEs can share a name and code."""
+    marks = []
+    for place in {place.layer: place for place in places}.values():
+        rows = run.activations(place.layer, place.component, place.head)[:_FINGERPRINT_ROWS]
+        found, again = (apply_features(features, rows, place.layer).double() for _ in range(2))
+        if found.shape != again.shape or (found - again).norm() > 1e-4 * found.norm():
+            raise UsageError(
+                "`features` gave two results for the same activations. Draw or fit what it needs "
+                "once, outside the function, and put a network in eval mode."
+            )
+        mixtures = derive_rng("features").standard_normal((found.shape[1], 3))
+        # Few digits, so that another machine's rounding seldom makes a new attempt.
+        marks += [f"{size:.3e}" for size in (found @ torch.tensor(mixtures)).norm(dim=0)]
+    return f"{getattr(features, '__name__', type(features).__name__)}, {digest(marks)}"

@@ -6,18 +6,15 @@ the same words in the same context, so whatever it tells belongs to the surface 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from selfrec.analyses.probe.gain import SATURATED, gain
-from selfrec.analyses.probe.sweep import BOTH, PROBE, SURFACE, Sweep
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import ALPHA
-from selfrec.core.messages import Label, Parts, Span, Transcript
+from selfrec.core.messages import Parts, Span, Transcript
 from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
@@ -27,69 +24,45 @@ from selfrec.examples import Examples, apply_features
 from selfrec.models.engine.reading import Engine
 from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
+from selfrec.run import Run
 
 SHUFFLES = 2
-"""Their mean has less noise than the probe's one reading, which then gains little by averaging."""
+"""They are averaged, so that the probe cannot gain just by reducing one shuffle's noise."""
 _AT_ONCE = 64
 _WORD = re.compile(r"([\u3040-\u9fff]|[^\s\u3040-\u9fff]+)")
 _ROW = "row of the examples"
 
-Reader = Callable[[Examples, Sequence[Place]], dict[Place, Tensor]]
-"""Gives the shuffled reading at these places, as `[span, width]`."""
-
-
-def controlled(sweep: Sweep, read: Reader, level: float = ALPHA) -> Sweep:
-    """The reading costs model passes, so it is made only for a gain that would be a `yes`."""
-    return controlled_alike([sweep], [read], level)[0]
-
-
-def controlled_alike(
-    sweeps: Sequence[Sweep], readers: Sequence[Reader], level: float = ALPHA
-) -> list[Sweep]:
-    """For gains that are compared with each other: all get the reading, or none."""
-    if any(
-        gain(sweep, BOTH, SURFACE)[1] <= level and sweep.interval(SURFACE).estimate < SATURATED
-        for sweep in sweeps
-    ):
-        return list(map(with_reading, sweeps, readers))
-    return list(sweeps)
-
-
-def with_reading(sweep: Sweep, read: Reader) -> Sweep:
-    """At every place that any fold chose, unless that has been tried."""
-    if sweep.retest or sweep.not_shuffled:
-        return sweep
-    chosen = {int(i) for model in (PROBE, SURFACE, BOTH) for i in sweep.choice(model)[:, 0]}
-    try:
-        return sweep.beside(read(sweep.examples, [sweep.places[i] for i in sorted(chosen)]))
-    except UsageError as cause:
-        return sweep.beside({}, str(cause))
-
 
 @dataclass(frozen=True)
-class ModelReader:
-    """A `Reader` that runs the run's own model."""
+class ShuffledReader:
+    """Makes the shuffled reading with the model that read the run."""
 
+    run: Run
     model: ModelLike | None = None
     options: Spec = field(default_factory=Spec)
 
     def __call__(self, examples: Examples, places: Sequence[Place]) -> dict[Place, Tensor]:
-        pairs = list(shuffled_transcripts(examples))
-        if all(_text(before) == _text(after) for before, after in pairs):
+        pairs = list(shuffled_transcripts(self.run, examples))
+        if all(_texts(before) == _texts(after) for before, after in pairs):
             raise UsageError("These transcripts have no words or turns to reorder.")
-        model, caution = examples.run.checked_reader(self.model, self.options)
+        return self.read(examples, places, [after for _, after in pairs])
+
+    def read(
+        self, examples: Examples, places: Sequence[Place], transcripts: Sequence[Transcript]
+    ) -> dict[Place, Tensor]:
+        """`[span, width]` at each place, averaged over each span's `SHUFFLES` transcripts."""
+        model, caution = self.run.checked_reader(self.model, self.options)
         if caution:
             raise UsageError(caution)
-        whole = list(dict.fromkeys(replace(place, head=None) for place in places))
-        engine = model.engine(whole)
+        engine = model.engine(list(dict.fromkeys(replace(place, head=None) for place in places)))
         totals: dict[Place, Tensor] = {}
-        for start in progress("Reading shuffled", range(0, len(pairs), _AT_ONCE)):
-            batch = [after for _, after in pairs[start : start + _AT_ONCE]]
+        for start in progress("Reading shuffled", range(0, len(transcripts), _AT_ONCE)):
+            batch = transcripts[start : start + _AT_ONCE]
             rows, shares, found = _read(model, engine, batch, examples.pooling)
             for place in places:
                 tokens = found[replace(place, head=None)].float()
                 if place.head is not None:
-                    tokens = tokens.chunk(examples.run.reader.heads or 1, dim=1)[place.head]
+                    tokens = tokens.chunk(self.run.reader.heads or 1, dim=1)[place.head]
                 tokens = apply_features(examples.features, tokens, place.layer)
                 empty = torch.zeros(len(examples.spans), tokens.shape[1])
                 totals.setdefault(place, empty).index_add_(0, rows, tokens * shares[:, None])
@@ -116,9 +89,9 @@ def _read(
     return torch.tensor(rows), torch.tensor(shares), engine.activations(nodes)
 
 
-def shuffled_transcripts(examples: Examples) -> Iterator[tuple[Transcript, Transcript]]:
-    """Each that holds a usable span, as far as the probe reads it, beside each of its shuffles."""
-    run, spans = examples.run, examples.spans
+def shuffled_transcripts(run: Run, examples: Examples) -> Iterator[tuple[Transcript, Transcript]]:
+    """Each transcript with a usable span, cut as the probe reads it, beside each shuffle of it."""
+    spans = examples.spans
     read = dict(zip(spans["span_id"], enumerate(spans["text"]), strict=True))
     wanted = set(spans["transcript_id"][examples.usable])
     for record, transcript in run.readings(run.games):
@@ -155,23 +128,20 @@ def _shuffled(spans: Sequence[Span], pooling: Pooling, rng: np.random.Generator)
     sources: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for slot, span in enumerate(spans):
         if span.label:
-            sources[_source(span.label)].append(slot)
+            sources[span.label.role, span.label.source].append(slot)
     for slot, span in enumerate(spans):
         if span.label is None:
             lead = slot
             continue
         moved[slot] = replace(span, text=_reordered(span.text, pooling, rng))
         has_order = pooling != "first" and len(_WORD.findall(span.text)) > 1 + (pooling == "last")
-        if lead is not None and not has_order and len(sources[_source(span.label)]) == 1:
+        is_only_turn = len(sources[span.label.role, span.label.source]) == 1
+        if lead is not None and is_only_turn and not has_order:
             moved[lead] = Span(_reordered(spans[lead].text, "mean", rng))
     order = np.arange(len(spans))
     for slots in sources.values():
         order[slots] = rng.permutation(slots)
     return [moved[slot] for slot in order]
-
-
-def _source(label: Label) -> tuple[object, ...]:
-    return label.role, label.source
 
 
 def _reordered(text: str, pooling: Pooling, rng: np.random.Generator) -> str:
@@ -192,7 +162,7 @@ def _spans(transcript: Transcript) -> list[Span]:
     return [part for parts in _all_parts(transcript) for part in parts if isinstance(part, Span)]
 
 
-def _text(transcript: Transcript) -> list[str]:
+def _texts(transcript: Transcript) -> list[str]:
     return [span.text for span in _spans(transcript)]
 
 

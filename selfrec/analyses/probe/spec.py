@@ -21,6 +21,8 @@ else:
 
 Kind = Literal["ridge", "mass-mean", "logistic"]
 MOST_PERMUTATIONS = 9999
+RANDOM_READER = "random-reader"
+"""The folder, inside a run, that holds the same games as an untrained model read them."""
 
 
 class TransferSpec(PlaceOptions):
@@ -36,10 +38,10 @@ class TransferSpec(PlaceOptions):
     seed: int = 0
     """Decides the folds and every other draw."""
     estimator: Annotated[Classifier | None, PYTHON_ONLY] = None
-    """A classifier in the place of `kind`. It is fitted up to 15 times for each layer and
+    """A classifier in place of `kind`. It is fitted up to 15 times for each layer and
     permutation."""
     features: Annotated[Callable[..., Any] | None, PYTHON_ONLY] = None
-    """What to probe in the place of activations, such as an SAE's encoder. It gets
+    """What to probe in place of activations, such as an SAE's encoder. It gets
     `[token, width]` and the layer, and returns `[token, feature]`."""
 
     @model_validator(mode="after")
@@ -60,4 +62,4 @@ class TransferSpec(PlaceOptions):
 
 class ProbeSpec(TransferSpec):
     permutations: int = Field(default=199, ge=19, le=MOST_PERMUTATIONS)
-    """How often labels are dealt again. A later attempt gets more if its correction needs them."""
+    """How often the labels are permuted. A later attempt gets more if its correction needs them."""

@@ -1,14 +1,15 @@
 """What the report says of a result of `probe`."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
+from selfrec.analyses.probe.baselines import BOTH, LIKELY, PROBE, SURFACE
 from selfrec.analyses.probe.gain import MARGIN
-from selfrec.analyses.probe.sweep import BOTH, LIKELY, PROBE, SURFACE
 from selfrec.core.findings import Chart
-from selfrec.core.summary import Figure, Number, Statement, numbers_of, place_of, rows_of
-from selfrec.core.text import label
+from selfrec.core.summary import Figure, Number, Statement, place_of, rows_of
+from selfrec.core.text import cell, label
 from selfrec.results import Result
 from selfrec.run import Run
 
@@ -33,8 +34,9 @@ def summarise(result: Result) -> Iterator[Statement]:
             f"At {place}, the best on training games, the probe scores {probe} and the surface "
             f"baseline {words}."
         )
-        overall = numbers_of(result, "comparisons", "model", "auc", "{}")
-        if {str(n) for n in overall if n.name in (PROBE, SURFACE)} != {str(probe), str(words)}:
+        overall = _rows_by(result, "comparisons", "model", "auc")
+        in_verdicts = [cell(overall.get(model, {}).get("auc")) for model in (PROBE, SURFACE)]
+        if in_verdicts != [str(probe), str(words)]:
             sentence += (
                 " The verdicts' numbers differ, as they use no one layer: each part of the games "
                 "is scored at the layer that did best on the other parts."
@@ -43,16 +45,14 @@ def summarise(result: Result) -> Iterator[Statement]:
 
 
 def cite(result: Result, name: str) -> Iterator[Number]:
-    scores = rows_of(result, "comparisons", "model", "auc").to_dict("records")
-    words = (row for row in scores if row["model"] == SURFACE)
-    yield from (Number.of(f"AUC of the {SURFACE} baseline", row, "auc") for row in words)
-    verdict = result.verdicts[name]
+    if words := _rows_by(result, "comparisons", "model", "auc").get(SURFACE):
+        yield Number.of(f"AUC of the {SURFACE} baseline", words, "auc")
     if name == "beyond_surface":
-        gains = numbers_of(result, "gains", "over", "gain", "gain over {}")
-        yield from (number for number in gains if number.name.endswith(LIKELY))
+        if further := _rows_by(result, "gains", "over", "gain").get(LIKELY):
+            yield Number.of(f"gain over {LIKELY}", further, "gain")
         if result.version and result.tables:
             yield Number("gain to exceed", MARGIN)
-    elif verdict.answer == "yes":
+    elif result.verdicts[name].answer == "yes":
         best = {key: result.summary.get(f"best_{key}") for key in ("layer", "head")}
         yield from (
             Number(f"best {k} on training games", v) for k, v in best.items() if v is not None
@@ -60,7 +60,7 @@ def cite(result: Result, name: str) -> Iterator[Number]:
 
 
 def main_figure(results: Mapping[str, Result], runs: int) -> Figure | None:
-    """The probe beside the words, with the very numbers that the verdicts give."""
+    """The probe beside the words, with the same numbers that the verdicts give."""
     rows = [
         {"run": title, "scored_from": _SCORED_FROM[row["model"]]} | row
         for title, result in results.items()
@@ -75,6 +75,10 @@ def main_figure(results: Mapping[str, Result], runs: int) -> Figure | None:
         "the words alone.",
     )  # fmt: skip
     return (chart, pd.DataFrame(rows).drop(columns="model")) if rows else None
+
+
+def _rows_by(result: Result, table: str, key: str, column: str) -> dict[str, dict[str, Any]]:
+    return {row[key]: row for row in rows_of(result, table, key, column).to_dict("records")}
 
 
 def caption_tokens(run: Run, result: Result) -> str:

@@ -1,24 +1,32 @@
-"""A sweep's results by layer, by turn, by game and by token."""
+"""A sweep's tables: by layer, author, control, turn, game, feature and token."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 
 from selfrec import stats
-from selfrec.analyses.probe.controls import controls
-from selfrec.analyses.probe.crossfit import stack
-from selfrec.analyses.probe.gain import tested_gain
-from selfrec.analyses.probe.sweep import ALL, BOTH, LIKELY, PROBE, SURFACE, Sweep
-from selfrec.analyses.probe.verdicts import author_aucs, author_gains
+from selfrec.analyses.probe.baselines import ALL, BOTH, LIKELY, PROBE, SURFACE
+from selfrec.analyses.probe.gain import gain
+from selfrec.analyses.probe.spec import RANDOM_READER
+from selfrec.analyses.probe.sweep import Sweep
+from selfrec.analyses.probe.verdicts import aucs_by_author, gains_by_author
+from selfrec.core.analysis import MIN_GROUPS
+from selfrec.core.errors import warn
 from selfrec.core.findings import ALPHA, NULL_LIMIT
-from selfrec.examples.splits import FOLDS
+from selfrec.core.seeds import derive_seed
+from selfrec.examples import Examples, gather_examples
+from selfrec.run import Run
+from selfrec.stats.crossfit import FOLDS, cross_fit, stack
 
 _MOST_FEATURES = 50
 
 
 def by_layer(sweep: Sweep) -> pd.DataFrame:
     """A place's p compares it with each permutation's best place, which corrects for them all."""
-    areas = sweep.wins.sum(axis=1)
+    areas = sweep.aucs.sum(axis=1)
     best_null = areas[:, 1:].max(axis=0)
     limit, rows = np.quantile(best_null, 1 - ALPHA), []
     for i, place in enumerate(sweep.places):
@@ -35,36 +43,73 @@ def comparisons(sweep: Sweep) -> pd.DataFrame:
     areas = {model: sweep.interval(model) for model in (PROBE, SURFACE, BOTH, LIKELY, ALL)}
     if sweep.retest:
         areas[f"{SURFACE} + shuffled reading"] = sweep.retest.interval(SURFACE)
-    areas["likelihood"] = sweep.baseline_interval(stack(sweep.examples, sweep.likelihood))
+    areas["likelihood"] = sweep.baseline_interval(
+        stack(sweep.examples, sweep.baselines.surface.likelihood)
+    )
     return pd.DataFrame({"model": model, **area.columns("auc")} for model, area in areas.items())
 
 
 def gains(sweep: Sweep) -> pd.DataFrame:
-    found = {
-        base: tested_gain(sweep, full, base) for full, base in ((BOTH, SURFACE), (ALL, LIKELY))
-    }
+    pairs = (BOTH, SURFACE), (ALL, LIKELY)
     return pd.DataFrame(
-        {"over": base, **added.columns("gain"), "p": p} for base, (added, p) in found.items()
+        {"over": base, **gain(sweep, full, base).columns("gain")} for full, base in pairs
     )
 
 
 def by_author(sweep: Sweep) -> pd.DataFrame:
     """The one probe, judged against each other author. An author with few texts gets no p."""
-    statistics = {"auc": author_aucs(sweep), "gain": author_gains(sweep)}
+    statistics = {"auc": aucs_by_author(sweep), "gain": gains_by_author(sweep)}
     return pd.DataFrame(
-        {"author": author, "statistic": name, **interval.columns()}
-        | {"p": p if author in found.tested else np.nan}
-        for name, found in statistics.items()
-        for author, (interval, p) in found.results.items()
+        {"author": author, "statistic": name, **test.interval.columns()}
+        | {"p": test.p if test.interval.n >= MIN_GROUPS else np.nan}
+        for name, tests in statistics.items()
+        for author, test in tests.items()
     )
 
 
 def by_control(sweep: Sweep) -> pd.DataFrame:
-    place = sweep.best_place()
-    areas = controls(sweep.examples, place, sweep.kind, sweep.seed)
-    found = {"the probe": sweep.interval(PROBE, place)}
-    found |= {name: area.interval((0, 1)) for name, area in areas.items()}
-    return pd.DataFrame({"control": name, **area.columns("auc")} for name, area in found.items())
+    found = {"the probe": sweep.interval(PROBE, sweep.best_place)}
+    found |= {name: auc.interval() for name, auc in _controls(sweep)}
+    return pd.DataFrame({"control": name, **auc.columns("auc")} for name, auc in found.items())
+
+
+def _controls(sweep: Sweep) -> Iterator[tuple[str, stats.Linearised]]:
+    """Up to three checks on what the probe has learnt at its best place."""
+    examples, features = sweep.examples, sweep.examples.activations(sweep.best_place)
+
+    def scores(data: Examples, x: torch.Tensor = features) -> np.ndarray:
+        return cross_fit(data, x, sweep.learner).held_out[:, 0].numpy()
+
+    def coin_for_each_text(purpose: str) -> np.ndarray:
+        texts = examples.spans["text"]
+        coins = {text: derive_seed(purpose, sweep.seed, text) % 2 == 0 for text in set(texts)}
+        return texts.map(coins).to_numpy(bool)
+
+    # Each half of the token types is scored by probes that saw only the other half.
+    half = coin_for_each_text("half")
+    first, second = (replace(examples, usable=examples.usable & side) for side in (half, ~half))
+    if _can_train(first) and _can_train(second):
+        by_fit = replace(examples, folds=examples.folds + FOLDS * half)
+        yield "held-out token types", by_fit.auc(np.where(half, scores(second), scores(first)))
+
+    # Hewitt and Liang's control task: how well a probe does by memorising words.
+    if _can_train(arbitrary := replace(examples, labels=coin_for_each_text("label"))):
+        yield "random labels for each token type", arbitrary.auc(scores(arbitrary))
+
+    if not (folder := examples.run.path / RANDOM_READER).exists():
+        return
+    if (run := Run(folder)).game_ids != examples.run.game_ids:
+        warn("The random-weight control lacks games, so it is left out. Run `random_reader` again.")
+        return
+    untrained = gather_examples(run, examples.target, examples.pooling, sweep.seed)
+    x = replace(untrained, features=examples.features).activations(sweep.best_place)
+    yield "random-weight reader", untrained.auc(scores(untrained, x))
+
+
+def _can_train(examples: Examples) -> bool:
+    """With each class in three folds, every inner fit has both classes."""
+    sides = examples.labels, ~examples.labels
+    return all(len(set(examples.folds[examples.usable & side])) >= 3 for side in sides)
 
 
 def by_turn(sweep: Sweep) -> pd.DataFrame:
@@ -73,8 +118,8 @@ def by_turn(sweep: Sweep) -> pd.DataFrame:
     for model in (PROBE, SURFACE):
         scores = sweep.selected(model).held_out[:, 0]
         for turn in (shown := np.unique(turns[examples.usable])):
-            area = examples.relabelled(usable=examples.usable & (turns == turn)).auc(scores)
-            interval = area.interval((0, 1)) if len(shown) > 1 else sweep.interval(model)
+            area = replace(examples, usable=examples.usable & (turns == turn)).auc(scores)
+            interval = area.interval() if len(shown) > 1 else sweep.interval(model)
             rows.append({"turn": turn, "model": model, **interval.columns("auc")})
     return pd.DataFrame(rows)
 
@@ -98,13 +143,13 @@ def by_game(sweep: Sweep) -> pd.DataFrame:
 
 
 def game_accuracy(games: pd.DataFrame) -> stats.Interval:
-    """A game with nothing to go on yet counts half."""
+    """A game whose margin is zero counts half."""
     return stats.proportion(stats.correct(games["margin"]), games["group_id"])
 
 
 def by_feature(sweep: Sweep, direction: torch.Tensor) -> pd.DataFrame:
     """The user's features that move the best probe's score most, from all the games."""
-    x = sweep.examples.activations(sweep.best_place())[torch.tensor(sweep.examples.usable)]
+    x = sweep.examples.activations(sweep.best_place)[torch.tensor(sweep.examples.usable)]
     table = pd.DataFrame({"weight": direction, "weight_per_deviation": direction * x.std(0)})
     order = table["weight_per_deviation"].abs().nlargest(_MOST_FEATURES).index
     return table.loc[order].reset_index(names="feature")
@@ -116,9 +161,8 @@ def by_token(sweep: Sweep) -> pd.DataFrame:
     included = examples.span_of_site >= 0
     folds = np.where(included, examples.folds[examples.span_of_site], -1)
     scores = torch.zeros(len(folds))
-    for fold in range(FOLDS):
-        place, score = sweep.fold_fit(fold)
+    for fold, fit in enumerate(sweep.fits[:FOLDS]):
         rows = torch.tensor(folds == fold)
-        scores[rows] = score(examples.by_site(place)[rows])
+        scores[rows] = fit.score(examples.by_site(fit.place)[rows])
     sites = examples.run.sites[["transcript_id", "position"]]
     return sites.assign(score=scores.double().numpy().round(4))[included].reset_index(drop=True)

@@ -1,10 +1,10 @@
-"""A finished probe: saved, loaded, and applied to other runs or to new text."""
+"""A trained probe: saved, loaded, and applied to other runs or to new text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,24 +14,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from selfrec import stats
-from selfrec.analyses.probe.learnt import NEW, HeldOut, Learnt
 from selfrec.core.arguments import checked
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.layers import Layer
 from selfrec.core.lengths import end_of_words
-from selfrec.core.material import material_in
+from selfrec.core.material import Material, material_in, shared, stored
 from selfrec.core.messages import Label, Prompt, Span, user
 from selfrec.core.places import Component, Place
 from selfrec.core.recipes import ModelRecord
 from selfrec.core.selection import POOLED, Pooling, Target
 from selfrec.core.spec import RunLike
-from selfrec.examples import (
-    Examples,
-    find_target,
-    gather_controlled,
-    gather_spans,
-)
+from selfrec.examples import Examples, find_target, gather_controlled, gather_spans
 from selfrec.examples.design import closing_punctuation
 from selfrec.models.engine.reading import Reading
 from selfrec.models.loading import Loading
@@ -39,6 +33,8 @@ from selfrec.models.model import HookedModel
 from selfrec.models.options import ModelLike
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.run import Run, open_run
+from selfrec.stats.crossfit import FOLDS
+from selfrec.store import migrate
 
 FORMAT_VERSION = 3
 UNKNOWN_MATERIAL = (
@@ -46,6 +42,69 @@ UNKNOWN_MATERIAL = (
     "held out. Train it again with `selfrec probe`."
 )
 _SPAN_COLUMNS = ["span_id", "game_id", "group_id", "turn", "role", "source", "author", "text"]
+NEW, SEEN = FOLDS, -1
+"""In place of a fold: no fit has seen this material, or every fit has."""
+
+
+@dataclass(frozen=True)
+class TrainingMaterial:
+    """The material of the games that a probe was trained on, with the fold of each."""
+
+    material: list[list[Material]]
+    folds: list[int]
+
+    @classmethod
+    def of(cls, examples: Examples) -> Self:
+        games = examples.spans["game_id"][examples.usable]
+        folds = dict(zip(games, examples.folds[examples.usable].tolist(), strict=True))
+        return cls([stored(examples.run.material[game]) for game in folds], [*folds.values()])
+
+    def fold_of(self, examples: Examples) -> np.ndarray:
+        """For each span of any run, the one fold that holds its material, or `NEW` or `SEEN`."""
+        material = examples.run.material
+        in_fold = np.eye(FOLDS)[self.folds]
+        holds = shared(self.material, [*material.values()]) @ in_fold > 0
+        folds = np.select([holds.sum(1) == 0, holds.sum(1) == 1], [NEW, holds.argmax(1)], SEEN)
+        return examples.spans["game_id"].map(dict(zip(material, folds, strict=True))).to_numpy()
+
+    def held_out(
+        self, examples: Examples, fits: Sequence[Callable[[Examples], np.ndarray]]
+    ) -> "HeldOut":
+        """`fits` has the probe that never saw each fold, if any, then the probe from all."""
+        folds, scores = self.fold_of(examples), np.full(len(examples.spans), np.nan)
+        for fold, fit in (*enumerate(fits[:-1]), (NEW, fits[-1])):
+            if (rows := folds == fold)[examples.usable].any():
+                scores[rows] = fit(examples)[rows]
+        return HeldOut(examples, folds, scores)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Each span's score by a fit that never saw its material. NaN where there is no such fit."""
+
+    examples: Examples
+    folds: np.ndarray
+    scores: np.ndarray
+
+    @property
+    def auc(self) -> stats.Interval:
+        """Two fits' scores are never compared with each other."""
+        usable = self.examples.usable & ~np.isnan(self.scores)
+        folds = self.folds if (self.folds != NEW).any() else 0 * self.folds
+        return replace(self.examples, usable=usable, folds=folds).auc(self.scores).interval()
+
+    @property
+    def note(self) -> str | None:
+        usable, games = self.examples.usable, self.examples.spans["game_id"]
+        known, lost = (
+            games[usable & x].nunique() for x in (self.folds != NEW, np.isnan(self.scores))
+        )
+        if not known:
+            return None
+        return (
+            f"{known} of {games[usable].nunique()} games rest on material that the probe was "
+            "trained on, so each is scored by the fit that was kept from its fold."
+        ) + (f" For {lost} there is no such fit, and they are left out." if lost else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,17 +128,17 @@ class Probe:
     target: str
     """The name of the question that it answers."""
     reader: ModelRecord | None = field(default=None, repr=False)
-    """How to load its model again. Probes of format version 1 know only the name and revision."""
+    """How to load its model again. Without it, the name and revision are used."""
     component: Component = "residual"
     """What it reads at that layer."""
     head: int | None = None
     """With the component `head`, which one."""
     reads_words: bool = False
     """It was trained on texts that were cut at a word, so it reads no closing punctuation."""
-    learnt: Learnt | None = field(default=None, repr=False)
-    """The material that it was trained on. Probes of format versions 1 and 2 do not know it."""
+    trained_on: TrainingMaterial | None = field(default=None, repr=False)
+    """The material that it was trained on, if that is known."""
     fold_probes: Sequence["Probe"] = field(default=(), repr=False)
-    """For each fold of that material, the probe that was kept from it."""
+    """For each fold of that material, the probe that never saw it."""
 
     @property
     def place(self) -> Place:
@@ -94,24 +153,25 @@ class Probe:
         return activations.float() @ self.direction.to(activations.device) + self.bias
 
     @classmethod
-    def restore(cls, described: dict[str, Any]) -> "Probe":
-        found: dict[str, Any] = {
-            "direction": torch.as_tensor(described["direction"], dtype=torch.float32)
+    def from_json(cls, saved: dict[str, Any]) -> "Probe":
+        saved = migrate.probe(saved)
+        reader, material = saved["reader"], saved.pop("learnt")
+        saved |= {
+            "direction": torch.as_tensor(saved["direction"], dtype=torch.float32),
+            "reader": reader and ModelRecord.model_validate(reader),
+            "trained_on": material
+            and TrainingMaterial(list(map(material_in, material["material"])), material["folds"]),
+            "fold_probes": list(map(cls.from_json, saved["fold_probes"])),
         }
-        if reader := described.get("reader"):
-            found["reader"] = ModelRecord.model_validate(reader)
-        if learnt := described.get("learnt"):
-            found["learnt"] = Learnt(list(map(material_in, learnt["material"])), learnt["folds"])
-        found["fold_probes"] = list(map(cls.restore, described.get("fold_probes", ())))
-        return cls(**described | found)
+        return cls(**saved)
 
-    def described(self) -> dict[str, Any]:
-        """As JSON holds it."""
-        return {f.name: getattr(self, f.name) for f in fields(self)} | {
+    def to_json(self) -> dict[str, Any]:
+        saved = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "trained_on"}
+        return saved | {
             "direction": self.direction.tolist(),
             "reader": self.reader and self.reader.model_dump(mode="json"),
-            "learnt": self.learnt and vars(self.learnt),
-            "fold_probes": [probe.described() for probe in self.fold_probes],
+            "learnt": self.trained_on and vars(self.trained_on),
+            "fold_probes": [probe.to_json() for probe in self.fold_probes],
         }
 
     @checked
@@ -123,7 +183,7 @@ class Probe:
         """
         metadata = {
             "format_version": str(FORMAT_VERSION),
-            "selfrec_probe": json.dumps(self.described() | {"direction": None}),
+            "selfrec_probe": json.dumps(self.to_json() | {"direction": None}),
         }
         replace_file(
             free_for_probe(path), save({"direction": self.direction.contiguous()}, metadata)
@@ -139,12 +199,12 @@ class Probe:
             run: A run that the probe's model read, or its folder.
             target: By default the probe's own if the run's game has it, else the game's first.
         """
-        opened, asked = self._question(run, target)
+        opened, asked = self._run_and_target(run, target)
         examples = gather_spans(opened, asked, self.pooling)
         if self.reads_words:
             unread = closing_punctuation(opened.sites["text"], examples.span_of_site)
             examples = gather_spans(opened, asked, self.pooling, unread)
-        is_new = self.learnt.fold_of(examples) == NEW if self.learnt else None
+        is_new = self.trained_on.fold_of(examples) == NEW if self.trained_on else None
         found = {"label": examples.labels, "score": self._scores(examples), "is_new": is_new}
         table = examples.spans[_SPAN_COLUMNS].assign(**found)
         return table[examples.usable].reset_index(drop=True)
@@ -153,20 +213,20 @@ class Probe:
     def evaluate(self, run: RunLike, target: Target | str | None = None) -> stats.Interval:
         """Its held-out AUC on a run, with prompts and lengths controlled as `probe` does.
 
-        A game on material that it was trained on is scored by the fit that was kept from it.
+        A game on material that it was trained on is scored by the fit that never saw it.
 
         Args:
             run: A run that the probe's model read, or its folder.
             target: As for `apply`.
         """
-        scored = self.held_out(gather_controlled(*self._question(run, target), self.pooling))
-        if note := scored.note if self.learnt else UNKNOWN_MATERIAL:
+        scored = self.held_out(gather_controlled(*self._run_and_target(run, target), self.pooling))
+        if note := scored.note if self.trained_on else UNKNOWN_MATERIAL:
             warn(note)
         return scored.auc
 
     def held_out(self, examples: Examples) -> HeldOut:
-        fits = {fold: probe._scores_if_kept for fold, probe in enumerate(self.fold_probes)}
-        return (self.learnt or Learnt([], [])).held_out(examples, fits | {NEW: self._scores})
+        fits = [*(probe._scores_if_kept for probe in self.fold_probes), self._scores]
+        return (self.trained_on or TrainingMaterial([], [])).held_out(examples, fits)
 
     @checked
     @with_torch_defaults
@@ -221,7 +281,7 @@ class Probe:
             warn(said)
         return model
 
-    def _question(self, source: RunLike, target: Target | str | None) -> tuple[Run, Target]:
+    def _run_and_target(self, source: RunLike, target: Target | str | None) -> tuple[Run, Target]:
         run = open_run(source)
         self.require_model(run.manifest.reader_name, run.reader.revision)
         if target is None and self.target in [known.name for known in run.game.targets()]:
@@ -254,8 +314,8 @@ def load_probe(path: str | Path) -> Probe:
         with safe_open(Path(path).expanduser(), "pt") as file:
             metadata = file.metadata() or {}
             if int(metadata["format_version"]) <= FORMAT_VERSION:
-                described = json.loads(metadata["selfrec_probe"])
-                return Probe.restore(described | {"direction": file.get_tensor("direction")})
+                saved = json.loads(metadata["selfrec_probe"])
+                return Probe.from_json(saved | {"direction": file.get_tensor("direction")})
     except FileNotFoundError:
         raise UsageError(f"There is no file {path}.") from None
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):

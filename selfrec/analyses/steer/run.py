@@ -21,8 +21,7 @@ from selfrec.analyses.causal.spec import SCORE
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.patch.readouts import identify
 from selfrec.analyses.places import choose_places, lacking_note, layers_in, place_settings
-from selfrec.analyses.probe.learnt import NEW
-from selfrec.analyses.probe.trained import UNKNOWN_MATERIAL
+from selfrec.analyses.probe.trained import NEW, UNKNOWN_MATERIAL
 from selfrec.analyses.steer import directions
 from selfrec.analyses.steer.directions import RANDOM, Sample
 from selfrec.analyses.steer.spec import OPERATIONS, PRESET_PLACEBOS, SteerSpec
@@ -89,7 +88,7 @@ def steer(run: Run, spec: SteerSpec) -> Result:
 
     # Only the preset sites, direction and number of placebos give the run its verdict.
     is_custom = spec.sites or spec.probe or spec.placebos < PRESET_PLACEBOS
-    leak = [UNKNOWN_MATERIAL] if spec.probe and not spec.probe.learnt else []
+    leak = [UNKNOWN_MATERIAL] if spec.probe and not spec.probe.trained_on else []
     component = places[0].component
     notes = [*found.notes, *leak, *lacking_note(run, component)]
     settings = spec.settings(component=component, probe=identify(spec.probe))

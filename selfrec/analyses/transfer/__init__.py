@@ -2,10 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.base import (
-    RunsAnalysis,
-    function_of,
-)
+from selfrec.analyses.base import RunsAnalysis, function_of
 from selfrec.analyses.probe.spec import TransferSpec
 
 if TYPE_CHECKING:

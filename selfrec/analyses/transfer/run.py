@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from selfrec.analyses.probe.estimators import Estimator, learner_of
-from selfrec.analyses.probe.learnt import Fit, Learnt
-from selfrec.analyses.probe.run import examples_of, places_of, settings_of
+from selfrec.analyses.probe.run import examples_of, learner_of, places_of, settings_of
 from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
-from selfrec.analyses.probe.sweep import PROBE, Sweep, sweep_layers
+from selfrec.analyses.probe.sweep import sweep_layers
+from selfrec.analyses.probe.trained import TrainingMaterial
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
-from selfrec.examples.splits import FOLDS
 from selfrec.results import Result
 from selfrec.run import Run, titles
 
@@ -36,21 +34,21 @@ def transfer(runs: Sequence[Run], spec: TransferSpec) -> Result:
     settings = settings_of(runs[0], spec, chosen)
     every = [examples_of(run, spec) for run in runs]
     # The permutations serve only the diagonal's interval, which an estimator would make slow.
-    permutations = 19 if isinstance(learner, Estimator) else ProbeSpec.of().permutations
+    permutations = ProbeSpec.of().permutations if spec.estimator is None else 19
     rows, notes = [], []
     for name, examples in zip(names, every, strict=True):
         sweep = sweep_layers(examples, chosen, learner, permutations, spec.seed)
-        learnt, fits = Learnt.of(examples), {k: _fit(sweep, k) for k in range(FOLDS + 1)}
+        material = TrainingMaterial.of(examples)
         for other_name, other in zip(names, every, strict=True):
-            area = sweep.interval(PROBE)
+            area = sweep.probe_test.interval
             if other is not examples:
-                scored = learnt.held_out(other, fits)
+                scored = material.held_out(other, sweep.fits)
                 area = scored.auc
                 notes += [f"From {name} to {other_name}: {scored.note}"] * bool(scored.note)
-            cell = {"trained_on": name, "tested_on": other_name, **sweep.best_place().columns()}
+            cell = {"trained_on": name, "tested_on": other_name, **sweep.best_place.columns()}
             rows.append(cell | area.columns("auc"))
-    for name, examples in zip(names, every, strict=True):
-        notes += [f"{name}: {note}" for note in (*examples.run.cautions(), *examples.notes)]
+    for name, run, examples in zip(names, runs, every, strict=True):
+        notes += [f"{name}: {note}" for note in (*run.cautions(), *examples.notes)]
     return Result(
         name="transfer",
         tables={"transfer": pd.DataFrame(rows)},
@@ -58,8 +56,3 @@ def transfer(runs: Sequence[Run], spec: TransferSpec) -> Result:
         notes=notes,
         settings=settings,
     )
-
-
-def _fit(sweep: Sweep, fold: int) -> Fit:
-    place, score = sweep.fold_fit(fold)
-    return lambda examples: score(examples.activations(place)).numpy()

@@ -16,12 +16,13 @@ from sklearn.tree import DecisionTreeClassifier
 
 import selfrec
 from experiments.calibration.simulate import Altered, along
+from experiments.calibration.trials.custom import NaiveBayes
 from selfrec import UsageError
-from selfrec.analyses.probe.estimators import Estimator
 from selfrec.core.places import Place
+from selfrec.stats.estimators import Estimator
+from tests.probing import QUICK, answers, planted
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
-QUICK = {"permutations": 19, "layers": [1], "save": False}
 
 
 @pytest.fixture
@@ -34,22 +35,11 @@ def inside(made_once, twins, model):
     return selfrec.open_run(made_once("probe-inside", read))
 
 
-def planted(run, place, strength=4, sign=1):
-    stored = run.activations(place.layer, place.component, place.head)
-    amounts = (run.sites["role"] == "mirror").to_numpy() * sign
-    added = strength * stored.std() * along(np.random.default_rng(0), amounts, stored.shape[1])
-    return Altered(run, {place.layer if place.component == "residual" else place: stored + added})
-
-
-def answers(result):
-    return [verdict.answer for verdict in result.verdicts.values()]
-
-
 def test_a_signal_in_one_head_is_found_in_that_head_alone(inside):
-    run = planted(inside, Place("head", 1, 2))
+    run = planted(inside, Place("head", 1, 2), 4)
     result = selfrec.probe(run, component="head", **QUICK | {"layers": "0-1"})
     assert answers(result) == ["yes", "yes"]
-    assert "best at head 2 of block 1" in result.verdicts["decodable"].reason
+    assert (result.summary["best_layer"], result.summary["best_head"]) == (1, 2)
     found = result.to_frame().query("p <= 0.05")
     assert found[["layer", "head"]].to_numpy().tolist() == [["1", 2]]
     assert result.plot().data[0].type == "heatmap"
@@ -74,7 +64,7 @@ def test_a_saved_probe_reads_its_own_place(inside, model, place, tmp_path):
 
 
 def test_an_estimator_scores_as_scikit_learn_does_on_the_table_of_examples(twins):
-    run, given = planted(twins, Place("residual", 1), 1.5), Discriminant("lsqr", shrinkage=0.3)
+    run, given = planted(twins, strength=1.5), Discriminant("lsqr", shrinkage=0.3)
     result, table = selfrec.probe(run, estimator=given, **QUICK), run.examples()
     assert not hasattr(given, "coef_")
     x, y = run.activations(1)[table["site"].tolist()].numpy(), table["label"]
@@ -108,12 +98,12 @@ def test_what_no_direction_shows_is_found_by_an_estimator_or_by_features(twins):
     )
     run = Altered(twins, {1: stream})
     assert answers(selfrec.probe(run, **QUICK))[0] == "not_detected"
-    curved = selfrec.probe(run, estimator=GaussianNB(), **QUICK | {"layers": "0-1"})
+    curved = selfrec.probe(run, estimator=NaiveBayes(), **QUICK | {"layers": "0-1"})
     sized = selfrec.probe(run, features=lambda x, layer: x.abs().numpy(), **QUICK)
     assert answers(curved) == answers(sized) == ["yes", "yes"]
     assert curved.summary["best_layer"] == 1
     assert sized.to_frame("features")["feature"][0] == 5
-    for result, cause in ((curved, "Only a linear"), (sized, "on your features")):
+    for result, cause in ((curved, "linear"), (sized, "features")):
         with pytest.raises(UsageError, match=cause):
             _ = result.probe
 
@@ -180,7 +170,7 @@ def test_mistakes_are_refused(inside, options, message):
 
 def test_transfer_takes_a_place_and_an_estimator(inside):
     place = Place("head", 1, 2)
-    runs = [planted(inside, place), planted(inside, place, sign=-1)]
-    table = selfrec.transfer(runs, component="head", layers=[1], estimator=GaussianNB()).to_frame()
+    runs = [planted(inside, place, 4), planted(inside, place, -4)]
+    table = selfrec.transfer(runs, component="head", layers=[1], estimator=NaiveBayes()).to_frame()
     assert set(table["head"]) == {2}
     assert table["auc"][[0, 3]].min() > 0.9 > 0.5 > table["auc"][[1, 2]].max()

@@ -3,21 +3,10 @@ import pytest
 import torch
 
 import selfrec
-from experiments.calibration.simulate import TOKENS, Altered, along
+from experiments.calibration.simulate import TOKENS, Altered
+from tests.probing import QUICK, answers, planted
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
-
-
-def planted(run, layer, positive=None, strength=3):
-    """The run with a direction added at one layer, by default at the Mirror's tokens."""
-    stream = run.activations(layer)
-    chosen = run.sites["role"] == "mirror" if positive is None else positive
-    added = along(np.random.default_rng(0), chosen.to_numpy(), stream.shape[1])
-    return Altered(run, {layer: stream + strength * stream.std() * added}), added.sum(0)
-
-
-def answers(result):
-    return [verdict.answer for verdict in result.verdicts.values()]
 
 
 def by(table, column):
@@ -26,7 +15,8 @@ def by(table, column):
 
 @pytest.mark.parametrize(("kind", "layer"), [("ridge", 0), ("mass-mean", 1), ("logistic", 2)])
 def test_a_planted_direction_is_found_at_its_layer_and_no_other(twins, kind, layer):
-    run, direction = planted(twins, layer, strength=4)
+    run = planted(twins, layer, strength=4)
+    direction = (run.activations(layer) - twins.activations(layer)).sum(0)
     result = selfrec.probe(run, kind=kind, permutations=39, save=False)
     assert answers(result) == ["yes", "yes"]
     assert result.summary["best_layer"] == result.probe.layer == layer
@@ -36,7 +26,7 @@ def test_a_planted_direction_is_found_at_its_layer_and_no_other(twins, kind, lay
 
 def test_scores_by_token_turn_and_game_follow_the_planted_signal(twins):
     late = (twins.sites["role"] == "mirror") & (twins.sites["turn"] > 2)
-    result = selfrec.probe(planted(twins, 1, late, strength=6)[0], layers=[1], save=False)
+    result = selfrec.probe(planted(twins, 1, 6, late), **QUICK)
     turns = by(result.to_frame("turns").query("model == 'probe'"), "turn")
     assert turns[[1, 2]].max() < 0.7 < 0.95 < turns[[3, 4]].min()
     accuracy = result.to_frame("game_accuracy")["accuracy"]
@@ -51,7 +41,7 @@ def test_scores_by_token_turn_and_game_follow_the_planted_signal(twins):
 def test_a_coming_marker_is_found_only_if_the_move_site_holds_it(twins, strength, answer):
     coin = np.random.default_rng(0).random(len(twins.sites)) < 0.4
     coming = (twins.sites["role"] == "move") & coin
-    run, _ = planted(twins, 1, coming, strength)
+    run = planted(twins, 1, strength, coming)
     run.sites = twins.sites.assign(marker=coming)
     assert answers(selfrec.probe(run, target="marker", layers=[1], save=False))[0] == answer
 
@@ -59,12 +49,12 @@ def test_a_coming_marker_is_found_only_if_the_move_site_holds_it(twins, strength
 def test_a_signal_that_is_only_likelihood_is_no_gain_over_likelihood(twins):
     noise = np.random.default_rng(0).standard_normal(len(twins.sites))
     logprob = (twins.sites["role"] == "mirror") * 1.5 + noise
-    run, _ = planted(twins, 1, logprob, strength=6)
+    run = planted(twins, 1, 6, logprob)
     run.sites = twins.sites.assign(logprob=logprob)
     result = selfrec.probe(run, layers=[1], save=False)
     p = result.to_frame("gains").set_index("over")["p"]
     assert p["surface"] <= 0.05 < p["surface + likelihood"]
-    assert "is not significant" in result.verdicts["beyond_surface"].reason
+    assert answers(result) == ["yes", "yes"]
 
 
 def test_the_controls_expose_a_probe_that_memorises_words(twins):
@@ -73,12 +63,12 @@ def test_the_controls_expose_a_probe_that_memorises_words(twins):
     sites = twins.sites.assign(text=word.astype(str))
     run = Altered(twins, {1: torch.eye(32)[word.tolist()]}, sites=sites)
     target = selfrec.Target("even", TOKENS, {"text": ["0", "2", "4", "6", "8", "10"]})
-    result = selfrec.probe(run, target=target, layers=[1], save=False)
+    result = selfrec.probe(run, target=target, **QUICK)
     controls = by(result.to_frame("controls"), "control")
     assert controls["the probe"] == controls["random labels for each token type"] == 1
     assert controls["held-out token types"] == 0.5
     assert answers(result) == ["yes", "not_tested"]
-    assert "no room" in result.verdicts["beyond_surface"].reason
+    assert by(result.to_frame("comparisons"), "model")["surface"] == 1
 
 
 def test_the_random_reader_is_a_control_until_the_run_outgrows_it(tiny_model, tmp_path):
@@ -90,7 +80,7 @@ def test_the_random_reader_is_a_control_until_the_run_outgrows_it(tiny_model, tm
     controls = by(selfrec.probe(run, layers=[1]).to_frame("controls"), "control")
     alone = selfrec.probe(untrained, layers=[1])
     assert controls["random-weight reader"] == alone.verdicts["decodable"].estimate
-    assert "these authors apart" in alone.verdicts["decodable"].reason
+    assert run.game.targets()[0].question in alone.verdicts["decodable"].reason
 
     longer = selfrec.play("mirror", games=18, **settings)
     with pytest.warns(selfrec.SelfrecWarning, match="random_reader"):
@@ -101,13 +91,13 @@ def test_the_random_reader_is_a_control_until_the_run_outgrows_it(tiny_model, tm
 @pytest.mark.parametrize("target", ["author", "guess"])
 def test_a_probe_that_beats_the_ideal_observer_is_called_a_leak(twins, target):
     tells = twins.sites["mirror_source"] == 1 if target == "guess" else None
-    with pytest.warns(selfrec.SelfrecWarning, match="Possible leak"):
-        result = selfrec.probe(planted(twins, 1, tells)[0], target=target, layers=[1], save=False)
-    assert any("Possible leak" in note for note in result.notes)
+    with pytest.warns(selfrec.SelfrecWarning, match="leak") as warned:
+        result = selfrec.probe(planted(twins, amounts=tells), target=target, **QUICK)
+    assert str(warned[0].message) in result.notes
 
 
 def test_a_probe_as_good_as_the_ideal_observer_is_no_leak(run):
-    result = selfrec.probe(planted(run, 1)[0])
+    result = selfrec.probe(planted(run), permutations=19)
     assert answers(result)[0] == "yes"
     assert result.notes == run.cautions()
 
@@ -118,12 +108,14 @@ def test_only_the_games_first_target_gives_the_run_its_verdicts(run):
     result = selfrec.probe(run, layers=[0])
     assert run.verdicts["decodable"] == result.verdicts["decodable"]
     assert set(run.analyses()) == {"probe", "probe-guess"}
-    assert "1 of the run's 4 layers" in result.notes[-1]
+    assert "4 layers" in result.notes[-1]
     assert all(result.plot(chart.table).data for chart in result.charts)
 
 
 def test_one_seed_gives_one_result(run):
-    first, again, other = (selfrec.probe(run, layers=[0], seed=s).to_dict() for s in (1, 1, 2))
+    first, again, other = (
+        selfrec.probe(run, layers=[0], permutations=19, seed=s).to_dict() for s in (1, 1, 2)
+    )
     assert first == again
     assert first["tables"] != other["tables"]
 
@@ -139,7 +131,7 @@ def test_identical_sources_are_not_tested(model, tmp_path):
 def test_games_that_share_a_pool_count_as_one_when_they_are_too_few(model, tmp_path, cli):
     selfrec.play("mirror", model=model, window="own-games", turns=2, games=16, out=tmp_path / "run")
     message = cli("probe", tmp_path / "run", status=2)
-    assert "Too few games to probe: there are 4 independent groups" in message
+    assert "4 independent groups" in message
 
 
 @pytest.mark.parametrize(
@@ -150,26 +142,10 @@ def test_games_that_share_a_pool_count_as_one_when_they_are_too_few(model, tmp_p
         ({"target": "mood"}, "author, guess, marker"),
         ({"layers": [9]}, "no layer"),
         ({"permutations": 5}, "`permutations`"),
-        ({"target": selfrec.Target("all", TOKENS, {"planted": False})}, "nothing to tell apart"),
+        ({"target": selfrec.Target("all", TOKENS, {"planted": False})}, "two classes"),
         ({"target": selfrec.Target("odd", TOKENS, {"colour": 1})}, "no column 'colour'"),
     ],
 )
 def test_a_mistake_is_refused_with_its_cause(twins, mistake, cause):
     with pytest.raises(selfrec.UsageError, match=cause):
         selfrec.probe(twins, save=False, **mistake)
-
-
-def test_transfer_needs_the_same_direction_and_names_shared_games(twins, run):
-    opposed = planted(run, 1, run.sites["role"] == "window", strength=5)[0]
-    runs = [planted(twins, 1, strength=5)[0], planted(run, 1, strength=5)[0], opposed]
-    result = selfrec.transfer(runs)
-    matrix = result.to_frame()["auc"].to_numpy().reshape(3, 3)
-    assert matrix[:2, :2].min() > 0.9 < matrix[2, 2]
-    assert max(*matrix[:2, 2], *matrix[2, :2]) < 0.1
-    assert sum("32 of 32 games rest on material" in note for note in result.notes) == 2
-
-
-def test_transfer_between_two_models_is_refused(run, tiny_model, tmp_path):
-    other = selfrec.read("run", run, model=tiny_model("smollm", 1), out=tmp_path / "other")
-    with pytest.raises(selfrec.UsageError, match="different models"):
-        selfrec.transfer([run, other])

@@ -12,11 +12,12 @@ from experiments.calibration.probing import swept, twin_games
 from experiments.calibration.simulate import DEEP, Altered, along
 from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, WORDS, marked, some
-from selfrec.analyses.probe.shuffled import SHUFFLES, ModelReader, shuffled_transcripts
+from selfrec.analyses.probe.shuffled import SHUFFLES, ShuffledReader, shuffled_transcripts
+from selfrec.analyses.probe.sweep import sweep_layers
 from selfrec.analyses.probe.verdicts import beyond_surface
 from selfrec.core.places import Place
-from selfrec.examples import find_target, gather_examples
 from tests import tiny
+from tests.probing import examples_of
 
 
 def answered(rng, words=7):
@@ -44,7 +45,10 @@ def test_the_baseline_sees_overlap_with_the_prompt_and_the_last_words(read, rng,
         for q in asked
         for by in AUTHORS
     ]
-    assert swept(read(rows)).interval("surface").estimate > 0.95
+    assert (
+        sweep_layers(examples_of(read(rows)), [DEEP], permutations=19).interval("surface").estimate
+        > 0.95
+    )
 
 
 @pytest.mark.parametrize(("pooling", "fixed"), [("last", -1), ("first", 0), ("mean", None)])
@@ -52,9 +56,9 @@ def test_a_text_is_read_again_in_another_order_as_plain_transformers_reads_it(
     read, rng, model, tiny_folder, pooling, fixed
 ):
     run = read(answered(rng))
-    examples = gather_examples(run, find_target(run, None), pooling)
+    examples = examples_of(run, pooling=pooling)
     network, expected, moved = tiny.plain_network(tiny_folder("smollm")), [], []
-    for row, (_, after) in enumerate(shuffled_transcripts(examples)):
+    for row, (_, after) in enumerate(shuffled_transcripts(run, examples)):
         words = after.prompt.reply[0].text.split()
         before = examples.spans["text"][row // SHUFFLES].split()
         assert sorted(words) == sorted(before)
@@ -64,27 +68,27 @@ def test_a_text_is_read_again_in_another_order_as_plain_transformers_reads_it(
         stream = tiny.plain_streams(network, encoding.ids)[0][DEEP][encoding.spans[0].positions]
         expected.append(stream.mean(0) if fixed is None else stream[fixed])
     assert np.mean(moved) > 0.8
-    (found,) = ModelReader(model)(examples, [Place.of(DEEP)]).values()
+    (found,) = ShuffledReader(run, model)(examples, [Place.of(DEEP)]).values()
     want = torch.stack(expected).unflatten(0, (-1, SHUFFLES)).mean(1)
     torch.testing.assert_close(found, want, atol=1e-3, rtol=1e-3)
 
 
 def test_a_move_is_followed_to_another_turn_of_its_own_source(twins, model):
-    examples = gather_examples(twins, find_target(twins, None))
-    before, after = next(shuffled_transcripts(examples))
+    examples = examples_of(twins)
+    before, after = next(shuffled_transcripts(twins, examples))
     shown = [[(label.source, text) for text, label in t.prompt.labelled()] for t in (before, after)]
     assert shown[0] != shown[1]
     assert sorted(shown[0]) == sorted(shown[1])
     assert [source for source, _ in shown[1]] == [1, 2] * 4
     # An embedding knows the token alone, so each row must come out as it was.
-    (found,) = ModelReader(model)(examples, [Place.of("embed")]).values()
+    (found,) = ShuffledReader(twins, model)(examples, [Place.of("embed")]).values()
     rows = torch.tensor(examples.usable)
     torch.testing.assert_close(found[rows], examples.activations("embed")[rows])
 
 
 def test_a_lone_word_is_read_after_its_prompt_in_another_order(read, rng):
     run = read(answered(rng, words=1))
-    pairs = list(shuffled_transcripts(gather_examples(run, find_target(run, None))))
+    pairs = list(shuffled_transcripts(run, examples_of(run)))
     prompts = [[t.prompt.messages[0].text.split() for t in pair] for pair in pairs]
     assert all(sorted(before) == sorted(after) for before, after in prompts)
     assert np.mean([before != after for before, after in prompts]) > 0.8
@@ -97,8 +101,8 @@ def test_what_the_shuffled_reading_holds_too_is_not_beyond_surface(read, rng):
     noise = 0.3 * stream.std() * along(rng, rng.standard_normal(len(stream)), stream.shape[1])
     told = Altered(run, {})
     told.shuffled = {DEEP: stream + noise}
-    assert swept(told).retest.interval("surface").estimate > 0.95
-    assert beyond_surface(swept(told)).answer != "yes"
+    assert (sweep := swept(told)).retest.interval("surface").estimate > 0.95
+    assert beyond_surface(sweep).answer != "yes"
 
 
 def test_a_gain_is_not_tested_without_the_model_and_giving_it_is_no_new_attempt(
@@ -127,16 +131,15 @@ def test_one_auc_has_one_interval(read, rng):
 
 @pytest.mark.parametrize("steered", [False, True])
 def test_the_reading_passes_through_the_users_features_and_the_runs_steering(
-    model, tmp_path, monkeypatch, steered
+    model, tmp_path, steered
 ):
     """Left in order, it must equal what the probe sees."""
-    monkeypatch.setattr("selfrec.analyses.probe.shuffled._shuffled", lambda spans, *_: spans)
-    monkeypatch.setattr("selfrec.analyses.probe.shuffled._text", id)
     push = selfrec.Intervention.adding(torch.ones(32), 0, role="mirror")
     run = twin_games(
         model, tmp_path / "run", 0, 12, 2, interventions={"player": push} if steered else None
     )
-    examples = replace(gather_examples(run, find_target(run, None)), features=lambda x, _: x.relu())
-    (found,) = ModelReader(model)(examples, [Place.of(DEEP)]).values()
+    examples = replace(examples_of(run), features=lambda x, _: x.relu())
+    in_order = [before for before, _ in shuffled_transcripts(run, examples)]
+    (found,) = ShuffledReader(run, model).read(examples, [Place.of(DEEP)], in_order).values()
     rows = torch.tensor(examples.usable)
     torch.testing.assert_close(found[rows], examples.activations(DEEP)[rows], atol=1e-3, rtol=1e-3)

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import selfrec
-from selfrec.analyses.probe.linear import PENALTIES
+from selfrec.stats.linear import PENALTIES
 
 
 def probe_of(model, pooling="last"):

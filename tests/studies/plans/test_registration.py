@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import selfrec
-from selfrec.stats import holm
+from selfrec.stats.corrections import holm
 from selfrec.studies.export.latex import escape
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")

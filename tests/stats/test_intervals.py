@@ -6,17 +6,22 @@ from scipy import stats as scipy_stats
 from sklearn.metrics import roc_auc_score
 
 from selfrec import stats
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
+from selfrec.stats.roc import wins_of
 
 
 def test_auc_equals_scikit_learns_with_ties(rng):
     labels = rng.random(300) < 0.3
     scores = (labels + rng.standard_normal(300)).round()
     assert stats.auc(scores, labels).value == pytest.approx(roc_auc_score(labels, scores))
+
+
+def test_many_aucs_at_once_equal_scikit_learns_and_a_missing_score_spoils_only_its_own(rng):
+    labels, scores = rng.random((6, 40)) < 0.4, rng.integers(4, size=(6, 40)).astype(float)
+    scores[1], scores[2], scores[5, 7] = 3, 3, np.nan  # Ties do not reach across problems.
+    found = wins_of(scores, labels).sum(1) / (2 * labels.sum(1) * (~labels).sum(1))
+    assert found[:5] == pytest.approx(list(map(roc_auc_score, labels[:5], scores[:5])))
+    assert np.isnan(found[5])
+    assert stats.auc(scores[5], labels[5]).p_above(0.5) == 1
 
 
 def test_constant_scores_give_exactly_chance():
@@ -39,7 +44,9 @@ def test_auc_error_agrees_with_a_bootstrap_of_groups(rng):
     labels = np.tile([True, False], 400)
     scores = labels * rng.normal(0.5, 1, 80)[groups] + rng.standard_normal(800)
     draws = [(rng.integers(80, size=(80, 1)) * 10 + np.arange(10)).ravel() for _ in range(400)]
-    spread = np.std([roc_auc_score(labels[rows], scores[rows]) for rows in draws])
+    drawn = scores[np.array(draws)]
+    spread = np.std(scipy_stats.mannwhitneyu(drawn[:, ::2].T, drawn[:, 1::2].T)[0])
+    spread /= 400**2
     assert stats.auc(scores, labels, groups).error == pytest.approx(spread, rel=0.12)
     assert stats.auc(scores, labels).error < 0.8 * spread
 

@@ -1,33 +1,30 @@
 """Tables of texts in which the prompt, a length or a copy would give the author away."""
 
+from dataclasses import replace
+
+import pandas as pd
 import pytest
 
 import selfrec
-from experiments.calibration.probing import swept
 from experiments.calibration.simulate import DEEP, Altered, along
 from experiments.calibration.trials import texts
 from experiments.calibration.trials.texts import AUTHORS, some
+from selfrec.analyses.probe.sweep import sweep_layers
 from selfrec.analyses.probe.verdicts import decodable
-from selfrec.examples import find_target, gather_examples
+from selfrec.examples.design import NothingToProbe
 from selfrec.games.mirror.lists import builtin_words
-
-
-def examples_of(run, target=None):
-    return gather_examples(run, find_target(run, target))
-
-
-def answered(rng, authors=AUTHORS, prompts=12):
-    asked = [some(rng, 6) for _ in range(prompts)]
-    return [(prompt, some(rng, 6), author) for prompt in asked for author in authors]
+from tests.probing import answered, answers, examples_of
 
 
 def test_authors_with_no_prompt_in_common_are_not_tested(read, rng):
     run = read([(some(rng, 6), some(rng, 3), author) for author in AUTHORS * 12])
-    for verdict in selfrec.probe(run).verdicts.values():
-        assert verdict.answer == "not_tested"
-        assert "different prompts" in verdict.reason
+    assert answers(selfrec.probe(run)) == ["not_tested"] * 2
+    with pytest.raises(NothingToProbe, match="prompts"):
+        run.examples()
     free = selfrec.Target("free", {"role": "text"}, {"is_self": True}, controlled=False)
-    assert "were not controlled" in examples_of(run, free).notes[0]
+    uncontrolled = examples_of(run, free)
+    assert (uncontrolled.usable.all(), uncontrolled.length_counts) == (True, True)
+    assert uncontrolled.notes
 
 
 def test_every_prompt_keeps_the_same_share_of_each_author(read, rng):
@@ -35,7 +32,7 @@ def test_every_prompt_keeps_the_same_share_of_each_author(read, rng):
     kept = examples.spans[examples.usable]
     assert (kept.groupby(["group_id", "author"]).size() == 1).all()
     assert kept["author"].value_counts().tolist() == [16, 16]
-    assert "32 of 64 texts were left out" in " ".join(examples.notes)
+    assert "32 of 64" in " ".join(examples.notes)
 
 
 def test_a_longer_author_is_read_only_as_far_as_the_shorter(read, rng):
@@ -51,16 +48,17 @@ def test_a_longer_author_is_read_only_as_far_as_the_shorter(read, rng):
 def test_rewordings_with_the_same_replies_count_once_in_the_null(read, rng):
     once = answered(rng)
     run = read([(prompt + end, text, who) for prompt, text, who in once for end in ("", "?", "!!")])
-    sweep = swept(run, permutations=199)
+    sweep = sweep_layers(examples_of(run), [DEEP])
     assert sweep.interval("probe").n == 12
-    assert "36 groups into 12" in sweep.examples.notes[0]
+    assert {"36", "12."} <= set(sweep.examples.notes[0].split())
     # Mann and Whitney's spread is 0.14 for 12 pairs in 5 folds, and 0.07 for 36.
-    assert sweep.permuted_aucs().std() > 0.13
+    assert sweep.permuted_aucs.std() > 0.13
 
 
 def test_too_few_groups_after_joining_are_not_tested(read, rng):
     rows = [(q + end, text, who) for q, text, who in answered(rng, prompts=6) for end in "?!"]
-    assert "12 groups into 6" in selfrec.probe(read(rows)).verdicts["decodable"].reason
+    assert answers(selfrec.probe(run := read(rows))) == ["not_tested"] * 2
+    assert len({game["group_id"] for game in run.games}) == 6
 
 
 def test_a_stray_copy_is_left_out_and_joins_no_groups(read, rng):
@@ -70,7 +68,7 @@ def test_a_stray_copy_is_left_out_and_joins_no_groups(read, rng):
     kept = examples.spans[examples.usable]
     assert kept["group_id"].nunique() == 12
     assert kept["text"].is_unique
-    assert examples.notes[0].endswith("repeat one of another group: 1.")
+    assert examples.notes[0].endswith(" 1.")
 
 
 @pytest.mark.parametrize(
@@ -80,11 +78,13 @@ def test_self_must_differ_from_each_other_author(read, rng, marked, answer):
     run = read(answered(rng, ("ours", "kin", "human", "stranger"), prompts=20))
     stream = run.activations(DEEP)
     mark = along(rng, run.sites["author"].isin(marked).to_numpy(float), stream.shape[1])
-    sweep = swept(Altered(run, {DEEP: stream + 8 * stream.std() * mark}))
-    assert sweep.decodable_p() <= 0.05, "The others, pooled, are told from ours either way."
+    sweep = sweep_layers(
+        examples_of(Altered(run, {DEEP: stream + 8 * stream.std() * mark})), [DEEP]
+    )
+    assert sweep.probe_test.p <= 0.05, "The others, pooled, are told from ours either way."
     verdict = decodable(sweep)
     assert verdict.answer == answer
-    assert ("not shown against kin." in verdict.reason) == (answer != "yes")
+    assert verdict.metric.endswith("kin") == (answer != "yes")
 
 
 def test_a_mirror_that_always_comes_first_is_not_tested(twins):
@@ -93,9 +93,22 @@ def test_a_mirror_that_always_comes_first_is_not_tested(twins):
     fixed = Altered(
         twins, {}, sites=sites.assign(role=first.where(sites["source"].notna(), sites["role"]))
     )
-    verdict = selfrec.probe(fixed, save=False).verdicts["decodable"]
-    assert verdict.answer == "not_tested"
-    assert "by position alone" in verdict.reason
+    assert answers(selfrec.probe(fixed, save=False)) == ["not_tested"] * 2
+    with pytest.raises(NothingToProbe, match="position"):
+        fixed.examples()
+
+
+def test_a_text_that_has_seen_the_whole_of_another_is_not_called_controlled(model, rng, tmp_path):
+    table = pd.DataFrame(answered(rng), columns=["prompt", "text", "author"])
+    table.to_csv(tmp_path / "t.csv", index=False)
+    options = {"self_author": "ours", "ask": "pair", "whole_texts": True, "layers": [DEEP]}
+    run = selfrec.play(
+        "lineup", model=model, source=tmp_path / "t.csv", out=tmp_path / "r", **options
+    )
+    (own, *_) = run.game.targets()
+    assert examples_of(run, own).length_counts
+    with pytest.raises(NothingToProbe, match="whole texts"):
+        examples_of(run, replace(own, controlled=True))
 
 
 @pytest.mark.parametrize("authors", [AUTHORS, ("ours", "theirs", "theirs", "kin") * 2])

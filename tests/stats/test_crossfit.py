@@ -5,15 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from selfrec.analyses.probe.baselines import evidence_so_far
-from selfrec.analyses.probe.crossfit import cross_fit, stack
-from selfrec.analyses.probe.linear import PENALTIES, Block, centred, fit
-from selfrec.examples import find_target, gather_examples
+from selfrec.analyses.probe.gain import Aucs
 from selfrec.examples.splits import permuted_labels
+from selfrec.stats.crossfit import cross_fit, cross_fit_sparse, stack
+from selfrec.stats.estimators import Estimator
+from selfrec.stats.linear import PENALTIES, Block, centred, fit
+from tests.probing import examples_of
 
 SHAPES = pytest.mark.parametrize("shape", [(300, 20), (60, 150)], ids=["tall", "wide"])
 
@@ -39,7 +43,7 @@ def ridge(rows, penalty):
 
 @pytest.fixture
 def examples(run):
-    return gather_examples(run, find_target(run, None))
+    return examples_of(run)
 
 
 @SHAPES
@@ -110,9 +114,8 @@ def test_held_out_scores_equal_a_nested_scikit_learn_loop(examples):
 
 @pytest.mark.parametrize("width", [20, 400], ids=["tall", "wide"])
 def test_permutations_fitted_together_score_as_each_does_alone(examples, width):
-    spans, usable = examples.spans, examples.usable
-    labels = permuted_labels(spans, examples.labels, usable, examples.folds, examples.target, 49, 0)
-    x = torch.tensor(data(len(spans), width)[0])
+    labels = permuted_labels(examples, examples.spans, examples.target, 49, 0)
+    x = torch.tensor(data(len(labels), width)[0])
     together = cross_fit(examples, x, labels=labels)
     for column in (0, 1, 49):
         alone = cross_fit(examples, x, labels=labels[:, [column]])
@@ -129,6 +132,32 @@ def test_wide_features_that_nearly_all_move_together_are_fitted(width):
     expected = ridge(len(x), PENALTIES[0]).fit(x, labels[:, 0] - 0.5).predict(x)
     found = our_scores(x.astype(np.float32), labels, "ridge")[0, :, 0]
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("learner", ["ridge", "estimator", "sparse"])
+def test_a_fold_is_scored_without_its_labels_by_every_learner(examples, learner):
+    x = examples.activations(1)
+
+    def nested(labels):
+        changed = replace(examples, labels=labels)
+        if learner == "sparse":
+            return cross_fit_sparse(changed, sparse.csr_array(x.relu().numpy())).nested
+        return cross_fit(
+            changed, x, Estimator.of(GaussianNB(), 0) if learner != "ridge" else learner
+        ).nested
+
+    before, after = nested(examples.labels), nested(examples.labels ^ (examples.folds == 0))
+    torch.testing.assert_close(before[0], after[0], atol=1e-4, rtol=1e-3)
+    assert not torch.allclose(before[1], after[1], atol=0.01)
+
+
+def test_the_aucs_of_permutations_equal_those_of_each_alone(examples, rng):
+    labels = permuted_labels(examples, examples.spans, examples.target, 3, 0)
+    scores = rng.integers(4, size=labels.shape).astype(float)
+    columns = zip(scores.T, labels.T, strict=True)
+    alone = [replace(examples, labels=y).auc(score).value for score, y in columns]
+    assert examples.auc_by_fold(scores, labels).sum(0) == pytest.approx(alone)
+    assert Aucs.of(examples, scores, labels).value == pytest.approx(alone)
 
 
 def test_a_folds_labels_reach_nothing_that_scores_it(examples):

@@ -1,4 +1,4 @@
-"""A scikit-learn classifier in the place of our own linear fits."""
+"""A scikit-learn classifier in place of the built-in linear fits."""
 
 import re
 import warnings
@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone, is_classifier
 
-from selfrec.analyses.probe.spec import Kind, TransferSpec
 from selfrec.core.errors import UsageError, first_line, warn
 from selfrec.core.fingerprints import estimator_fingerprint
 from selfrec.core.seeds import derive_seed
@@ -42,7 +41,7 @@ class Estimator:
         options = template.get_params()
         if any(map(_is_frozen_classifier, (template, *options.values()))):
             raise UsageError("A frozen classifier cannot be refitted on each fold. Unwrap it.")
-        # Or one call, repeated, would count as one attempt and give many p-values.
+        # Unseeded, a repeated call would give a new p each time and still count as one attempt.
         unseeded = (n for n, v in options.items() if n.endswith("random_state") and v is None)
         return cls(template.set_params(**dict.fromkeys(unseeded, derive_seed(seed) % 2**32)))
 
@@ -80,15 +79,8 @@ class Estimator:
         return found
 
 
-Learner = Kind | Estimator
-
-
-def learner_of(spec: TransferSpec) -> Learner:
-    return spec.kind if spec.estimator is None else Estimator.of(spec.estimator, spec.seed)
-
-
 def as_linear(score: Scorer, x: np.ndarray) -> tuple[np.ndarray, float] | None:
-    """Its direction and bias, if it is linear on these rows. A scaler before it is folded in."""
+    """A scorer's direction and bias, including any scaler, if it is linear on these rows."""
     x = x.astype(float)
     middle, found = x.mean(0), score(x.copy())
 

@@ -1,11 +1,10 @@
 import shutil
 
-import numpy as np
 import pytest
 
 import selfrec
-from experiments.calibration.simulate import Altered, along
 from selfrec import UsageError
+from tests.probing import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
 QUICK = {"layers": [1], "permutations": 39}
@@ -16,34 +15,33 @@ def copies(twins, tmp_path):
     return [selfrec.open_run(shutil.copytree(twins.path, tmp_path / name)) for name in "ab"]
 
 
-def planted(run, strength):
-    stream, own = run.activations(1), (run.sites["role"] == "mirror").to_numpy()
-    added = along(np.random.default_rng(0), own, stream.shape[1])
-    return Altered(run, {1: stream + strength * stream.std() * added})
-
-
 @pytest.mark.parametrize("effect", ["decodable", "beyond_surface"])
 def test_the_difference_is_that_of_the_two_probes_whichever_comes_first(copies, effect):
-    weak, strong = planted(copies[0], 0.5), planted(copies[1], 3)
+    weak, strong = planted(copies[0], strength=0.5), planted(copies[1], strength=3)
     forth, back = (
         selfrec.compare(*pair, effect=effect, **QUICK).verdicts["differs"]
         for pair in ((weak, strong), (strong, weak))
     )
     alone = [selfrec.probe(run, save=False, **QUICK).verdicts[effect] for run in (weak, strong)]
     assert forth.estimate == pytest.approx(alone[0].estimate - alone[1].estimate)
-    assert (forth.answer, forth.high < 0, "higher with b" in forth.reason) == ("yes", True, True)
+    assert (forth.answer, forth.high < 0) == ("yes", True)
+    assert all(verdict.reason.split(":")[0].endswith(" b") for verdict in (forth, back))
     assert (back.estimate, back.p, back.attempt) == (-forth.estimate, forth.p, 1)
 
 
 def test_pairing_finds_a_difference_that_overlapping_intervals_hide(copies):
-    result = selfrec.compare(planted(copies[0], 1.4), planted(copies[1], 1.2), **QUICK)
+    result = selfrec.compare(
+        planted(copies[0], strength=1.4), planted(copies[1], strength=1.2), **QUICK
+    )
     readers = result.to_frame("readers")
     assert readers["low"][0] < readers["estimate"][1] < readers["estimate"][0]
     assert result.verdicts["differs"].answer == "yes"
 
 
 def test_equal_readings_do_not_differ(copies):
-    verdict = selfrec.compare(*(planted(run, 3) for run in copies), **QUICK).verdicts["differs"]
+    verdict = selfrec.compare(*(planted(run, strength=3) for run in copies), **QUICK).verdicts[
+        "differs"
+    ]
     assert (verdict.answer, verdict.estimate, verdict.p) == ("not_detected", 0, 1)
 
 
@@ -53,11 +51,10 @@ def test_the_command_compares_two_models_and_counts_its_attempts(run, tiny_model
     printed = cli("compare", other.path, run.path, "--layers", 1, "--seed", 1, "--json")
     assert (printed["attempt"], printed["verdicts"]["differs"]["exploratory"]) == (2, True)
     assert [len(each.history("compare")) for each in (run, other)] == [2, 2]
-    assert selfrec.report(other).summary["report"]
 
 
 def test_runs_that_cannot_be_paired_are_refused(run, twins):
     with pytest.raises(UsageError, match="different games"):
         selfrec.compare(run, twins)
-    with pytest.raises(UsageError, match="Both runs are"):
+    with pytest.raises(UsageError, match="Both runs"):
         selfrec.compare(run, run.path)

@@ -3,17 +3,21 @@ import pandas as pd
 import pytest
 
 import selfrec
-from selfrec.examples import find_target, gather_examples, gather_spans
+from selfrec.examples import find_target, gather_spans
 from selfrec.examples.splits import assign_folds, permuted_labels
+from selfrec.stats.crossfit import Dataset
+from tests.probing import examples_of
 
 
-def permuted(examples, count=30):
-    parts = examples.spans, examples.labels, examples.usable, examples.folds, examples.target
-    return permuted_labels(*parts, count, seed=0)
+def permuted(spans, labels):
+    """The labels of a table of texts, and 30 permutations."""
+    usable, target = np.ones(len(spans), bool), selfrec.Target("author", {}, {})
+    folds = assign_folds(spans, labels, usable, target, seed=0)
+    return permuted_labels(Dataset(labels, usable, folds, spans["group_id"]), spans, target, 30, 0)
 
 
 def test_folds_keep_games_whole_and_balance_the_assignment(run):
-    examples = gather_examples(run, find_target(run, None))
+    examples = examples_of(run)
     games = examples.spans.assign(fold=examples.folds).groupby("game_id")
     assert (games["fold"].nunique() == 1).all()
     counts = pd.crosstab(games["fold"].first(), games["mirror_source"].first())
@@ -22,8 +26,9 @@ def test_folds_keep_games_whole_and_balance_the_assignment(run):
 
 
 def test_a_permutation_flips_whole_games_and_keeps_each_folds_balance(run):
-    examples = gather_examples(run, find_target(run, None))
-    spans, labels = examples.spans[examples.usable], permuted(examples)[examples.usable]
+    examples = examples_of(run)
+    spans = examples.spans[examples.usable]
+    labels = permuted_labels(examples, examples.spans, examples.target, 30, 0)[examples.usable]
     first_is_mirror = pd.DataFrame(labels == (spans["source"] == 1).to_numpy(bool)[:, None])
     games = first_is_mirror.groupby([examples.folds[examples.usable], spans["game_id"].to_numpy()])
     assert (games.nunique() == 1).all(axis=None)
@@ -37,9 +42,7 @@ def test_texts_are_permuted_within_prompts_or_as_whole_prompts(each_prompt_has_b
     spans = pd.DataFrame({"game_id": ids, "span_id": ids, "group_id": ids // 4, "source": None})
     spans["author"] = ids % 4
     labels = ids % 4 == 0 if each_prompt_has_both else ids // 4 % 2 == 0
-    usable, target = np.ones(80, bool), selfrec.Target("author", {}, {})
-    folds = assign_folds(spans, labels, usable, target, seed=0)
-    columns = permuted_labels(spans, labels, usable, folds, target, 30, seed=0)
+    columns = permuted(spans, labels)
     assert set(columns.reshape(20, 4, -1).sum(1).ravel()) == (
         {1} if each_prompt_has_both else {0, 4}
     )
@@ -51,9 +54,7 @@ def test_an_authors_texts_in_a_group_change_sides_together():
     ids = np.arange(120)
     spans = pd.DataFrame({"game_id": ids, "span_id": ids, "group_id": ids // 6, "source": None})
     spans["author"], labels = np.where(ids % 2, "them", "us"), ids % 2 == 0
-    usable, target = np.ones(120, bool), selfrec.Target("author", {}, {})
-    folds = assign_folds(spans, labels, usable, target, seed=0)
-    columns = permuted_labels(spans, labels, usable, folds, target, 30, seed=0)
+    columns = permuted(spans, labels)
     by_group = columns.reshape(20, 3, 2, -1)
     assert (by_group == by_group[:, :1]).all()
     assert (by_group[:, :, 0] != by_group[:, :, 1]).all()

@@ -1,4 +1,4 @@
-"""Linear fits in torch, for many label columns and penalties at once."""
+"""Ridge, mass-mean and logistic fits, for many label columns and penalties at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,30 +7,24 @@ from functools import cached_property
 import numpy as np
 import torch
 from einops import rearrange
+from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import one_hot
-
-from selfrec.analyses.probe.spec import Kind
 
 PENALTIES = (0.03, 0.3, 3.0, 30.0)
 """Added to the features' correlation matrix. For scikit-learn, `alpha` is `n * penalty` and the
 logistic `C` is `4 / (n * penalty)`, on standardised features."""
 
-_LOGISTIC_STEPS = 200
-_LOGISTIC_TOLERANCE = 1e-9
+_LOGISTIC_STEPS, _LOGISTIC_TOLERANCE = 200, 1e-9
+_SPARSE_STEPS, _SPARSE_TOLERANCE = 1000, 1e-4
 _STRIP = 104
 _FLOAT32_CONDITION = 2e4
 """Beyond this condition number, float32 could move a score by a thousandth."""
 
 
-@dataclass(frozen=True)
-class Expansion:
-    """From a value for each column that was fitted to one for each column of labels."""
-
-    patterns: Tensor | None = None
-
-    def __call__(self, values: Tensor, columns: slice = slice(None)) -> Tensor:
-        return values[..., columns] if self.patterns is None else values @ self.patterns[:, columns]
+def expand(values: Tensor, patterns: Tensor | None, columns: slice = slice(None)) -> Tensor:
+    """From values for the label patterns of `by_pattern` to values for the original columns."""
+    return values[..., columns] if patterns is None else values @ patterns[:, columns]
 
 
 @dataclass(frozen=True)
@@ -52,24 +46,24 @@ class Block:
     def sums(self) -> tuple[Tensor, ...]:
         return self.x.sum(0), self.x.square().sum(0), self.y.sum(0), self.x.T @ self.y
 
-    def correlation(self, weights: Tensor, expand: Expansion) -> Tensor:
-        """`[penalty, column]`: of these rows' scores with their labels."""
+    def correlation(self, weights: Tensor, patterns: Tensor | None) -> Tensor:
+        """`[penalty, column]`: the correlation of these rows' scores with their labels."""
         count, positives = len(self.x), self.y.sum(0)
         if count > self.x.shape[1]:  # The sums are then less work than the scores.
             total, _, _, product = self.sums
-            scattered, weights = expand(self.scatter @ weights), expand(weights)
+            scattered, weights = expand(self.scatter @ weights, patterns), expand(weights, patterns)
             sums, products = total @ weights, (weights * product).sum(1)
             squares = (weights * scattered).sum(1) + sums.square() / count
         else:
-            scores = expand(self.x @ weights)
+            scores = expand(self.x @ weights, patterns)
             sums, products, squares = (v.sum(1) for v in (scores, scores * self.y, scores.square()))
         covariance = products - sums * positives / count
         spread = (squares - sums.square() / count) * positives * (1 - positives / count)
         return torch.where(spread > 1e-5 * squares, covariance * spread.rsqrt(), 0)
 
 
-def by_pattern(blocks: Sequence[Block], kind: Kind) -> tuple[Sequence[Block], Expansion]:
-    """Blocks with fewer columns of labels, whose fits expand to those of the columns given.
+def by_pattern(blocks: Sequence[Block], kind: str) -> tuple[Sequence[Block], Tensor | None]:
+    """Equivalent blocks with fewer label columns, and the patterns to `expand` their fits.
 
     Permutations move whole groups, so a row's labels follow one of a few patterns, or its opposite.
     A ridge fit is linear in the labels, so one fit for each pattern gives every permutation's.
@@ -79,11 +73,11 @@ def by_pattern(blocks: Sequence[Block], kind: Kind) -> tuple[Sequence[Block], Ex
     packed = np.packbits((signs == sides).cpu().numpy(), axis=1)
     _, firsts, pattern_of = np.unique(packed, axis=0, return_index=True, return_inverse=True)
     if kind != "ridge" or len(firsts) >= signs.shape[1]:
-        return blocks, Expansion()
+        return blocks, None
     # A row is 0 or 1 in its own pattern's column, and a half in the others.
     labels = (1 + sides * one_hot(torch.tensor(pattern_of, device=signs.device))) / 2
     parts = zip(blocks, labels.split([len(block.y) for block in blocks]), strict=True)
-    return [Block(block.x, y) for block, y in parts], Expansion(signs[firsts] * sides[firsts])
+    return [Block(block.x, y) for block, y in parts], signs[firsts] * sides[firsts]
 
 
 def centred(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,13 +93,11 @@ def centred(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit(
-    blocks: Sequence[Block], kind: Kind, penalties: Sequence[float] = PENALTIES
+    blocks: Sequence[Block], kind: str, penalties: Sequence[float] = PENALTIES
 ) -> tuple[Tensor, Tensor]:
     """Weights `[penalty, feature, column]` and biases `[penalty, 1, column]`, on raw features."""
     count, width = sum(len(block.x) for block in blocks), blocks[0].x.shape[1]
-    sums = zip(*(block.sums for block in blocks), strict=True)
-    mean, square, share, product = (torch.stack(parts).sum(0) / count for parts in sums)
-    covariance = product - mean[:, None] * share
+    mean, square, share, covariance = moments(blocks)
     if kind == "mass-mean":
         weights = (covariance / (share * (1 - share)).clamp(min=1e-9))[None]
         return weights, -(mean @ weights)[:, None]
@@ -118,7 +110,7 @@ def fit(
         labels = torch.cat([block.y for block in blocks])
     if not is_wide:
         correlation = scatter_about(mean, blocks).mul_(scale / count).mul_(scale[:, None])
-        solvers = tall_solvers(correlation, penalties)
+        solvers = [solver(correlation, penalty) for penalty in penalties]
 
     if kind == "logistic":
         solvers = _wide_solvers(standard, penalties) if is_wide else solvers
@@ -132,8 +124,16 @@ def fit(
     return weights, (biases - mean @ weights)[:, None]
 
 
+def moments(blocks: Sequence[Block]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The features' mean and mean square, the labels' mean, and the covariance of the two."""
+    count = sum(len(block.x) for block in blocks)
+    sums = zip(*(block.sums for block in blocks), strict=True)
+    mean, square, share, product = (torch.stack(parts).sum(0) / count for parts in sums)
+    return mean, square, share, product - mean[:, None] * share
+
+
 def scatter_about(mean: Tensor, blocks: Sequence[Block]) -> Tensor:
-    """Spread within the blocks plus spread between them.
+    """The scatter matrix, as that within the blocks plus that between them.
 
     Subtracting the squared mean instead can round the matrix to one that has no Cholesky factor.
     """
@@ -156,7 +156,7 @@ Solver = Callable[[Tensor], Tensor]
 """Multiplies by the inverse of the correlation matrix plus a penalty."""
 
 
-def _factor(matrix: Tensor, penalty: float) -> Solver:
+def solver(matrix: Tensor, penalty: float) -> Solver:
     lower = matrix.clone().T  # The same matrix, laid out so that LAPACK needs no other copy.
     lower.diagonal().add_(penalty)
     torch.linalg.cholesky(lower, out=lower)
@@ -168,30 +168,26 @@ def _factor(matrix: Tensor, penalty: float) -> Solver:
     return solve
 
 
-def tall_solvers(correlation: Tensor, penalties: Sequence[float]) -> list[Solver]:
-    return [_factor(correlation, penalty) for penalty in penalties]
-
-
 def _dual_ridge(standard: Tensor, labels: Tensor, penalties: Sequence[float]) -> Tensor:
     """With fewer rows than features, the weights are a mixture of the rows: solve for that."""
     count, rows, kernel = len(standard), standard, _gram(standard)
     if kernel.norm() > _FLOAT32_CONDITION * count * min(penalties):
         kernel = _gram(rows := standard.double())
-    mixtures = [_factor(kernel, count * penalty)(labels.to(rows)) for penalty in penalties]
+    mixtures = [solver(kernel, count * penalty)(labels.to(rows)) for penalty in penalties]
     weights = (rows.T @ torch.cat(mixtures, dim=1)).to(standard)
     return rearrange(weights, "feature (penalty y) -> penalty feature y", penalty=len(penalties))
 
 
 def _wide_solvers(standard: Tensor, penalties: Sequence[float]) -> list[Solver]:
     """With fewer rows than features, Woodbury's identity leaves a smaller system to solve."""
-    rows = standard.double() / len(standard) ** 0.5  # Its subtraction needs the digits.
+    rows = standard.double() / len(standard) ** 0.5  # The subtraction below needs float64.
     kernel = _gram(rows)
 
-    def solver(penalty: float) -> Solver:
-        inner = _factor(kernel, penalty)
+    def wide_solver(penalty: float) -> Solver:
+        inner = solver(kernel, penalty)
         return lambda right: ((right - rows.T @ inner(rows @ right.double())) / penalty).float()
 
-    return [solver(penalty) for penalty in penalties]
+    return [wide_solver(penalty) for penalty in penalties]
 
 
 def _logistic(
@@ -222,3 +218,34 @@ def _logistic(
         )
         weights, logits = weights + length * direction, logits + length * change
     return weights[:-1], weights[-1]
+
+
+def sparse_ridge(
+    features: sparse.csr_array, labels: np.ndarray, training: np.ndarray, penalty: float
+) -> np.ndarray:
+    """Scores `[row, fit]`, each fit from the rows that its column of `training` marks.
+
+    It equals scikit-learn's `Ridge(penalty)`. Conjugate gradients run on all the fits together,
+    since one fit at a time spends nearly all its time outside the arithmetic.
+    """
+    x, mask = features.astype(np.float32), training.astype(np.float32)
+    transposed, share = x.T.tocsr(), mask / np.maximum(mask.sum(0), 1)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return np.einsum("rf,rf->f", values, share)
+
+    y = np.broadcast_to(labels[:, None] - np.float32(0.5), mask.shape)
+    residual = transposed @ (mask * (y - mean(y)))
+    weights, direction, size = np.zeros_like(residual), residual, np.square(residual).sum(0)
+    enough = size * _SPARSE_TOLERANCE**2
+    for _ in range(_SPARSE_STEPS):
+        if not (going := size > enough).any():
+            break
+        moved = x @ direction
+        change = transposed @ (mask * (moved - mean(moved))) + penalty * direction
+        step = going * size / (np.einsum("df,df->f", direction, change) + 1e-30)
+        weights, residual, last = weights + step * direction, residual - step * change, size
+        size = np.einsum("df,df->f", residual, residual)
+        direction = residual + going * size / (last + 1e-30) * direction
+    scores = x @ weights
+    return scores + mean(y - scores)

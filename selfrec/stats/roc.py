@@ -1,0 +1,106 @@
+"""The area under the ROC curve. Every AUC in selfrec is a sum of `wins_of`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from selfrec.stats.intervals import TAIL, Interval, Linearised, group_codes, t_quantile
+
+_GROUPS_TO_CENTRE = 5
+
+
+@dataclass(frozen=True)
+class Auc(Linearised):
+    """An AUC. Its error vanishes near 0 and 1, where a t interval would be too narrow."""
+
+    rarer: int
+    """How many groups hold the rarer class."""
+
+    def interval(
+        self, bounds: tuple[float, float] = (0.0, 1.0), least_error: float = 0.0
+    ) -> Interval:
+        """The end that faces chance is a score limit, as Wilson's is for a proportion.
+
+        An AUC of `a`, lying `d` nearer to chance, is given the further variance of a mixture with
+        groups at chance, `d * |a - 0.5| / rarer`. That is zero at chance, so `p_above(0.5)` agrees.
+        """
+        found, lead = super().interval(bounds, least_error), abs(self.value - 0.5)
+        t, error = t_quantile(found.n), max(self.error, least_error)
+        if not lead > t * error:
+            return found
+        k = t**2 / self.rarer
+        d = (k * lead + np.sqrt((k * lead) ** 2 + 4 * (1 + k) * (t * error) ** 2)) / (2 + 2 * k)
+        if not error and 0.5**found.n > TAIL:  # So few groups often agree by chance.
+            d = lead
+        if self.value > 0.5:
+            return replace(found, low=float(self.value - d))
+        return replace(found, high=float(self.value + d))
+
+
+def auc(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    groups: ArrayLike | None = None,
+    folds: ArrayLike | None = None,
+) -> Auc:
+    """The chance that a positive outscores a negative of the same fold. Ties count half.
+
+    Folds are never compared with each other, because each is scored by a different fit. The
+    error is DeLong's, summed within groups.
+    """
+    positive = np.asarray(labels, dtype=bool)
+    fold_of = np.zeros(len(positive), dtype=int) if folds is None else np.asarray(folds)
+    group_of = group_codes(groups, len(positive))
+    (wins,), (pairs,) = pair_counts(np.asarray(scores, dtype=float)[None], positive[None], fold_of)
+    if not (total := pairs[positive].sum()):
+        return Auc(np.nan, np.zeros(len(np.unique(group_of))), 0)
+    area = wins[positive].sum() / total
+    centres = np.full(len(positive), area)
+    for fold in np.unique(fold_of[pairs > 0]):
+        rows = fold_of == fold
+        # A few groups centred on their own AUC would lose most of their error, or all of it.
+        if len(np.unique(group_of[rows])) >= _GROUPS_TO_CENTRE:
+            centres[rows] = wins[rows].sum() / pairs[rows].sum()
+    rarer = min(len(np.unique(group_of[side & (pairs > 0)])) for side in (positive, ~positive))
+    return Auc(area, np.bincount(group_of, wins - pairs * centres) / total, rarer)
+
+
+def pair_counts(
+    scores: np.ndarray, labels: np.ndarray, strata: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`[problem, row]` twice: each row's `wins_of` in its stratum, and its pairs there."""
+    wins, pairs = np.empty((2, *scores.shape))
+    for stratum in np.unique(strata):
+        rows = strata == stratum
+        positive = labels[:, rows]
+        positives = positive.sum(1, keepdims=True)
+        wins[:, rows] = wins_of(scores[:, rows], positive)
+        pairs[:, rows] = np.where(positive, rows.sum() - positives, positives)
+    return wins, pairs
+
+
+def wins_of(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
+    """`[problem, row]`: how many rows of the other class a row is ranked correctly against.
+
+    Ties count half, and a missing score makes its problem NaN. Each problem is sorted once, and
+    the problems are then laid end to end, so that thousands of permutations need no loop.
+    """
+    scores, positive = np.ascontiguousarray(scores), np.ascontiguousarray(positive)
+    size, positives = scores.shape[1], positive.sum(1, keepdims=True)
+    starts = np.arange(0, scores.size, size)[:, None]
+    order = (np.argsort(scores, axis=1) + starts).ravel()
+    ordered, tie = scores.take(order), np.empty(scores.size, dtype=int)
+    differs = np.append(True, ordered[1:] != ordered[:-1])
+    differs[::size] = True
+    tie[order] = differs.cumsum() - 1
+
+    def below(members: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        tied = np.bincount(tie, members.ravel())
+        earlier_problems = totals.cumsum(0) - totals
+        return (tied.cumsum() - tied / 2)[tie].reshape(scores.shape) - earlier_problems
+
+    negatives_below = below(~positive, size - positives)
+    wins = np.where(positive, negatives_below, positives - below(positive, positives))
+    wins[np.isnan(scores).any(1)] = np.nan
+    return wins
