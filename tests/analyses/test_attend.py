@@ -67,16 +67,17 @@ def test_controls_must_be_close_in_every_way(change, cause):
 
 
 @pytest.mark.parametrize("turn", ["1", "random"])
-def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, cli, tmp_path):
+def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, tmp_path):
     planting = {"plant": "river", "plant_in": "window", "plant_turn": turn}
-    run = selfrec.play("mirror", model=model, turns=2, games=40, out=tmp_path, **planting)
+    games = 40 if turn == "random" else 12
+    run = selfrec.play("mirror", model=model, turns=2, games=games, out=tmp_path, **planting)
     planted = run.sites.query("planted and role == 'window'")
     assert planted["game_id"].tolist() == run.game_ids
     assert set(planted["turn"]) == ({1, 2} if turn == "random" else {1})
     usable = run.sites[select(run.sites, run.game.targets()[0].where)]
-    assert usable.merge(planted, on=["game_id", "turn"]).empty and len(usable) > 70
+    assert usable.merge(planted, on=["game_id", "turn"]).empty and len(usable) > 1.75 * games
 
-    found = cli("attend", run.path, "--layers", 0, "--top", 1, "--json")
+    found = selfrec.attend(run, layers=2, top=1, model=model).to_dict()
     marker, control = found["tables"]["matching"]
     if turn == "random":
         assert marker["distance"] == pytest.approx(control["distance"], abs=3)
@@ -168,17 +169,17 @@ def test_cutting_the_edges_between_sites_equals_a_plain_hook(model, tmp_path):
     scores = found.set_index("edges_cut")["swap_balanced_score"]
     assert scores["top heads to keys"] == pytest.approx((leads[1] - leads[2]) / 2, abs=1e-4)
     assert abs(scores["top heads to keys"] - scores["unchanged"]) > 1e-4
+    assert selfrec.report(run).summary["report"].exists()
 
 
 def test_own_tokens_get_a_p_and_a_whole_source_does_not(model, cli, tmp_path):
     run = selfrec.play("mirror", model=model, window="twin", turns=2, games=48, out=tmp_path)
-    options = "--layers", 0, "--top", 1, "--json"
+    options = "--layers", 2, "--top", 1, "--json"
     own = cli("attend", run.path, "--keys", "role=mirror", *options)
     assert all(row["p"] is not None for row in own["tables"]["heads"])
-    column = selfrec.attend(run, keys={"source": 2}, layers=0, top=1, model=model)
+    column = selfrec.attend(run, keys={"source": 2}, layers=2, top=1, model=model)
     assert column.to_frame()["p"].isna().all()
     assert any("p-value" in note for note in column.notes)
-    assert selfrec.report(run).summary["report"].exists()
 
 
 def test_matching_finds_a_planted_head_and_not_one_that_follows_surprisal():

@@ -87,6 +87,9 @@ def test_the_push_and_each_interaction_equal_plain_transformers(prefill, model, 
 def test_a_model_that_looks_back_is_caught_and_its_sibling_is_not(sibling, tmp_path, cli):
     result = looking_back.tested(tmp_path, 100, sibling, games=64)
     assert result.verdicts["intention"].answer == ("not_detected" if sibling else "yes")
+    if sibling:
+        return
+    # Only where the real push gives a yes does a placebo's no show anything.
     null = cli("intention", tmp_path / "run", "--push", "placebo", "--traced", 0, "--json")
     assert (null["analysis"], null["verdicts"]["intention"]["answer"]) == (
         "intention-placebo",

@@ -28,7 +28,9 @@ def intervene(
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
     """The tables `knockout` and `edges`, where they can be made, and a note if no edge is cut."""
     sets = head_sets(ranked, top, derive_rng("heads", spec.seed)) if survey.mean_outputs else {}
-    knockouts = {key: partial(_knock_out, survey, heads) for key, heads in sets.items()}
+    conditions: dict[Hashable, Condition] = {
+        key: partial(_knock_out, survey, heads) for key, heads in sets.items()
+    }
     cuts: dict[Hashable, Condition] = {}
     if not (cause := _why_not_cut(survey, spec, ranked)):
         for whose, heads in (("top", ranked[:top]), ("all", ranked)):
@@ -36,10 +38,10 @@ def intervene(
             cut = partial(_cut_edges, survey, spec, heads)
             cuts |= {to_keys: cut, to_others: partial(cut, control=True)}
     notes = [f"No edges were cut, so none is shown to matter: {cause}"] if cause else []
-    if not (conditions := {**knockouts, **cuts}):
+    if not (conditions := conditions | cuts):
         return {}, notes
     scored = score_conditions(survey.tracer, survey.pairs, conditions, "Knocking out")
-    tables = {"knockout": knockout_table(scored)} if knockouts else {}
+    tables = {"knockout": knockout_table(scored)} if sets else {}
     if cuts:
         rows = ({"edges_cut": key, **score_columns(scored[key])} for key in (UNCHANGED, *cuts))
         tables["edges"] = pd.DataFrame(rows)

@@ -125,7 +125,8 @@ class SpanComparison:
         kinds = {role: spans[spans["role"] == role] for role in spans["role"].unique()}
         for kind, where in self.focus.kinds.items() if self.focus else ():
             kinds[kind] = matching.markers[select(matching.markers, where)]
-        kinds[_CONTROL], over_moved = matching.controls, {}
+        kinds[_CONTROL] = matching.controls
+        over_moved: ByGame = {}
         if parts := self._moved_markers(tracer, test_on, layers):
             kinds["marker moved to the other source"] = moved = pd.concat(parts)
             over_moved = _difference(spans.query("marker and positive and side == 0"), moved)

@@ -78,7 +78,7 @@ def _integrated_gradients(
             found[side] = found[0]
             continue
         own, other = traces[side].kept, traces[1 - side].kept
-        found[side] = mean = {}
+        mean = found.setdefault(side, {})
         for fraction in fractions:
             streams = {}
             for name in map(residual_hook, patcher.model.layers):

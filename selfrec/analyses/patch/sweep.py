@@ -164,7 +164,7 @@ class Sweep:
             )
         if self.spec.swaps and alone:
             self.notes.append(
-                "Some stretches differ in length between the two sides, and are lined up from "
+                "Some spans differ in length between the two sides, and are lined up from "
                 f"their ends. Tokens that have no partner are left alone: {alone} in all."
             )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from selfrec import stats
 from selfrec.analyses.causal.conditions import (
     UNCHANGED,
     mean_of,
@@ -77,7 +78,7 @@ def steer(run: Run, spec: SteerSpec) -> Result:
     pooling = spec.probe.pooling if spec.probe else "mean"
     examples = gather_spans(run, find_target(run, None), pooling)
     if examples.usable.any():
-        experiment = _Experiment(examples, spec, places)
+        experiment = _Experiment(run, examples, spec, places)
         real, strength, choice = experiment.choose()
         found, places = experiment.test(real, strength), list(experiment.samples)
         found.tables.update(choice)
@@ -120,8 +121,8 @@ def _steerable(model: HookedModel, offered: Sequence[Place], spec: SteerSpec) ->
 class _Experiment:
     """The steps that run the model. They pass interventions at strength 1, and scale them last."""
 
-    def __init__(self, examples: Examples, spec: SteerSpec, offered: Sequence[Place]) -> None:
-        self.examples, self.spec, run = examples, spec, examples.run
+    def __init__(self, run: Run, examples: Examples, spec: SteerSpec, offered: list[Place]) -> None:
+        self.examples, self.spec = examples, spec
         self.doses = directions.opposing_doses(examples, spec.sites or {})
         # Stored activations cost nothing to read, so the limits apply only to games that are rerun.
         fitting, self.held_out = split_games(run, spec.seed)
@@ -169,10 +170,11 @@ class _Experiment:
         """On the held-out games: the dose and response, the placebos and the verdict."""
         placebos = self._placebos("testing", real, self.spec.placebos)
         strengths = sorted({0.0, 1.0, *map(float, self.spec.strengths)})
-        doses = [(kind, 0, each) for kind in (REAL, RANDOM) for each in strengths]
+        # A condition is a kind of direction, its number within that kind, and a strength.
         tested = [(kind, i, strength) for kind, each in placebos.items() for i in range(len(each))]
-        every = {REAL: [real], **placebos}
-        edits = {key: every[key[0]][key[1]].scaled(key[2]) for key in (*tested, *doses)}
+        curves = [(kind, 0, dose) for kind in (REAL, RANDOM) for dose in strengths]
+        by_kind = {REAL: [real], **placebos}
+        edits = {(kind, i, x): by_kind[kind][i].scaled(x) for kind, i, x in tested + curves}
         scored = score_conditions(self.tracer, self.test_on, steering(edits), "Steering")
         before, removed = scored[UNCHANGED], scored[REAL, 0, strength]["removed"].to_numpy()
         by_placebos = {
@@ -197,13 +199,13 @@ class _Experiment:
             notes += limits_of_a_yes(before, unrelated_score) if verdict.answer == "yes" else []
 
         dose_table = pd.DataFrame(
-            {"direction": key[0], "strength": key[2], **score_columns(scored[key])}
-            | {"damage": scored[key]["damage"].mean()}
-            for key in doses
+            {"direction": kind, "strength": dose, **score_columns(scored[kind, i, dose])}
+            | {"damage": scored[kind, i, dose]["damage"].mean()}
+            for kind, i, dose in curves
         )
         strongest = {kind: max(each, key=np.mean) for kind, each in by_placebos.items()}
         placebo_table = pd.DataFrame(
-            {"intervention": kind} | mean_of(before.assign(removed=x), "removed").columns("removed")
+            {"intervention": kind} | stats.mean(x, before["group"]).interval().columns("removed")
             for kind, x in ({REAL: removed} | strongest).items()
         )
         summary = real.model_dump(include={"layer", "component", "head", "operation"})

@@ -93,7 +93,7 @@ def why_untestable(
     played = [dose for each in tested for edit in each.original.edits for dose in edit.doses]
     if len(tested[0].original.options) < 2:
         return "This game has no right answer for the model to follow."
-    if not examples.run.reader_played:
+    if not examples.run.manifest.reader_played:
         return "The reader did not play these games, so it has no tokens of its own to pick out."
     if not {dose.role for dose in doses} <= authors:
         return "Steering outside the authors' sites moves the answer whether it is used or not."

@@ -20,25 +20,23 @@ def encodings(model, contrast):
 
 
 @torch.no_grad()
-def looped(model, contrast, name, slots, head=None):
+def looped(model, contrast, name, slot, head, unpatched):
     """The effect of one patch in each direction, from whole passes."""
     sides = encodings(model, contrast)
-    ids = [torch.tensor([side.ids]) for side in sides]
     right, wrong = (sides[0].tails[i][0] for i in (contrast.answer, 1 - contrast.answer))
     effects = []
     for into, sign in ((0, 1), (1, -1)):
-        _, cache = model.bridge.run_with_cache(ids[1 - into])
+        (before, _), (_, cache) = unpatched[into], unpatched[1 - into]
 
         def overwrite(tensor, hook, into=into, cache=cache):
-            tensor, part = tensor.clone(), slice(None) if head is None else head
-            for slot in slots:
-                own, other = (sides[i].spans[slot].positions for i in (into, 1 - into))
-                for back in range(1, min(len(own), len(other)) + 1):
-                    tensor[0, own[-back], part] = cache[name][0, other[-back], part]
+            tensor, part = tensor.clone(), slice(None) if head < 0 else head
+            own, other = (sides[i].spans[slot].positions for i in (into, 1 - into))
+            for back in range(1, min(len(own), len(other)) + 1):
+                tensor[0, own[-back], part] = cache[name][0, other[-back], part]
             return tensor
 
-        patched = model.bridge.run_with_hooks(ids[into], fwd_hooks=[(name, overwrite)])
-        change = (model.bridge(ids[into]) - patched)[0, -1]
+        ids = torch.tensor([sides[into].ids])
+        change = (before - model.bridge.run_with_hooks(ids, fwd_hooks=[(name, overwrite)]))[0, -1]
         effects.append(sign * float(change[right] - change[wrong]) / 2)
     return effects
 
@@ -56,13 +54,16 @@ def test_the_sweep_equals_a_plain_loop(family, component, tiny_model, tmp_path):
     sweep = {"sites": {"role": ["mirror", "window", "guess"]}, "by": ["role", "turn"]}
     sweep |= {"heads": [1, 3]} if component == "head" else {}
     effects = selfrec.patch(run, component=component, layers="0-2", model=model, **sweep).to_frame()
-    labels = [f"{s.label.role}, turn {s.label.turn}" for s in encodings(model, contrast)[0].spans]
+    sides = encodings(model, contrast)
+    with torch.no_grad():
+        unpatched = [model.bridge.run_with_cache(torch.tensor([side.ids])) for side in sides]
+    labels = [f"{s.label.role}, turn {s.label.turn}" for s in sides[0].spans]
     assert set(effects["site"]) == set(labels)
     assert effects["effect"].abs().max() > 2e-3
     cells = effects.assign(head=effects.get("head", -1)).groupby(["layer", "site", "head"])
     for (layer, site, head), found in list(cells)[:: 2 if component == "head" else 1]:
         name = f"blocks.{layer}.{HOOKS[component]}"
-        expected = looped(model, contrast, name, [labels.index(site)], None if head < 0 else head)
+        expected = looped(model, contrast, name, labels.index(site), head, unpatched)
         assert found["effect"].tolist() == pytest.approx(expected, abs=1e-4)
 
 
