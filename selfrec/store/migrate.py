@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -25,7 +25,11 @@ from selfrec.core.spec import flag_of
 from selfrec.results import Result
 from selfrec.store.chunks import Chunk, DamagedChunk, tensor_name
 
-Manifest = RunContents = StudyStore = Registration = Step = Any
+Manifest: TypeAlias = Any
+RunContents: TypeAlias = Any
+StudyStore: TypeAlias = Any
+Registration: TypeAlias = Any
+Step: TypeAlias = Any
 
 MENDED_IN = 3
 """The first format version whose runs and results have none of these faults."""
@@ -86,8 +90,8 @@ def _has_its_source(record: Record, seed: int, condition: str) -> bool:
 def result(saved: dict[str, Any], origin: Any = None, run_version: int = 2) -> dict[str, Any]:
     """A result's file, with the fields that its format lacked."""
     # Format 1 kept one result of each name, and did not record whose it was.
-    first = {"attempt": 1, "version": None, "fitted": {}, "file": f"{saved['name']}.json"}
-    first["origin"] = origin if run_version == 1 else None
+    file, origin = f"{saved['name']}.json", origin if run_version == 1 else None
+    first = {"attempt": 1, "version": None, "fitted": {}, "file": file, "origin": origin}
     second = {"format_version": 2, "analysis": saved["name"].partition("-")[0], "call": None}
     return first | second | saved
 
