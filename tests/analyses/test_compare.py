@@ -3,7 +3,9 @@ import shutil
 import pytest
 
 import selfrec
+from experiments.calibration.probing import swept
 from selfrec import UsageError
+from selfrec.analyses.probe import verdicts
 from tests.probing import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
@@ -16,26 +18,24 @@ def copies(twins, tmp_path):
 
 
 @pytest.mark.parametrize("effect", ["decodable", "beyond_surface"])
-def test_the_difference_is_that_of_the_two_probes_whichever_comes_first(copies, effect):
+def test_the_difference_is_that_of_the_two_probes(copies, effect):
     weak, strong = planted(copies[0], strength=0.5), planted(copies[1], strength=3)
-    forth, back = (
-        selfrec.compare(*pair, effect=effect, **QUICK).verdicts["differs"]
-        for pair in ((weak, strong), (strong, weak))
-    )
-    alone = [selfrec.probe(run, save=False, **QUICK).verdicts[effect] for run in (weak, strong)]
-    assert forth.estimate == pytest.approx(alone[0].estimate - alone[1].estimate)
-    assert (forth.answer, forth.high < 0) == ("yes", True)
-    assert all(verdict.reason.split(":")[0].endswith(" b") for verdict in (forth, back))
-    assert (back.estimate, back.p, back.attempt) == (-forth.estimate, forth.p, 1)
+    found = selfrec.compare(weak, strong, effect=effect, **QUICK).verdicts["differs"]
+    alone = [getattr(verdicts, effect)(swept(run)).estimate for run in (weak, strong)]
+    assert found.estimate == pytest.approx(alone[0] - alone[1])
+    assert (found.answer, found.high < 0) == ("yes", True)
+    assert found.reason.split(":")[0].endswith(" b")
 
 
-def test_pairing_finds_a_difference_that_overlapping_intervals_hide(copies):
-    result = selfrec.compare(
-        planted(copies[0], strength=1.4), planted(copies[1], strength=1.2), **QUICK
-    )
+def test_pairing_finds_a_difference_that_overlapping_intervals_hide_in_either_order(copies):
+    pair = planted(copies[0], strength=1.4), planted(copies[1], strength=1.2)
+    result, swapped = (selfrec.compare(*runs, **QUICK) for runs in (pair, pair[::-1]))
     readers = result.to_frame("readers")
     assert readers["low"][0] < readers["estimate"][1] < readers["estimate"][0]
-    assert result.verdicts["differs"].answer == "yes"
+    forth, back = result.verdicts["differs"], swapped.verdicts["differs"]
+    assert forth.answer == "yes"
+    assert (back.estimate, back.p, back.attempt) == (-forth.estimate, forth.p, 1)
+    assert all(verdict.reason.split(":")[0].endswith(" a") for verdict in (forth, back))
 
 
 def test_equal_readings_do_not_differ(copies):

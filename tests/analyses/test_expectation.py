@@ -108,7 +108,7 @@ def test_two_tokenizers_are_compared_word_by_word(tiny_model, tiny_folder, tmp_p
 
 
 def test_the_command_keeps_its_attempts_with_both_runs(run, tiny_model, cli, tmp_path):
-    other = selfrec.read("run", run, model=tiny_model("llama"), out=tmp_path / "other")
+    other = selfrec.read("run", run, model=tiny_model("llama"), layers=[1], out=tmp_path / "other")
     found = cli("expectation", run.path, other.path, "--json")
     assert (found["unit"], found["verdicts"]["expectation"]["n"]) == ("move", 32)
     assert selfrec.expectation([other, run]).attempt == 1

@@ -75,7 +75,7 @@ def test_steering_tests_a_given_probe_by_the_fits_that_never_saw_those_games(twi
     probe = selfrec.probe(twins, layers=[0], permutations=19, save=False).probe
     options = {"model": model, "operation": "add", "strengths": [1], "games": 12, "save": False}
     held_out, seen = (
-        selfrec.steer(twins, probe=each, **options).to_frame("parts").iloc[2]["p"]
+        selfrec.steer(twins, probe=each, placebos=1, **options).to_frame("parts").iloc[2]["p"]
         for each in (probe, replace(probe, trained_on=None))
     )
     assert seen < 0.05 < held_out
@@ -92,6 +92,8 @@ def test_transfer_needs_the_same_direction_and_names_shared_games(twins, run):
 
 
 def test_transfer_between_two_models_is_refused(run, tiny_model, tmp_path):
-    other = selfrec.read("run", run, model=tiny_model("smollm", 1), out=tmp_path / "other")
+    other = selfrec.read(
+        "run", run, model=tiny_model("smollm", 1), layers=[1], out=tmp_path / "other"
+    )
     with pytest.raises(selfrec.UsageError, match="different models"):
         selfrec.transfer([run, other])

@@ -18,6 +18,8 @@ import selfrec
 from experiments.calibration.simulate import Altered, along
 from experiments.calibration.trials.custom import NaiveBayes
 from selfrec import UsageError
+from selfrec.analyses.probe.run import identify
+from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.places import Place
 from selfrec.stats.estimators import Estimator
 from tests.probing import QUICK, answers, planted
@@ -131,11 +133,13 @@ def test_each_place_estimator_and_set_of_features_is_an_attempt(run, model, tmp_
         return selfrec.probe(read, permutations=19, **options).attempt
 
     assert attempt(estimator=DecisionTreeClassifier(max_depth=1, max_features=1)) == 1
-    assert [attempt(features=first(count)) for count in (3, 4, 3)] == [2, 3, 2]
-    assert cli("probe", read.path, "--component", "mlp", "--json")["attempt"] == 4
+    assert attempt(features=first(3)) == 2
+    again = (ProbeSpec.of(permutations=19, features=first(count)) for count in (3, 4))
+    assert [read.attempt(*identify(read, spec)) for spec in again] == [2, 3]
+    assert cli("probe", read.path, "--component", "mlp", "--json")["attempt"] == 3
     assert attempt(estimator=DecisionTreeClassifier(max_depth=1, max_features=1)) == 1
     saved = [json.loads(file.read_text()) for file in (read.path / "analyses").glob("[!.]*")]
-    assert len(saved) == 4  # The tree drew the same features again.
+    assert len(saved) == 3  # The tree drew the same features again.
 
 
 def test_estimators_that_differ_only_in_a_function_are_told_apart():

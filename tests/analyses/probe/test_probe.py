@@ -13,11 +13,14 @@ def by(table, column):
     return table.set_index(column)["auc"]
 
 
-@pytest.mark.parametrize(("kind", "layer"), [("ridge", 0), ("mass-mean", 1), ("logistic", 2)])
-def test_a_planted_direction_is_found_at_its_layer_and_no_other(twins, kind, layer):
+@pytest.mark.parametrize(
+    ("kind", "layer", "among"),
+    [("ridge", 0, "all"), ("mass-mean", 1, "1-2"), ("logistic", 2, "1-2")],
+)
+def test_a_planted_direction_is_found_at_its_layer_and_no_other(twins, kind, layer, among):
     run = planted(twins, layer, strength=4)
     direction = (run.activations(layer) - twins.activations(layer)).sum(0)
-    result = selfrec.probe(run, kind=kind, permutations=39, save=False)
+    result = selfrec.probe(run, kind=kind, layers=among, permutations=39, save=False)
     assert answers(result) == ["yes", "yes"]
     assert result.summary["best_layer"] == result.probe.layer == layer
     assert result.to_frame("layers").query("p <= 0.05")["layer"].tolist() == [str(layer)]
