@@ -38,7 +38,7 @@ _PLANTED = "A direction with an AUC of {:.2f}, planted in each host's reading of
 def crossed(runs: Sequence[Run], options: CrossedOptions) -> Result:
     """Each run also keeps its own probe's result."""
     _require_crossed(runs)
-    spec = ProbeSpec.of(**options.part(ProbeSpec))
+    spec = ProbeSpec.of(**options.subset(ProbeSpec))
     settings = identify(runs[0], spec)[1] if options.design is None else options.design
     attempt, sweeps = max(run.attempt("crossed", settings) for run in runs), []
     first, second = options.models or (None, None)

@@ -166,7 +166,7 @@ def _trained(sweep: Sweep) -> Probe | None:
 
 
 def _as_probe(sweep: Sweep, fit: Fit) -> Probe | None:
-    examples, run, (place, model) = sweep.examples, sweep.examples.run, fit
+    examples, run, place, model = sweep.examples, sweep.examples.run, fit.place, fit.model
     if not isinstance(model, Linear):
         if not (found := as_linear(model, examples.activations(place).numpy()[examples.usable])):
             return None

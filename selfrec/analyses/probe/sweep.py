@@ -30,7 +30,8 @@ class Linear(NamedTuple):
     bias: float
 
 
-class Fit(NamedTuple):
+@dataclass(frozen=True)
+class Fit:
     """A fitted probe: one of the built-in kinds, or the user's estimator."""
 
     place: Place
@@ -80,7 +81,8 @@ class Sweep:
     @cached_property
     def best_place(self) -> Place:
         """For the probe, by the inner folds alone."""
-        return self.places[np.argmax([each.quality[:, 0].mean() for each in self.scores(PROBE)])]
+        quality = [scores.quality[:, 0].mean() for scores in self.scores(PROBE)]
+        return self.places[int(np.argmax(quality))]
 
     def selected(self, model: str, by: str | None = None) -> Scores:
         """A model's scores, each fold's at the place that it, or the model `by`, chose."""
