@@ -196,8 +196,9 @@ def _calls_like(run: RunContents) -> Iterator[Call]:
 def _with_settings(call: Call, run: RunContents) -> Call:
     changed = run.game.model_dump(mode="json", exclude_defaults=True)
     seats, hashed = run.manifest.player_names, changed.get("content")
+    kind: Any = type(run.game)
     first = next(iter(seats.values()))
-    for name, field in options_of(type(run.game)).options().items():
+    for name, field in options_of(kind).options().items():
         flag, value = flag_of(field), changed.get(name)
         if name == "model":
             value = [*seats.values()] if flag.words else first

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 import selfrec
-from selfrec.analyses.crossed import CrossedAnalysis
+from selfrec.analyses.probe.run import identify
+from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.analysis import analysis_of
 from selfrec.core.atomic import writing_to
 from selfrec.core.errors import UsageError, first_line, warn
 from selfrec.core.findings import cautioned
 from selfrec.core.progress import progress
 from selfrec.models.model import HookedModel
-from selfrec.results import Result
+from selfrec.results import Result, jsonable
 from selfrec.run import Run
 from selfrec.store.manifest import FILE_NAME
 from selfrec.store.migrate import fault_of_run, marked
@@ -156,19 +157,21 @@ class Execution:
         models, given = tuple(map(self._model, models_of(step))), step.runs[0].options
         # Fitting takes one device, and a loaded model brings its own.
         device = None if given.get("device") == "auto" else given.get("device")
-        if step.action == "crossed":
-            loaded = {"models": models[::2], "device": device}
-            result = CrossedAnalysis.on(runs, design=options, **options, **loaded).result()
-            probes = zip(step.runs, (run.history("probe")[-1] for run in runs), strict=True)
-            return {"": result, **{plan.key: probe for plan, probe in probes}}
-
         kind = analysis_of(step.action)
         how: dict[str, Any] = {"batch_size": given.get("batch_size"), "device": device}
         if models:
-            how |= {"model": models[0], "models": models, "device": None if kind.passes else device}
-        options |= {name: value for name, value in how.items() if name in kind.model_fields}
-        result = kind.on(runs, **options).result()
-        return {"": replace(result, tables={}, charts=[]) if step.only_verdicts else result}
+            how |= {"model": models[0], "models": models[:2]}
+            how |= {"device": None} if kind.passes else {}
+        how = {name: value for name, value in how.items() if name in kind.model_fields}
+        if step.action != "crossed":
+            result = kind.on(runs, **options | how).result()
+            return {"": replace(result, tables={}, charts=[]) if step.only_verdicts else result}
+        results = {"": kind.on(runs, design=options, **options, **how).result()}
+        for plan, run in zip(step.runs, runs, strict=True):  # It has saved a probe with each run.
+            name, settings = identify(run, ProbeSpec.of(**options))
+            saved = (each for each in reversed(run.history(name)) if not each.stale)
+            results[plan.key] = next(each for each in saved if each.settings == jsonable(settings))
+        return results
 
     def _path(self, run: RunPlan) -> Path:
         return self.store.folder / self.registration.runs[run.key].folder

@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import permutations
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -14,11 +13,9 @@ from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun, analysis_of
 from selfrec.core.arguments import conform
 from selfrec.core.errors import UsageError
 from selfrec.core.progress import progress
-from selfrec.core.requests import NOT_LOCAL
 from selfrec.core.seeds import derive_seed, digest
 from selfrec.core.spec import Spec
 from selfrec.results import jsonable
-from selfrec.studies.crossed import require_third_author, seed_of
 from selfrec.studies.plan import (
     Confirmation,
     GridPoint,
@@ -28,18 +25,19 @@ from selfrec.studies.plan import (
     naming,
     require_few_runs,
 )
+from selfrec.studies.recipes import crossed_halves
 from selfrec.studies.runs import PARTS, RunPlan, RunPlanner, game_of
 
 _LONGEST_NAME = 120
 
 
 class Test(NamedTuple):
-    """One verdict of the family. Runs go by their keys."""
+    """One verdict of the family. Runs are named by their keys."""
 
     verdict: str
     run: str
     also: tuple[str, ...] = ()
-    """The other runs that it speaks for."""
+    """The other runs that it also applies to."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +127,13 @@ def _lay_out_point(point: GridPoint, planner: RunPlanner, suffix: str = "") -> L
         readings = [_read_by_all(layout, name + suffix, settings, planner)]
 
     for first, *again in readings:
-        has_verdict = first.setting.game.offers("verdicts")
-        tests = [Test(AVAILABLE.name, first.key, tuple(run.key for run in again))] * has_verdict
-        layout.steps.append(StepPlan(first.function, (first,), tuple(tests)))
+        available = Test(AVAILABLE.name, first.key, tuple(run.key for run in again))
+        tests = (available,) * first.setting.game.offers("verdicts")
+        layout.steps.append(StepPlan(first.function, (first,), tests))
         layout.steps += [StepPlan("read", (run,)) for run in again]
     if point.kind == "crossed":
         seed = conform("seed", point.settings.get("seed", 0), int)
-        layout.steps += [_crossing(readings, {"seed": seed, **each}) for each in probing or [{}]]
+        layout.steps += [_crossed_step(readings, {"seed": seed} | o) for o in probing or [{}]]
     for action, options in analyses:
         with naming(f"[{action}]"):
             only_verdicts = ANALYSES.find(action).subject == "games"
@@ -226,7 +224,7 @@ def _read_by_all(layout: Layout, name: str, settings: Table, planner: RunPlanner
 
 
 def _cross(layout: Layout, name: str, settings: Table, planner: RunPlanner) -> list[list[RunPlan]]:
-    """The four runs that `selfrec.crossed` makes."""
+    """Each of two models' games, as it reads them and as the other does."""
     for key in settings:
         if key not in ("model", "models", "other") and did_you_mean(key, ("models", "other")):
             raise UsageError(f"There is no key {key!r}.{did_you_mean(key, ('models', 'other'))}")
@@ -237,25 +235,20 @@ def _cross(layout: Layout, name: str, settings: Table, planner: RunPlanner) -> l
         raise UsageError(f"[crossed] names its own models, so it takes no `{unusable[0]}`.")
     if settings.get("layers") == "none":
         raise UsageError("[crossed] needs `layers` other than none.")
-    options = planner.options(settings)
-    kind = game_of(settings)
-    third = kind.against(other, settings)
-    pair = [planner.local("models", model, options).revision for model in models]
-    if pair[0] == pair[1]:
-        raise UsageError(f"Both `models` are {models[0]}. Give two different ones.")
-    if not other.startswith(NOT_LOCAL) and other not in kind.rules_as_other:
-        require_third_author(other, planner.local("other", other, options).revision, pair)
-    readings = []
-    for host, (own, visitor) in enumerate(permutations("ab")):
-        dealt = {"model": models[host], "seed": seed_of(options.get("seed", 0), host)}
-        home = planner.play(settings | dealt | third)
-        away = planner.read_again(home, "models", models[1 - host])
-        layout.runs |= {f"{name}-{own}-games": home, f"{name}-{own}-games-read-by-{visitor}": away}
+    options, readings = planner.options(settings), []
+    pair = [planner.local("models", model, options) for model in models]
+    find = partial(planner.local, "other", options=options)
+    halves = crossed_halves(game_of(settings), settings, options.get("seed", 0), pair, other, find)
+    for half, host, visitor in zip(halves, models, models[::-1], strict=True):
+        home = planner.play(half.settings | {"model": host})
+        away = planner.read_again(home, "models", visitor)
+        layout.runs |= {f"{name}-{half.name}": home, f"{name}-{half.reading}": away}
         readings.append([home, away])
     return readings
 
 
-def _crossing(readings: Sequence[Sequence[RunPlan]], options: Table) -> StepPlan:
+def _crossed_step(readings: Sequence[Sequence[RunPlan]], options: Table) -> StepPlan:
+    """It probes each of the four runs, and tests the pair of models."""
     if "target" in options:
         raise UsageError("[crossed] is about the author, so its [probe] takes no `target`.")
     runs = tuple(run for both in readings for run in both)
@@ -265,6 +258,7 @@ def _crossing(readings: Sequence[Sequence[RunPlan]], options: Table) -> StepPlan
 
 
 def _subjects(analysis: type[Analysis], readings: list[list[RunPlan]]) -> list[tuple[RunPlan, ...]]:
+    """The runs that each of an analysis's steps takes."""
     found: list[tuple[RunPlan, ...]] = []
     for runs in readings:
         read = [run for run in runs if run.reader]

@@ -53,7 +53,7 @@ def test_patching_puts_the_effect_on_the_marked_turns(organism_run):
 
 
 def test_knocking_out_the_top_heads_does_more_than_random_ones(organism_run):
-    result = selfrec.attend(organism_run, save=False)
+    result = selfrec.attend(organism_run, games=32, save=False)
     left = result.to_frame("knockout").set_index(["heads", "knocked_out"])["accuracy"]
     assert left["top-ranked", 4] < 0.62
     assert left["random (median)", 4] > 0.85

@@ -136,6 +136,10 @@ def test_crossed_organisms_give_the_verdict_of_the_command(tmp_path, monkeypatch
     table = selfrec.study(plan, out=tmp_path).to_frame().dropna(subset="family")
     counts = {"available": 2, "decodable": 4, "beyond_surface": 4, "self_specific": 1}
     assert Counter(table["verdict"]) == counts
+    # A step that is done again reports its own probe, and not the user's later attempt.
+    selfrec.probe(tmp_path / "run-a-games", permutations=19, seed=1)
+    max(tmp_path.glob(".study/results/*"), key=lambda path: path.stat().st_size).unlink()
+    assert selfrec.study(plan, out=tmp_path).to_frame().dropna(subset="family").equals(table)
     pair = [tmp_path / "a", tmp_path / "b"]
     alone = selfrec.crossed(pair, other="scripted:random", seed=3, out=tmp_path / "alone", **SMALL)
     (row,) = table[table["verdict"] == "self_specific"].itertuples()
