@@ -32,8 +32,9 @@ def test_only_two_home_advantages_are_self_specific(tmp_path):
     assert [outcome.said for outcome in found] == [False, False, False, True]
 
 
-def test_trying_until_the_first_yes_is_counted_attempt_by_attempt(tmp_path, rng):
+def test_trying_until_the_first_yes_is_counted_attempt_by_attempt(tmp_path):
     """The trial itself fails if an attempt after the first is not called exploratory."""
+    rng = np.random.default_rng([4, 1])  # Null data, on which about one seed in ten says yes.
     vocabulary, folder = invented.Words.draw(rng), invented.folder_for(tmp_path)
     run = invented.Reader.draw(vocabulary, rng).read(
         folder, invented.deal(vocabulary, rng, 32), rng
