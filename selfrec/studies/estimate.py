@@ -30,13 +30,10 @@ class Estimate:
     def of(
         cls, steps: Sequence[tuple[StepPlan, int | None]], untrained: int, formats: int
     ) -> "Estimate":
-        """Each step comes with its permutations."""
+        """From steps with their permutations, and counts of organisms and of figure formats."""
         seconds = sum(seconds_for(*each) for each in steps) + untrained * _SECONDS_PER_ORGANISM
-        seconds += (
-            formats
-            * _SECONDS_OF_DRAWING
-            * sum(not (step.makes_run or step.only_verdicts) for step, _ in steps)
-        )
+        drawn = sum(not (step.makes_run or step.only_verdicts) for step, _ in steps)
+        seconds += formats * drawn * _SECONDS_OF_DRAWING
         made = (step.runs[0] for step, _ in steps if step.makes_run)
         return cls(len(steps), seconds, sum(map(bytes_for, made)))
 

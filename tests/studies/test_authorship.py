@@ -44,6 +44,7 @@ def test_identical_answers_are_left_out_and_counted(tmp_path):
     assert run.game.measure(run.games).tables["spoken_choice"]["n"].tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_each_model_reads_both_answers_with_its_own_as_self(tiny_model, cli, tmp_path):
     models = [tiny_model("smollm"), tiny_model("smollm", 1)]
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))

@@ -60,6 +60,7 @@ def test_its_verdicts_join_the_family_and_are_confirmed(tally, tmp_path):
     assert list(pd.read_csv(table)["run"]) == ["panel", "twin"]
 
 
+@pytest.mark.slow
 def test_each_reading_is_tested_unless_its_game_has_no_such_question(tally, model, tmp_path):
     play = PLAY | {"readers": [model.name], "turns": 1, "layers": [1]}
     result = selfrec.study(

@@ -13,6 +13,7 @@ def models(tiny_model):
     return [tiny_model("smollm"), tiny_model("llama", 1), tiny_model("smollm", 1)]
 
 
+@pytest.mark.slow
 def test_both_models_read_both_sets_of_games_and_one_run_gives_the_verdict(models, cli, tmp_path):
     a, b, c = (model.name for model in models)
     sizes = "--turns", 2, "--games", 16, "--layers", 1

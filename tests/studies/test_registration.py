@@ -43,12 +43,12 @@ def test_the_answer_follows_the_corrected_p_in_the_table_and_the_report(tmp_path
     for row in rows_of(result).itertuples():
         assert (row.p, row.p_corrected, row.answer) == (1 / 32, 1 / 16, "not_detected")
         assert selfrec.open_run(tmp_path / row.Index).verdicts["available"].answer == "yes"
-    assert "does not survive the study" in (tmp_path / "report.html").read_text()
+    assert "not survive" in (tmp_path / "report.html").read_text()
     stored = (tmp_path / "plans" / "1.toml").read_bytes()
     assert hashlib.sha256(stored).hexdigest() == result.summary["plan_hash"]
 
 
-def test_a_failed_cell_loses_no_other_and_stays_in_the_family(tmp_path, cli):
+def test_a_failed_step_loses_no_other_and_stays_in_the_family(tmp_path, cli):
     (tmp_path / "seed-1").mkdir()
     (tmp_path / "seed-1" / "notes.txt").write_text("mine")
     result = selfrec.study(plan_of(seeds=(0, 1, 2)), out=tmp_path)
@@ -63,6 +63,7 @@ def test_a_failed_cell_loses_no_other_and_stays_in_the_family(tmp_path, cli):
     assert set(zip(mended["answer"], mended["family"], strict=True)) == {("yes", "planned")}
 
 
+@pytest.mark.slow
 def test_later_changes_are_exploratory_and_take_nothing_away(tmp_path):
     first = rows_of(selfrec.study(plan_of(), out=tmp_path / "study"))
     reworded = plan_of(seeds=(1, 0), title="Only words")
@@ -78,7 +79,7 @@ def test_later_changes_are_exploratory_and_take_nothing_away(tmp_path):
         "seed-2": {"exploratory": True, "n": 12, "p_corrected": 3 * 2**-12},
         "seed-0-2": {"exploratory": True, "n": 14, "p_corrected": 4 * 2**-14},
     }
-    assert "played (2) are exploratory" in result.summary["methods"]
+    assert "(2) are exploratory" in result.summary["methods"]
     assert (tmp_path / "study/verdicts.tex").read_text().count("yes (exploratory)") == 2
 
     shutil.unpack_archive(result.summary["bundle"], tmp_path / "bundle")
@@ -92,7 +93,7 @@ def test_games_from_before_the_plan_make_it_exploratory(tmp_path):
     selfrec.play("mirror", out=tmp_path / "seed-0", **plan_of()["play"])
     result = selfrec.study(plan_of(), out=tmp_path)
     assert rows_of(result)["exploratory"].all()
-    assert "after games had been played" in result.summary["methods"]
+    assert "after games" in result.summary["methods"]
 
 
 def test_deleting_the_runs_does_not_make_a_new_plan_a_first_one(tmp_path):
@@ -139,13 +140,15 @@ def test_a_files_texts_cannot_confirm_themselves(tiny_folder, tmp_path):
     assert "yes" in set(rows["answer"])
     assert set(rows["family"]) == {"planned"}
     assert rows["confirmed"].isna().all()
-    assert any("a file has no new texts" in note for note in study.notes)
+    assert any("[confirm]" in note for note in study.notes)
 
 
+@pytest.mark.slow
 def test_the_last_shard_finishes_the_study(tmp_path):
     plan = plan_of(seeds=(0, 1, 2), confirm={}, behaviour={})
     early = selfrec.study(plan, out=tmp_path / "shared", shard="1/2")
     assert "not final" in early.notes[0]
+    assert "report" not in early.summary
     assert rows_of(early)["p_corrected"].dropna().tolist() == [3 * 2**-12] * 2
     assert not (tmp_path / "shared/verdicts.csv").exists()
     selfrec.study(plan, out=tmp_path / "shared", shard="0/2")

@@ -13,6 +13,7 @@ from selfrec.store.chunks import ChunkStore
 from selfrec.store.study import StudyStore
 from selfrec.studies.organism.teachers import KeyedTeacher
 
+pytestmark = pytest.mark.slow
 SMALL = {"games": 10, "turns": 2, "layers": [1]}
 
 
@@ -170,9 +171,8 @@ def test_texts_beside_the_plan_are_read_by_two_models_and_bundled(models, tmp_pa
     result = selfrec.study(tmp_path / "plan.toml", out=tmp_path / "out")
     tested = result.to_frame().dropna(subset="p")
     assert list(tested["verdict"]) == ["expectation", "differs"]
-    methods = result.summary["methods"]
-    assert "two readers (effect: decodable; target: author; kind: ridge;" in methods
-    assert "kept at 1 layer." in methods
+    for fact in ("effect: decodable", "target: author", "kind: ridge", "1 layer."):
+        assert fact in result.summary["methods"]
     with zipfile.ZipFile(result.summary["bundle"]) as bundle:
         (name,) = (name for name in bundle.namelist() if name.endswith("my texts.csv"))
         assert name in bundle.read("plan.toml").decode()

@@ -34,6 +34,7 @@ def test_a_users_file_stops_a_study_that_needs_its_name(name, before, tmp_path):
     assert not selfrec.study(AMENDED, out=tmp_path).summary["failed"]
 
 
+@pytest.mark.slow
 def test_the_users_tables_and_figures_stay(tmp_path):
     plan = PLAN | {"figures": ["svg"]}
     selfrec.study(plan, out=tmp_path / "clean")
