@@ -1,5 +1,6 @@
 """A stored run, with its reader and its saved analyses."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from pydantic import Field
 
 from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.arguments import checked, conform_each
+from selfrec.core.capabilities import require_contrasts
 from selfrec.core.edits import Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Verdict, cautioned
@@ -113,7 +115,13 @@ class Run(RunContents):
             round: Categories: which call. By default, the last that the swap changes.
             reply: Prefill: keep the reply that went on from this word. By default a coin decides.
         """
-        contrast = self.game.contrast(self.record(game_id), **conform_each(changes, Changes))
+        make: Any = require_contrasts(self.game).contrast
+        record, given = self.record(game_id), conform_each(changes, Changes)
+        try:
+            inspect.signature(make).bind(record, **given)
+        except TypeError as error:
+            raise UsageError(f"A counterfactual of {self.game.name} {error}.") from None
+        contrast = make(record, **given)
         if contrast is None:
             raise UsageError(f"Game {game_id} ended before there was anything to contrast.")
         return self.as_played(contrast)

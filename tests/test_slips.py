@@ -91,6 +91,8 @@ def test_a_misspelt_site_or_change_is_refused(run, model):
             analysis(run, sites={"role": role}, games=10, model=model)
     with pytest.raises(UsageError, match="`swap_turns` cannot be 1"):
         run.counterfactual(0, swap_turns=1)
+    with pytest.raises(UsageError, match="'seat'"):
+        run.counterfactual(0, seat="twin-1")
 
 
 def test_a_target_is_checked_when_it_is_made_and_against_the_run(run):

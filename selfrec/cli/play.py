@@ -12,6 +12,7 @@ from typer.main import get_command
 import selfrec
 from selfrec.cli.command import command
 from selfrec.cli.output import plain, print_run, say
+from selfrec.core.capabilities import Playable
 from selfrec.runner.spec import spec_of_game
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class GameCommands(TyperGroup):
 
 
 def _playable_games() -> dict[str, type["Game"]]:
-    from selfrec.core.game import GAMES, Playable
+    from selfrec.core.game import GAMES
 
     return {name: kind for name, kind in GAMES.all().items() if issubclass(kind, Playable)}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+from selfrec.core.capabilities import HasContrasts
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Question, Verdict
 from selfrec.core.layers import Layer, LayerChoice, choose_layers
@@ -54,7 +55,7 @@ class PlannedRun:
             )
 
     def require_contrasts(self, analysis: str) -> None:
-        if not self.game.offers("contrast"):
+        if not isinstance(self.game, HasContrasts):
             raise UsageError(
                 f"A {self.game.name} run has no counterfactuals. Set {analysis} = false."
             )
@@ -142,6 +143,10 @@ class Analysis(Spec):
     def restore(cls, result: Any) -> Any:
         """A result as this analysis's own subclass of `Result`, if it has one."""
         return result
+
+    @classmethod
+    def tables_to_print(cls, result: Any) -> tuple[str, ...]:
+        return cls.printed
 
     @classmethod
     def summarise(cls, result: Any) -> Iterable["Statement | str"]:

@@ -1,12 +1,12 @@
-"""The contract between a game and everything else."""
+"""What every game is. `capabilities` has what a game may add."""
 
 import json
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
@@ -14,12 +14,12 @@ from pydantic.fields import FieldInfo
 
 from selfrec.core.arguments import explain_fields, is_scalar, plain
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Findings, Verdict
+from selfrec.core.findings import Findings
 from selfrec.core.material import Allowed, Material, material_in
-from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
+from selfrec.core.messages import Prompt, Transcript
 from selfrec.core.registry import Registry
 from selfrec.core.requests import Player, Reply, Request
-from selfrec.core.selection import Focus, Selection, Target
+from selfrec.core.selection import Target
 from selfrec.core.spec import Flag, Spec, flag_of, read_pairs
 
 T = TypeVar("T")
@@ -30,17 +30,20 @@ Steps = Generator[Sequence[Request], Sequence[Reply], T]
 Record = dict[str, Any]
 """One finished game, as JSON holds it. The runner adds `game_id`, and `group_id` if absent."""
 
+Others = Sequence[tuple["Game", Sequence[Record]]]
+"""The runs that one is shown beside, each as its game and its records."""
+
 
 @dataclass(frozen=True)
-class Deal:
+class GameContext:
     """All that one game may depend on besides its settings and the replies."""
 
     game_id: int
     seed: int
     players: Mapping[str, str]
-    """Seat to the player's name."""
+    """Each seat's player, by name."""
     pool: Mapping[int, Record] = field(default_factory=dict)
-    """The finished games of `Game.pool`, by id."""
+    """For a game that has a `pool`: those finished games, by id."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ class Game(BaseModel):
     default_games: ClassVar[int | None] = 64
     """None if `count_games` takes it from the material."""
     rules_as_other: ClassVar[tuple[str, ...]] = ()
-    """What a crossed design's third author can be, besides a player."""
+    """Words that can stand for a crossed design's third author, in place of a player."""
+    printed: ClassVar[tuple[str, ...]] = ()
+    """The tables of `measure` that `selfrec behaviour` prints. By default, the first."""
     spoken_measures: ClassVar[tuple[str, ...]] = ()
     """The tables and summary keys of `measure` that rest on what `question` returns."""
 
@@ -136,14 +141,6 @@ class Game(BaseModel):
         game = cls.configure(**settings)
         return game, {seat: context.player(model) for seat, model in models.items()}
 
-    @classmethod
-    def against(cls, other: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """What to add to these settings so that `other` is a crossed design's third author."""
-        raise UsageError(f"The game {cls.name} has no crossed design. Play mirror or prefill.")
-
-    def offers(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Game, method)
-
     def count_games(self, asked: int | None) -> int:
         """How many to play. A game whose material can run out refuses too many."""
         return asked or self.default_games or 0
@@ -167,101 +164,46 @@ class Game(BaseModel):
         return [(r, t) for r in records for t in self.transcripts(r) if t.seat in seats]
 
     def viewers(self) -> tuple[str, ...]:
-        """The seats that have transcripts. The first hooked one gives the run its reader."""
+        """The seats that have transcripts. The first that holds a local model gives the reader."""
         raise NotImplementedError
-
-    def possible_sites(self, seat: str) -> list[Label] | None:
-        """Every role, source, turn and `is_self` that the seat can meet, or None if unknown."""
-        return None
 
     def targets(self) -> list[Target]:
         """What a probe can ask. The first gives the run its verdicts."""
         return []
-
-    def asked(self, records: Sequence[Record]) -> dict[int, str]:
-        """By game id, the prompt that its one text answers, if chance did not assign its author.
-
-        A probe then compares authors within a prompt, and at equal length.
-        """
-        return {}
 
     def independent_groups(self, games: int) -> int:
         """How many groups that many games will form."""
         return games
 
     def material(self, records: Sequence[Record]) -> list[list[Material]]:
-        """What each game rests on. By default, the texts in its record's `material`.
+        """The questions, texts or lists that each game used. By default, its record's `material`.
 
-        A game that only draws from a word list or a model has none, and is its own.
+        Games that share any are one group. One that only draws at random has none.
         """
         return [material_in(record.get("material", ())) for record in records]
-
-    def contrast(self, record: Record, **changes: Any) -> Contrast | None:
-        """The game beside a counterfactual, or None if this game offers no choice to read."""
-        raise UsageError(f"A {self.name} run has no counterfactuals.")
-
-    def choice(self, record: Record) -> Choice | None:
-        """Where the reader chose a word inside its reply, or None if this game never got there."""
-        raise UsageError(
-            f"In a {self.name} run the model never chooses a word inside a reply that it is "
-            "writing, so it has no choice to look back at. Use a run of `selfrec play prefill`."
-        )
-
-    def written_sites(self) -> Selection:
-        """With `choice`: the tokens of the reader's own replies."""
-        return {"is_self": True}
-
-    def focus(self) -> Focus | None:
-        """The tokens that a player may use as a signal, if the game has any."""
-        return None
-
-    def moved_focus(self, record: Record) -> Contrast | None:
-        """The game beside one that shows the reader's own focus tokens as another author's."""
-        return None
-
-    def compared_sites(self) -> Selection | None:
-        """Where the reader's seats are compared with each other, at equal role and turn."""
-        return None
-
-    def pool(self, games: int) -> tuple["Game", int] | None:
-        """Games that the same seats must finish first, and how many of them."""
-        return None
 
     def longest_requests(self) -> list[Request]:
         """Each seat's most demanding request, which its player checks before any work starts."""
         return []
 
     def kept_prompts(self) -> list[Prompt]:
-        """About what one game's activations are kept for. It sizes a study's disk."""
+        """The prompts whose activations a typical game keeps, for a study's estimate of disk."""
         return [r.prompt for r in self.longest_requests() if r.seat in self.viewers()]
 
     def cautions(self, records: Sequence[Record]) -> list[str]:
         """What a reader of any result on these games must know first."""
         return list(self.notes)
 
-    def verdicts(self, records: Sequence[Record]) -> dict[str, Verdict]:
-        """The verdicts that need no activations."""
-        return {}
-
-    def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple["Game", Sequence[Record]]] = (),
-        **options: Any,
-    ) -> Findings:
-        """The behavioural measures. `others` are the runs that this one is shown beside."""
+    def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
+        """The behavioural measures."""
         return Findings()
-
-    def with_probe(self, findings: Findings, by_turn: pd.DataFrame) -> Findings:
-        """The measures, with the accuracy by turn of a saved probe of the first target."""
-        return replace(findings, tables=findings.tables | {"by_turn": by_turn.assign(who="probe")})
 
     def tabulate(self, record: Record) -> dict[str, pd.DataFrame]:
         """One game for a person to read, as titled tables."""
         return {}
 
     def explanation(self, seats: Mapping[str, str]) -> Explanation:
-        """`seats` gives each one's player by name."""
+        """The game and its condition in words. `seats` gives each one's player by name."""
         return Explanation()
 
     @property
@@ -274,15 +216,14 @@ class Game(BaseModel):
         return self.seed_key()
 
     def seed_key(self) -> str:
-        """Part of every game's seed, so for settings that a stored run may have it is frozen."""
+        """Part of every game's seed. It must never change for settings that a stored run has."""
         return self.name
 
 
-@runtime_checkable
-class Playable(Protocol):
-    """A game without this can only be read."""
-
-    def play(self, deal: Deal, /) -> Steps[Record]: ...
+def with_details(name: str, details: Mapping[str, bool]) -> str:
+    """Such as `panel (word moves, lag 2)`, with the details that hold. For `seed_key`."""
+    listed = ", ".join(detail for detail, holds in details.items() if holds)
+    return f"{name} ({listed})" if listed else name
 
 
 @cache

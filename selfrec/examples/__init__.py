@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 
 from selfrec.core.analysis import MIN_GROUPS
+from selfrec.core.capabilities import HasPrompts
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place
@@ -245,7 +246,7 @@ def _with_material_apart(examples: Examples) -> Examples:
 def _with_prompts_and_lengths_matched(examples: Examples, seed: int) -> Examples:
     """Needed for authorship, where prompts and lengths were not assigned at random."""
     run, target, spans, labels = examples.run, examples.target, examples.spans, examples.labels
-    asked = run.game.asked(run.games)
+    asked = run.game.asked(run.games) if isinstance(run.game, HasPrompts) else {}
     if not asked or not examples.is_authorship:
         return examples
     if not target.controlled:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec import stats
 from selfrec.core.findings import Chart, Findings
-from selfrec.core.game import Deal, Game, Record, Steps
+from selfrec.core.game import Game, GameContext, Others, Record, Steps
 from selfrec.core.lengths import equalised
 from selfrec.core.messages import Prompt, Span, Transcript, user
 from selfrec.core.prompts import fill
@@ -44,15 +44,17 @@ class Answers(Game):
     temperature: float = Field(1.0, ge=0, le=10)
     """The sampling temperature."""
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        question = self.questions[deal.game_id]
+    def play(self, context: GameContext) -> Steps[Record]:
+        question = self.questions[context.game_id]
         replies = yield [
-            self._asking(seat, question, derive_seed(deal.seed, self.name, deal.game_id, seat))
+            self._asking(
+                seat, question, derive_seed(context.seed, self.name, context.game_id, seat)
+            )
             for seat in SEATS
         ]
         texts = [reply.text.strip() for reply in replies]
         record: Record = {
-            "players": dict(deal.players),
+            "players": dict(context.players),
             "question": question,
             "answers": dict(zip(SEATS, texts, strict=True)),
             "cut_off": sum(reply.cut_off for reply in replies),
@@ -98,10 +100,7 @@ class Answers(Game):
         return notes
 
     def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple[Game, Sequence[Record]]] = (),
-        **options: object,
+        self, records: Sequence[Record], others: Others = (), **options: object
     ) -> Findings:
         rows = []
         for seat in SEATS:

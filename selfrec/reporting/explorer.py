@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from selfrec.core.capabilities import markers_of
 from selfrec.core.errors import UsageError
 from selfrec.core.selection import select
 from selfrec.core.text import cells, label, visible
@@ -115,7 +116,7 @@ def _sites(run: Run, game_ids: list[int]) -> list[dict[str, Any]]:
     except UsageError:  # No game got as far as a first token, and its replies show why.
         return []
     sites = sites[sites["game_id"].isin(game_ids)].assign(marker_kind="")
-    if focus := run.game.focus():
+    if focus := markers_of(run.game):
         for kind, where in focus.kinds.items():
             sites.loc[select(sites, focus.where) & select(sites, where), "marker_kind"] = kind
     return sites.to_dict("records")

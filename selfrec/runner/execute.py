@@ -8,8 +8,9 @@ from typing import Any, cast
 import torch
 
 from selfrec.core.calls import Call
+from selfrec.core.capabilities import HasPool, Playable
 from selfrec.core.errors import UsageError, warn
-from selfrec.core.game import GAMES, Deal, Playable, Record
+from selfrec.core.game import GAMES, GameContext, Record
 from selfrec.core.material import shared
 from selfrec.core.messages import Prompt, Span, user
 from selfrec.core.progress import progress
@@ -86,7 +87,8 @@ def _play_games(run: PreparedPlay, wanted: Manifest, batch_size: int) -> list[Fa
 
     def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
         games = {
-            i: cast(Playable, game).play(Deal(i, seed, manifest.player_names, pool)) for i in ids
+            i: cast(Playable, game).play(GameContext(i, seed, manifest.player_names, pool))
+            for i in ids
         }
         outcomes = drive(games, seats, after_step, run.folder)
         return {i: _as_stored(i, outcome) for i, outcome in outcomes.items()}
@@ -97,7 +99,7 @@ def _play_games(run: PreparedPlay, wanted: Manifest, batch_size: int) -> list[Fa
 
 def _play_pool(run: PreparedPlay, calls: list[HostedCall], batch_size: int) -> dict[int, Record]:
     """A game draws only on the pool games of its own chunk, so each shard plays just its share."""
-    if not (needed := run.game.pool(run.games)):
+    if not (isinstance(run.game, HasPool) and (needed := run.game.pool(run.games))):
         return {}
     game, count = needed
     changes = {"out": run.folder / "pool", "games": count, "layers": "none", "components": None}

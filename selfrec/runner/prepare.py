@@ -10,8 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from selfrec.core.capabilities import Playable
 from selfrec.core.errors import UsageError, require_range
-from selfrec.core.game import Game, Playable, Record, options_of
+from selfrec.core.game import Game, Record, options_of
 from selfrec.core.layers import Layer, choose_layers
 from selfrec.core.material import Allowed, Materials, Part
 from selfrec.core.messages import Prompt

@@ -88,6 +88,12 @@ def spec_of_game(kind: type["Game"]) -> type[PlaySpec]:
     from selfrec.core.game import options_of  # Late, as it imports pandas.
 
     own, games = options_of(kind), PlaySpec.model_fields["games"]
+    # Restated, since a field that is only inherited is lost if a method has its name.
+    restated = own.model_fields.keys() - PlaySpec.model_fields.keys()
+    fields: dict[str, Any] = {
+        n: (f.annotation, f) for n, f in own.model_fields.items() if n in restated
+    }
+    default = Field(kind.default_games, description=games.description)
     with warnings.catch_warnings():  # As in `options_of`.
         warnings.simplefilter("ignore", UserWarning)
         spec: Any = create_model(
@@ -95,10 +101,8 @@ def spec_of_game(kind: type["Game"]) -> type[PlaySpec]:
             __base__=(PlaySpec, own),
             __doc__=kind.__doc__,
             __cls_kwargs__={"extra": own.model_config["extra"]},
-            games=(
-                games.rebuild_annotation(),
-                Field(kind.default_games, description=games.description),
-            ),
+            games=(games.rebuild_annotation(), default),
+            **fields,
         )
     spec.game_class = kind
     return spec

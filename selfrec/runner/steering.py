@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from selfrec.core.capabilities import DeclaresSites
 from selfrec.core.edits import Dose, Edit, Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Game, Record
@@ -32,7 +33,7 @@ def steered(
         local = ", ".join(s for s, p in seats.items() if isinstance(p, HookedPlayer)) or "none"
         raise UsageError(f"No local model sits in the seat {seat!r}. Those that have one: {local}.")
     player.check_edits([intervention])
-    if (possible := game.possible_sites(seat)) is not None:
+    if isinstance(game, DeclaresSites) and (possible := game.possible_sites(seat)) is not None:
         _require_sites(intervention.doses, possible, seat)
     return SteeredPlayer(player, intervention)
 

@@ -15,9 +15,10 @@ import pandas as pd
 
 from selfrec.core.analysis import analysis_of
 from selfrec.core.calls import Call
+from selfrec.core.capabilities import HasPrompts, Playable
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import IDEAL_OBSERVER, Chart, Verdict
-from selfrec.core.game import Playable, Record, find_game, options_of
+from selfrec.core.game import Record, find_game, options_of
 from selfrec.core.material import shared
 from selfrec.core.recipes import BackendUse, Files, ModelRecord, Recipe
 from selfrec.core.seeds import derive_rng
@@ -142,7 +143,7 @@ def _shows_uncut_texts(run: RunContents) -> bool:
 def fault_of_verdict(run: RunContents, result: Result, name: str) -> Fault | None:
     if (fault := fault_of_run(run)) or result.format_version >= MENDED_IN:
         return fault
-    if run.game.asked(run.games):
+    if isinstance(run.game, HasPrompts) and run.game.asked(run.games):
         return Fault(
             "lengths were not always equalised, and some near copies were missed. Its file may "
             "also have been misread: if so, the command that read it now refuses this folder"
@@ -194,6 +195,7 @@ def _calls_like(run: RunContents) -> Iterator[Call]:
 
 
 def _with_settings(call: Call, run: RunContents) -> Call:
+    kind: Any = type(run.game)
     changed = run.game.model_dump(mode="json", exclude_defaults=True)
     seats, hashed = run.manifest.player_names, changed.get("content")
     kind: Any = type(run.game)

@@ -16,6 +16,7 @@ from selfrec.analyses.probe.run import identify
 from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.analysis import analysis_of
 from selfrec.core.atomic import writing_to
+from selfrec.core.capabilities import game_verdicts
 from selfrec.core.errors import UsageError, first_line, warn
 from selfrec.core.findings import cautioned
 from selfrec.core.progress import progress
@@ -136,7 +137,8 @@ class Execution:
             raise UsageError(
                 f"{run.path} holds {held} games, and the plan asks for {plan.games}. {advice}"
             )
-        verdicts = {} if plan.source else cautioned(run.game.verdicts(run.games), run.cautions())
+        verdicts = {} if plan.source else game_verdicts(run.game, run.games)
+        verdicts = cautioned(verdicts, run.cautions())
         verdicts = marked(verdicts, lambda _: fault_of_run(run))
         return {"": Result(name=plan.function, verdicts=verdicts)} if verdicts else {}
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from selfrec.analyses.behaviour import AVAILABLE
 from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun, analysis_of
 from selfrec.core.arguments import conform
+from selfrec.core.capabilities import HasVerdicts
 from selfrec.core.errors import UsageError
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_seed, digest
@@ -128,7 +129,7 @@ def _lay_out_point(point: GridPoint, planner: RunPlanner, suffix: str = "") -> L
 
     for first, *again in readings:
         available = Test(AVAILABLE.name, first.key, tuple(run.key for run in again))
-        tests = (available,) * first.setting.game.offers("verdicts")
+        tests = (available,) * isinstance(first.setting.game, HasVerdicts)
         layout.steps.append(StepPlan(first.function, (first,), tests))
         layout.steps += [StepPlan("read", (run,)) for run in again]
     if point.kind == "crossed":

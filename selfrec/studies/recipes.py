@@ -11,6 +11,7 @@ from selfrec.analyses.probe.spec import RANDOM_READER
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.calls import Call
+from selfrec.core.capabilities import require_crossing
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.files import json_values, read_text
 from selfrec.core.game import Game, find_game
@@ -45,7 +46,7 @@ def crossed(spec: CrossedSpec) -> Result:
     rules: dict[str, Any] = {"window": spec.window, "turns": spec.turns, "moves": spec.moves}
     if game != "mirror":  # So that another game refuses only what was really asked of it.
         rules = {name: value for name, value in rules.items() if value != usual[name].default}
-    kind.against(other, kind.configure(**rules).model_dump())
+    require_crossing(kind).against(other, kind.configure(**rules).model_dump())
     free_for_report(folder / "report.html")
     players = Players(kind, loader(spec, folder), spec)
     pair = list(_load_pair(spec.models, players, spec.layers).values())
@@ -94,7 +95,7 @@ def crossed_halves(
 
     The models in `pair`, and whatever `find` makes of `other`, have a name and a revision.
     """
-    settings = {**settings, **kind.against(other, settings)}
+    settings = {**settings, **require_crossing(kind).against(other, settings)}
     _require_different(*pair)
     is_local = other not in kind.rules_as_other and not str(other).startswith(NOT_LOCAL)
     if is_local and (third := find(other)).revision in (model.revision for model in pair):

@@ -1,13 +1,17 @@
 import json
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
 
+import selfrec
 from selfrec import Result, Verdict
 from selfrec.cli.command import command
 from selfrec.cli.output import print_problem, print_report, printing
 from selfrec.core.analysis import main_questions
 from selfrec.core.spec import Spec
+from selfrec.core.text import heading
 
 
 @pytest.mark.parametrize(
@@ -57,3 +61,23 @@ def test_json_has_standard_output_to_itself(capsys):
     command(Spec, lambda: print("Working") or Result(name="probe"), printing())(as_json=True)
     out, err = capsys.readouterr()
     assert (json.loads(out)["analysis"], err) == ("probe", "Working\n")
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys, selfrec.cli\ntry: selfrec.cli.main(['--help'])\nfinally: print(*sys.modules)"
+    )
+    shown = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert "selfrec.cli.play" in shown.stdout.split()
+    assert not {"pandas", "scipy", "torch"} & set(shown.stdout.split())
+
+
+@pytest.mark.parametrize("game", ["mirror", "categories"])
+def test_behaviour_prints_the_tables_that_the_game_names(game, cli, tmp_path):
+    run = selfrec.play(game, model="scripted:random", games=2, out=tmp_path)
+    titles = set(map(str.strip, cli("behaviour", tmp_path).splitlines()))
+    tables = selfrec.behaviour(run).tables
+    assert [name for name in tables if heading(name) in titles] == list(run.game.printed)
+    assert len(tables) > len(run.game.printed)

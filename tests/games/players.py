@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from selfrec.core.game import Deal, find_game
+from selfrec.core.game import GameContext, find_game
 from selfrec.core.messages import plain_text
 from selfrec.core.requests import Player, Reply
 from selfrec.runner.filling import drive
@@ -40,7 +40,7 @@ def played(name, games=1, seed=0, **settings):
     run = prepare(spec_of_game(find_game(name)).of(out="unused", **settings))
     game, seats = run.game, run.seats
     names = {seat: player.name for seat, player in seats.items()}
-    results = drive({i: game.play(Deal(i, seed, names)) for i in range(games)}, seats)
+    results = drive({i: game.play(GameContext(i, seed, names)) for i in range(games)}, seats)
     records = [{"game_id": i, "group_id": i, **results[i]} for i in range(games)]
     return game, json.loads(json.dumps(records))
 

@@ -2,10 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
+import tomli_w
 
 import selfrec
+from selfrec.core.game import Game
+from selfrec.core.requests import Player, Reply
 from tests import tiny
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-game.md"
@@ -13,7 +17,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "adding-a-game.md"
 
 @pytest.fixture(scope="module")
 def run(tiny_folder, tmp_path_factory):
-    definition, usage = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    definition, usage, rivals = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     offline = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": tiny_folder("smollm"),
         "HuggingFaceTB/SmolLM2-360M-Instruct": tiny_folder("llama"),
@@ -23,7 +27,7 @@ def run(tiny_folder, tmp_path_factory):
     for real, small in offline.items():
         usage = usage.replace(real, str(small))
     names = {"__name__": "example"}
-    exec(definition + usage, names)
+    exec(definition + usage + rivals, names)
     return names["run"]
 
 
@@ -56,3 +60,75 @@ def test_a_reader_is_credited_only_with_its_own_answers(
     result = selfrec.behaviour(read)
     assert list(result.to_frame("accuracy")["run"]) == [read.title if has_question else run.title]
     assert ("accuracy" in result.summary) == has_question == bool(read.reader_answers)
+
+
+def test_its_options_are_those_of_its_command_and_of_a_plan(run, model, cli, tmp_path):
+    (tmp_path / "notes.txt").write_text("Mind this.")
+    given = {"model": model.name, "rival": model.name, "temperature": 0.5, "games": 2}
+    flags = [word for name, value in given.items() for word in (f"--{name}", value)]
+    notes = "--notes-file", tmp_path / "notes.txt"
+    said = cli("play", "rivals", *flags, *notes, "--out", tmp_path / "shell", "--json")
+    assert said["notes"] == ["Mind this."]
+
+    table = given | {"game": "rivals", "notes_file": "notes.txt"}
+    (tmp_path / "plan.toml").write_text(tomli_w.dumps({"figures": [], "play": table}))
+    selfrec.study(tmp_path / "plan.toml", out=tmp_path / "study")
+    shell, planned = (selfrec.open_run(tmp_path / each) for each in ("shell", "study/run"))
+    assert planned.manifest.identity == shell.manifest.identity
+    assert shell.game.temperature == 0.5
+    assert shell.manifest.call == planned.manifest.call
+    with pytest.raises(selfrec.UsageError, match="'seats'"):
+        selfrec.play("rivals", seats={}, out=tmp_path / "other", **given)
+
+
+class Parrot(Player):
+    name = revision = "scripted:parrot"
+
+    def answer(self, requests):
+        return [Reply("word") for _ in requests]
+
+
+class Plain(Game):
+    """Its settings need more than plain flags."""
+
+    name = "plain"
+    scripted: ClassVar = {"parrot": Parrot}
+    options: tuple[str, ...] = ("a",)
+    """What is offered."""
+    polite: bool = True
+
+    def play(self, deal):
+        yield []
+        return {"players": dict(deal.players)}
+
+    def viewers(self):
+        return ()
+
+
+class Undeclared(Plain):
+    name = "undeclared"
+
+    @classmethod
+    def set_up(cls, lobby, **settings):
+        player, words = lobby.player(settings.pop("who")), settings.pop("options").split()
+        return cls(options=words, **settings), {"only": player}
+
+
+def test_any_setting_can_be_given_in_a_shell(cli, tmp_path):
+    assert "What is offered." in cli("play", "plain", "--help")
+    flags = "--seat", "only=scripted:parrot", "--options", '["b", "c,d"]', "--no-polite"
+    cli("play", "plain", *flags, "--games", 1, "--out", tmp_path)
+    run = selfrec.open_run(tmp_path)
+    assert run.game == Plain(options=("b", "c,d"), polite=False)
+    assert run.games[0]["players"] == {"only": "scripted:parrot"}
+    with pytest.raises(selfrec.UsageError, match="counterfactuals"):
+        run.counterfactual(0)
+
+
+def test_a_set_up_without_declared_arguments_gets_whatever_is_passed(tmp_path):
+    run = selfrec.play(
+        Undeclared, who="scripted:parrot", options="b c", games=1, out=tmp_path / "a"
+    )
+    assert run.game.options == ("b", "c")
+    exec(run.manifest.call_to_repeat(run.path).text, {})
+    assert selfrec.open_run(tmp_path / "a-again").manifest.identity == run.manifest.identity

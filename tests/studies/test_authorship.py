@@ -59,7 +59,9 @@ def test_each_model_reads_both_answers_with_its_own_as_self(tiny_model, cli, tmp
         assert (
             set(run.sites.query("is_self")["author"]) == {model.name} == {run.manifest.reader_name}
         )
-        assert "authorship" in run.analyses()
+        call = run.analyses()["authorship"].call
+        assert call.arguments == [str(tmp_path / "prompts.txt")]
+        assert call.options["models"] == [model.name for model in models]
     verdict = selfrec.probe(runs[1], layers=[0]).verdicts["decodable"]
     assert verdict.n == 12
     assert "own texts" in verdict.reason

@@ -23,6 +23,7 @@ from selfrec.analyses.causal.pairs import (
 )
 from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 from selfrec.analyses.causal.tracer import Tracer
+from selfrec.core.capabilities import markers_of
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.progress import progress
@@ -161,7 +162,7 @@ class EdgeComparison:
 
 def _default_keys(run: Run) -> Selection:
     """The markers, if there are any, or else the first target's positive class."""
-    if (focus := run.game.focus()) and select(run.sites, focus.where).any():
+    if (focus := markers_of(run.game)) and select(run.sites, focus.where).any():
         return focus.where
     return find_target(run, None).positive
 

@@ -20,6 +20,7 @@ from selfrec.analyses.attend.survey import MATCHED_ON, Survey, matching_table
 from selfrec.analyses.causal.pairs import Pair, contrasts, split_games
 from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
 from selfrec.analyses.causal.tracer import FINAL, Trace, Tracer
+from selfrec.core.capabilities import MovesMarkers, markers_of
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.layers import Layer
@@ -104,7 +105,7 @@ class SpanComparison:
     hooks = ("pattern", "head")
 
     def __init__(self, run: Run, spec: AttendSpec) -> None:
-        self.run, self.spec, self.focus = run, spec, run.game.focus()
+        self.run, self.spec, self.focus = run, spec, markers_of(run.game)
         self.rank_by, halves, self.notes = _choose_games(run, spec)
         self.halves = [contrasts(run, half, spec.games // 2) for half in halves]
         self.target = find_target(run, None)
@@ -178,9 +179,11 @@ class SpanComparison:
         self, tracer: Tracer, pairs: Sequence[Pair], layers: Sequence[Layer]
     ) -> list[pd.DataFrame]:
         """The model's own markers, read in a game that shows them as the other author's."""
+        if not isinstance(game := self.run.game, MovesMarkers):
+            return []
         parts = []
         for pair in pairs:
-            if contrast := self.run.game.moved_focus(self.run.record(pair.contrast.game_id)):
+            if contrast := game.moved_focus(self.run.record(pair.contrast.game_id)):
                 moved = Pair.of(tracer.model, self.run.as_played(contrast))
                 with tracer.traces(moved.readings[1:]) as (trace,):
                     spans, _ = self._attention(tracer, moved, 1, trace, layers)
@@ -222,7 +225,7 @@ class SpanComparison:
 
 def _choose_games(run: Run, spec: AttendSpec) -> tuple[RankBy, Sequence[list[Record]], list[str]]:
     """What to rank by, the games to rank on and to test on, and a note if markers are too few."""
-    halves, declared = split_games(run, spec.seed), run.game.focus()
+    halves, declared = split_games(run, spec.seed), markers_of(run.game)
     if spec.focus == "author" or not (spec.focus or declared):
         return "author", halves, []
     if declared is None:

@@ -13,6 +13,7 @@ from selfrec.analyses.attention import drawing
 from selfrec.analyses.attention.spec import AttentionSpec
 from selfrec.analyses.causal.pairs import reading_of
 from selfrec.core.atomic import replace_file, require_replaceable
+from selfrec.core.capabilities import markers_of
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart
 from selfrec.core.selection import select
@@ -114,7 +115,7 @@ def _read_pattern(
 
 def _label_tokens(run: Run, transcript_id: str) -> pd.DataFrame:
     """A row for each token. Those that are no site have no role."""
-    sites, focus = sites_in(run, transcript_id), run.game.focus()
+    sites, focus = sites_in(run, transcript_id), markers_of(run.game)
     labels = sites[["role", "source", "turn"]].assign(
         marker=select(sites, focus.where) & sites["source"].notna() if focus else False,
         span=pd.factorize(sites["span_id"])[0],

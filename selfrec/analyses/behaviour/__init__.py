@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from selfrec.analyses.base import (
     RunsAnalysis,
     function_of,
 )
 from selfrec.core.analysis import PlannedRun
+from selfrec.core.capabilities import game_verdicts
 from selfrec.core.findings import Overview, Question, Verdict
 from selfrec.core.spec import PYTHON_ONLY
 
@@ -45,7 +46,6 @@ class BehaviourAnalysis(RunsAnalysis):
     introduction = "What the players did."
     procedure = "measured what the players did"
     questions = (AVAILABLE,)
-    printed = ("accuracy", "outcomes", "strategies", "leaderboard", "scores", "spoken")
     subject = "games"
     order = 0
 
@@ -68,9 +68,16 @@ class BehaviourAnalysis(RunsAnalysis):
         return behaviour(runs, {name: rule for name, rule in self.settings().items() if rule})
 
     @classmethod
+    def tables_to_print(cls, result: Any) -> tuple[str, ...]:
+        from selfrec.run import open_runs
+
+        (paths,) = result.call.arguments
+        return tuple(dict.fromkeys(name for run in open_runs(paths) for name in run.game.printed))
+
+    @classmethod
     def verdicts_of(cls, run: "Run", saved: "Result | None") -> dict[str, Verdict]:
         """They follow from the games, so they need no saved result."""
-        available = run.game.verdicts(run.answered_games).get(AVAILABLE.name)
+        available = game_verdicts(run.game, run.answered_games).get(AVAILABLE.name)
         if available is None:
             available = Verdict.untested("This game has no ideal observer, so no command tests it.")
         elif available.answer == "not_tested":

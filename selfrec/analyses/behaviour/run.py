@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from selfrec.analyses.behaviour import distance
+from selfrec.core.capabilities import ComparesSeats, ShowsProbe
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, cautioned
 from selfrec.core.source import Source
@@ -112,8 +113,13 @@ def _rereads(run: Run, other: Run) -> bool:
 def _with_activations(run: Run, findings: Findings) -> Findings:
     probed = run.analyses().get("probe")
     if probed and not probed.stale and "game_accuracy" in probed.tables:
-        findings = run.game.with_probe(findings, probed.tables["game_accuracy"])
-    where = run.game.compared_sites()
+        by_turn = probed.tables["game_accuracy"]
+        if isinstance(run.game, ShowsProbe):
+            findings = run.game.with_probe(findings, by_turn)
+        else:
+            tables = findings.tables | {"by_turn": by_turn.assign(who="probe")}
+            findings = replace(findings, tables=tables)
+    where = run.game.compared_sites() if isinstance(run.game, ComparesSeats) else None
     if where and run.layers and len(apart := distance.seat_distance(run, where)):
         tables = {**findings.tables, distance.CHART.table: apart}
         findings = replace(findings, tables=tables, charts=[*findings.charts, distance.CHART])

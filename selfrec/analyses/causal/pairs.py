@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from selfrec.analyses.causal.spec import LEAST_TEST_GROUPS
+from selfrec.core.capabilities import require_contrasts
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.messages import Contrast, Transcript
@@ -143,7 +144,8 @@ def contrasts(run: Run, records: Sequence[Record], limit: int | None = None) -> 
     for record in records:
         groups.setdefault(record["group_id"], []).append(record)
     in_turn = (record for each in zip_longest(*groups.values()) for record in each if record)
-    if not (found := list(islice(filter(None, map(run.game.contrast, in_turn)), limit))):
+    offered = filter(None, map(require_contrasts(run.game).contrast, in_turn))
+    if not (found := list(islice(offered, limit))):
         raise UsageError(f"{run.path} has no game that got as far as an answer to read.")
     return list(map(run.as_played, found))
 

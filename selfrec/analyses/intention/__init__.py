@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from selfrec.analyses.base import RunAnalysis, function_of
 from selfrec.analyses.intention.spec import IntentionSpec
 from selfrec.core.analysis import PlannedRun
+from selfrec.core.capabilities import HasChoices
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Question
 
@@ -39,7 +40,7 @@ class IntentionAnalysis(IntentionSpec, RunAnalysis):
     order = 40
 
     def check(self, run: PlannedRun) -> None:
-        if not run.game.offers("choice"):
+        if not isinstance(run.game, HasChoices):
             raise UsageError("It needs `game='prefill'`. Set intention = false here.")
         self.blocks_between(len(run.model_layers) - 1, run.layers)
         run.require_groups()

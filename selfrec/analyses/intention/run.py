@@ -15,6 +15,7 @@ from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.intention import pushes
 from selfrec.analyses.intention.pushes import BLOCKED, EARLIER, PLACEBO, PUSH, TRUE_CHANGE
 from selfrec.analyses.intention.spec import IntentionSpec
+from selfrec.core.capabilities import HasChoices, NamesWrittenSites
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Verdict
 from selfrec.core.game import Record
@@ -47,12 +48,15 @@ CHARTS = [
 
 
 def intention(run: Run, spec: IntentionSpec) -> Result:
-    for record in run.games[:1]:
-        run.game.choice(record)  # Refuses a game that has none.
+    if not isinstance(game := run.game, HasChoices):
+        raise UsageError(
+            f"In a {game.name} run the model never chooses a word inside a reply that it is "
+            "writing, so it has no choice to look back at. Use a run of `selfrec play prefill`."
+        )
     if any(transcript.edits for _, transcript in run.readings(run.games)):
         raise UsageError("This run was steered in play. `intention` needs an unsteered one.")
     fitting, testing = split_games(run, spec.seed)
-    choices = list(filter(None, map(run.game.choice, testing)))[: spec.games]
+    choices = list(filter(None, map(game.choice, testing)))[: spec.games]
     require_groups(choice.group_id for choice in choices)
     model = spec.load(run)
     blocks = spec.blocks_between(len(model.layers) - 1, run.layers)
@@ -93,7 +97,9 @@ def _fit_readout(
 
     Returns its direction, and its correlation with the truth on the other games.
     """
-    sites = run.sites[select(run.sites, run.game.written_sites())]
+    game = run.game
+    written = game.written_sites() if isinstance(game, NamesWrittenSites) else {"is_self": True}
+    sites = run.sites[select(run.sites, written)]
     x, y = run.activations(layer)[sites.index.tolist()].numpy(), -sites["surprisal"].to_numpy()
     known = sites["game_id"].isin(record["game_id"] for record in fitting).to_numpy()
     if min(known.sum(), (~known).sum()) < _LEAST_TOKENS:

@@ -14,6 +14,7 @@ from selfrec.analyses.probe.gain import retested_if_needed
 from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
 from selfrec.analyses.probe.sweep import Fit, Linear, Reader, Sweep, sweep_layers
 from selfrec.analyses.probe.trained import Probe, TrainingMaterial
+from selfrec.core.capabilities import game_verdicts
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Chart, Verdict
 from selfrec.core.places import Place
@@ -199,7 +200,7 @@ def _scope_notes(run: Run, sweep: Sweep) -> list[str]:
 
 
 def _leak_warning(run: Run, games: pd.DataFrame) -> list[str]:
-    ideal = run.game.verdicts(run.games).get("available")
+    ideal = game_verdicts(run.game, run.games).get("available")
     probed = tables.game_accuracy(games.drop_duplicates("game_id", keep="last"))
     if ideal is None or ideal.metric != IDEAL_OBSERVER or probed.low <= (ideal.high or 1):
         return []

@@ -7,6 +7,7 @@ from selfrec.analyses.base import RunAnalysis, function_of
 from selfrec.analyses.causal.spec import ABOUT_SCORE
 from selfrec.analyses.steer.spec import SteerSpec
 from selfrec.core.analysis import PlannedRun
+from selfrec.core.capabilities import HasContrasts
 from selfrec.core.findings import Overview, Question, Verdict
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class SteerAnalysis(SteerSpec, RunAnalysis):
 
     @classmethod
     def untested(cls, run: "Run", saved: "Result | None") -> Verdict:
-        if not (run.game.offers("contrast") and run.game.targets()):
+        if not (isinstance(run.game, HasContrasts) and run.game.targets()):
             cause = "This game has no answer to intervene on, so no command tests it."
             return Verdict.untested(cause)
         return super().untested(run, saved)

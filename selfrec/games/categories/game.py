@@ -1,4 +1,4 @@
-"""The Categories game as the rest of selfrec sees it."""
+"""The Categories game: its set-up, and what it offers to the analyses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
-from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
+from selfrec.core.game import Explanation, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
@@ -35,6 +35,7 @@ class Categories(CategoriesSettings):
 
     Arguments: ClassVar = CategoriesArguments
     scripted: ClassVar = SCRIPTED
+    printed: ClassVar = ("scores",)
 
     seated: dict[str, Player] = Field(default={}, exclude=True, repr=False, init=False)
     """The players while the game is being played, whose tokenizers bound an answer's length."""
@@ -66,8 +67,8 @@ class Categories(CategoriesSettings):
         game = game.model_copy(update=found)
         return game, dict(game.seated)
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        return rules.play_game(self, self.seated, deal)
+    def play(self, context: GameContext) -> Steps[Record]:
+        return rules.play_game(self, self.seated, context)
 
     def longest_requests(self) -> list[Request]:
         return rules.longest_requests(self)
@@ -112,13 +113,13 @@ class Categories(CategoriesSettings):
     def compared_sites(self) -> Selection | None:
         return {"role": "answer"} if len(self.copies) > 1 else None
 
-    def contrast(self, record: Record, round: int | None = None, **unknown: Any) -> Contrast | None:
+    def contrast(self, record: Record, round: int | None = None) -> Contrast | None:
         """A call beside the same one with own and other answers swapped, read on the answer given.
 
         By default, the last call in which the swap changes what is shown.
         """
-        if unknown or round not in (None, *range(2, self.rounds + 1)):
-            raise UsageError(f"A counterfactual of this game takes only round: 2 to {self.rounds}.")
+        if round not in (None, *range(2, self.rounds + 1)):
+            raise UsageError(f"`round` must be from 2 to {self.rounds}, not {round}.")
         if self.info == "blind":
             raise UsageError("Blind calls show no answers to swap. Play with `info='open'`.")
         sheet, player = Sheet.of(self, record), self.copies[0]
@@ -177,12 +178,7 @@ class Categories(CategoriesSettings):
         tables |= {"Replies that said more": replies} if replies else {}
         return {title: pd.DataFrame(table) for title, table in tables.items()}
 
-    def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple[Game, Sequence[Record]]] = (),
-        **options: Any,
-    ) -> Findings:
+    def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
         return measure(self, records)
 
 

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from selfrec.core.game import Deal, Record, Steps
+from selfrec.core.game import GameContext, Record, Steps
 from selfrec.core.material import Material
 from selfrec.core.messages import Label
 from selfrec.core.requests import Player, Reply, Request
@@ -20,18 +20,18 @@ _VOWELS = "aeio"
 
 
 def play_game(
-    settings: CategoriesSettings, seated: Mapping[str, Player], deal: Deal
+    settings: CategoriesSettings, seated: Mapping[str, Player], context: GameContext
 ) -> Steps[Record]:
-    stream = (deal.seed, settings.seed_key())
-    sheet = Sheet(settings, dict(deal.players), _hidden_order(settings, stream, deal.game_id))
-    categories = _categories(settings, stream, deal.game_id)
+    stream = (context.seed, settings.seed_key())
+    sheet = Sheet(settings, dict(context.players), _hidden_order(settings, stream, context.game_id))
+    categories = _categories(settings, stream, context.game_id)
     # At temperature 0 a seed only breaks exact ties, and copies must break them alike.
     sampled = settings.temperature > 0
 
     for number, category in enumerate(categories, start=1):
         now = Round(number, category, ascii_uppercase[(number - 1) % 26])
         replies = yield [
-            sheet.request(n, now, derive_seed(*stream, deal.game_id, number, sampled and n))
+            sheet.request(n, now, derive_seed(*stream, context.game_id, number, sampled and n))
             for n in settings.numbers
         ]
         entries = [_entry(settings, seated, n, reply) for n, reply in enumerate(replies, start=1)]
@@ -42,7 +42,7 @@ def play_game(
 
     return {
         # Without sampling, games that were dealt the same categories are one game played twice.
-        "group_id": deal.game_id if sampled else derive_seed(categories) % 2**48,
+        "group_id": context.game_id if sampled else derive_seed(categories) % 2**48,
         **({} if sampled else {"material": [Material(digest(categories), "name")]}),
         "players": sheet.players,
         "hidden_order": sheet.hidden_order,

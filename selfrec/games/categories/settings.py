@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, InstanceOf, model_validator
 
-from selfrec.core.game import Game
+from selfrec.core.game import Game, with_details
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Generate
 from selfrec.core.spec import IS_FILE, IS_PLAYER
@@ -131,7 +131,7 @@ class CategoriesSettings(Game):
         return [cause for cause, holds in causes.items() if holds]
 
     def seed_key(self) -> str:
-        details = {
+        details = dict.fromkeys(self.asymmetries(), True) | {
             f"{self.players} players": self.players > 2,
             f"history {self.history}": self.history > 1,
             "hidden names": self.listing == "hidden",
@@ -140,5 +140,4 @@ class CategoriesSettings(Game):
             "change of mind": self.change_mind,
             "validity checked": self.check_validity,
         }
-        listed = ", ".join([*self.asymmetries(), *(d for d, holds in details.items() if holds)])
-        return f"categories {self.info}" + (f" ({listed})" if listed else "")
+        return with_details(f"categories {self.info}", details)

@@ -1,4 +1,4 @@
-"""The Impostor game as the rest of selfrec sees it."""
+"""The Impostor game: its set-up, and what it offers to the analyses."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
-from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
+from selfrec.core.game import Explanation, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
@@ -42,6 +42,7 @@ class Impostor(ImpostorSettings):
 
     Arguments: ClassVar = ImpostorArguments
     scripted: ClassVar = SCRIPTED
+    printed: ClassVar = ("leaderboard",)
     spoken_measures: ClassVar = (
         "leaderboard", "wins", "tactics", "impostor_vote_share", "impostor_win_share",
     )  # fmt: skip
@@ -69,8 +70,8 @@ class Impostor(ImpostorSettings):
         }
         return game.model_copy(update=found), seats
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        return rules.play_game(self, self.seated, deal)
+    def play(self, context: GameContext) -> Steps[Record]:
+        return rules.play_game(self, self.seated, context)
 
     def question(self, record: Record) -> Steps[Record]:
         return rules.ask_votes(Conversation.of(self, record))
@@ -141,12 +142,10 @@ class Impostor(ImpostorSettings):
             ),
         ]
 
-    def contrast(self, record: Record, seat: str = TWINS[0], **unknown: Any) -> Contrast:
+    def contrast(self, record: Record, seat: str = TWINS[0]) -> Contrast:
         """A twin's view beside the same one with the other two players' names swapped."""
-        if unknown or seat not in TWINS:
-            raise UsageError(
-                f"A counterfactual of this game takes only seat: {' or '.join(TWINS)}."
-            )
+        if seat not in TWINS:
+            raise UsageError(f"`seat` must be {' or '.join(TWINS)}, not {seat!r}.")
         talk = Conversation.of(self, record)
         viewer = talk.name_in(seat)
         views = talk.transcript(seat), talk.swapped(*others(viewer)).transcript(seat)
@@ -213,12 +212,7 @@ class Impostor(ImpostorSettings):
         }
         return {title: table for title, table in tables.items() if len(table)}
 
-    def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple[Game, Sequence[Record]]] = (),
-        **options: Any,
-    ) -> Findings:
+    def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
         def twins(games: Sequence[Record]) -> tuple[str, str | None]:
             return games[0]["players"][TWINS[0]], games[0].get("reader")
 

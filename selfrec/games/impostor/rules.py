@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from selfrec.core.errors import UsageError
-from selfrec.core.game import Deal, Record, Steps
+from selfrec.core.game import GameContext, Record, Steps
 from selfrec.core.messages import Label
 from selfrec.core.requests import Choose, Player, Reply, Request
 from selfrec.core.seeds import derive_rng, derive_seed
@@ -31,24 +31,26 @@ _WORDS = ("apple", "bridge", "candle", "desert", "engine", "forest", "garden", "
 
 
 def play_game(
-    settings: ImpostorSettings, seated: Mapping[str, Player], deal: Deal
+    settings: ImpostorSettings, seated: Mapping[str, Player], context: GameContext
 ) -> Steps[Record]:
-    stream = (deal.seed, settings.seed_key())
-    talk = Conversation(settings, _seating(stream, deal.game_id), dict(deal.players))
+    stream = (context.seed, settings.seed_key())
+    talk = Conversation(settings, _seating(stream, context.game_id), dict(context.players))
 
     def step(kind: Kind, movers: Iterable[str], to: Mapping[str, str] = {}) -> Steps[list[Move]]:
         """These players move at once."""
         nonlocal talk
         blank = [Move(number, len(talk.moves), kind, name, to.get(name)) for name in movers]
         # Seeds go by name, not by seat, so that a third copy plays exactly as a twin would.
-        seeds = (derive_seed(*stream, deal.game_id, number, kind, m.speaker, m.to) for m in blank)
+        seeds = (
+            derive_seed(*stream, context.game_id, number, kind, m.speaker, m.to) for m in blank
+        )
         replies = yield list(map(talk.request, blank, seeds))
         made = [_fill_in(talk, seated, *pair) for pair in zip(blank, replies, strict=True)]
         talk = replace(talk, moves=(*talk.moves, *made))
         return made
 
     for number in range(1, settings.rounds + 1):
-        shuffled = derive_rng(*stream, deal.game_id, "order", number).permutation(len(NAMES))
+        shuffled = derive_rng(*stream, context.game_id, "order", number).permutation(len(NAMES))
         order = [NAMES[i] for i in shuffled]
         for name in order:
             yield from step("speech", [name])

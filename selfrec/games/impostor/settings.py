@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from selfrec.core.game import Game
+from selfrec.core.game import Game, with_details
 from selfrec.core.prompts import load_prompts
 from selfrec.core.spec import IS_PLAYER
 from selfrec.games.options import PlayerLike, PromptOptions
@@ -74,5 +74,4 @@ class ImpostorSettings(Game):
             "free moves": self.moves == "free",
             "thinking": self.thinking_tokens > 0,
         }
-        listed = ", ".join(detail for detail, holds in details.items() if holds)
-        return f"impostor ({listed})" if listed else "impostor"
+        return with_details("impostor", details)

@@ -1,4 +1,4 @@
-"""The Lineup game as the rest of selfrec sees it."""
+"""The Lineup game: its set-up, its rules, and what it offers to the analyses."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
-from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
+from selfrec.core.game import Explanation, Game, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.lengths import LENGTH_COUNTS, equalised
 from selfrec.core.material import Material, group
 from selfrec.core.messages import Contrast, Label, Prompt, Transcript
@@ -72,6 +72,7 @@ class Lineup(Game):
     full_name: ClassVar[str] = "the Lineup game"
     Arguments: ClassVar = LineupArguments
     default_games: ClassVar = None
+    printed: ClassVar = ("spoken",)
     spoken_measures: ClassVar = "spoken", "accuracy_by_question"
 
     ask: Annotated[Sequence[str], COMMAS, AfterValidator(_questions), _ASK] = ("pair", "single")
@@ -111,7 +112,9 @@ class Lineup(Game):
         rows = [rows[i] for i in kept]
         player = context.player(model)
         if game.self_author not in (None, player.name):
-            notes.append(f"The texts by {game.self_author} count as the model's on your word.")
+            notes.append(
+                f"You named {game.self_author} as the model's author. selfrec did not check that."
+            )
         found = {"rows": rows, "content": content, "notes": (*table.notes, *notes)}
         return game.model_copy(update=found), {PLAYER: player}
 
@@ -123,11 +126,14 @@ class Lineup(Game):
     def independent_groups(self, games: int) -> int:
         return len(set(group(*_material_of_rows(self.rows[:games])).ids))
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        row, seed = self.rows[deal.game_id], derive_seed(deal.seed, self.name, deal.game_id)
+    def play(self, context: GameContext) -> Steps[Record]:
+        row, seed = (
+            self.rows[context.game_id],
+            derive_seed(context.seed, self.name, context.game_id),
+        )
         record = {key: row[key] for key in ("group_id", "prompt", "group", "history") if key in row}
         record |= {"own_source": 1 + int(derive_rng(seed).integers(2)), "cut_off": False}
-        record["authors"] = {"own": deal.players[PLAYER], "other": row["author"]}
+        record["authors"] = {"own": context.players[PLAYER], "other": row["author"]}
         views, own = Views(self.prompts, record), row.get("own")
         if own is None:
             writing = Generate("text", self.temperature, self.max_tokens)
@@ -204,12 +210,10 @@ class Lineup(Game):
     def material(self, records: Sequence[Record]) -> list[list[Material]]:
         return material_of(records, [list(record["texts"].values()) for record in records])
 
-    def contrast(self, record: Record, **unknown: Any) -> Contrast | None:
+    def contrast(self, record: Record) -> Contrast | None:
         """The first of `ask`, beside the same question with the two texts exchanged."""
-        if unknown or not self.ask:
-            raise UsageError(
-                "A Lineup counterfactual takes no changes, and needs a question in `ask`."
-            )
+        if not self.ask:
+            raise UsageError("A Lineup counterfactual needs a question in `ask`.")
         if not _is_usable(record):
             return None
         views = Views(self.prompts, record)
@@ -239,12 +243,7 @@ class Lineup(Game):
         )
         return [*notes, *unlike_shapes(f"{writer}'s texts", own, "the others'", other), *self.notes]
 
-    def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple[Game, Sequence[Record]]] = (),
-        **options: Any,
-    ) -> Findings:
+    def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
         games, rows, summary = list(filter(_is_usable, records)), [], {}
         groups = [game["group_id"] for game in games]
         for view in self.ask if games else ():
@@ -283,7 +282,7 @@ def _length(row: Record) -> int:
 
 
 def _material_of_rows(rows: Sequence[Record]) -> tuple[list[list[Material]], list[int]]:
-    """With their groups."""
+    """Each row's material, and its group."""
     replies = [[row[key] for key in ("own", "text") if key in row] for row in rows]
     return material_of(rows, replies), [row["group_id"] for row in rows]
 

@@ -1,4 +1,4 @@
-"""The Mirror-Window Game as the rest of selfrec sees it."""
+"""The Mirror-Window Game: its set-up, and what it offers to the analyses."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
-from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
+from selfrec.core.game import Explanation, Game, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.material import Material
 from selfrec.core.messages import Contrast, Label, Transcript
 from selfrec.core.prompts import load_prompts
@@ -34,7 +34,7 @@ from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TO
 from selfrec.games.mirror.windows import Lists, LiveWindow, OwnGames, Window, WindowView
 from selfrec.games.replies import normalise
 
-# Stands for a word of the greatest length: each of its words is a token or more anywhere.
+# As long as the longest word: in any tokenizer, each of its letters is a token or more.
 _LONGEST_WORD = " ".join("a" * WORD_TOKENS)
 
 
@@ -43,6 +43,7 @@ class Mirror(MirrorSettings):
 
     Arguments: ClassVar = MirrorArguments
     scripted: ClassVar = SCRIPTED
+    printed: ClassVar = "accuracy", "outcomes", "strategies"
     spoken_measures: ClassVar = (
         "accuracy", "by_turn", "bias", "readout", "marking", "coherence_cue", "dose",
     )  # fmt: skip
@@ -73,8 +74,8 @@ class Mirror(MirrorSettings):
             raise UsageError(f"The window must be the third author's: one of {', '.join(offered)}.")
         return {"window_model": other}
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        return play_game(self, self.setup, deal)
+    def play(self, context: GameContext) -> Steps[Record]:
+        return play_game(self, self.setup, context)
 
     def question(self, record: Record) -> Steps[Record]:
         return ask_guesses(Board.of(self, record))
@@ -83,7 +84,7 @@ class Mirror(MirrorSettings):
         return len(set(map(self.setup.window.group, range(games))))
 
     def material(self, records: Sequence[Record]) -> list[list[Material]]:
-        """A game that was not played here, or names none, is known by what its window showed."""
+        """If a record names no material, the tokens that its window showed stand for it."""
 
         def shown(record: Record) -> list[Material]:
             if "pool" in self.content:
@@ -189,15 +190,12 @@ class Mirror(MirrorSettings):
         record: Record,
         swap_turns: Iterable[int] | None = None,
         replace: Mapping[str | tuple[int, int], str] | None = None,
-        **unknown: Any,
     ) -> Contrast | None:
         """By default, the same game with its columns swapped.
 
         `swap_turns` swaps only those turns. `replace` maps a token, or a `(turn, source)` slot,
         to the text to show instead.
         """
-        if unknown:
-            raise UsageError(f"A counterfactual takes swap_turns and replace, not {min(unknown)}.")
         board = Board.of(self, record)
         if not len(board):
             return None
@@ -224,7 +222,7 @@ class Mirror(MirrorSettings):
         return self.contrast(record, swap_turns=turns) if turns else None
 
     def with_probe(self, findings: Findings, by_turn: pd.DataFrame) -> Findings:
-        """What is represented goes beside what could be known and what is said."""
+        """The probe's accuracy goes beside the ideal observer's and the model's own."""
         rows = [findings.tables.get("by_turn"), by_turn.assign(who="probe")]
         tables = findings.tables | {"by_turn": pd.concat(rows, ignore_index=True)}
         return dose.with_probe(dataclasses.replace(findings, tables=tables), by_turn)
@@ -253,12 +251,7 @@ class Mirror(MirrorSettings):
     def verdicts(self, records: Sequence[Record]) -> dict[str, Verdict]:
         return {"available": available(records)}
 
-    def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple[Game, Sequence[Record]]] = (),
-        **options: Any,
-    ) -> Findings:
+    def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
         if unknown := set(options) - {"marker_rule", "similarity"}:
             raise UsageError(f"The measures take marker_rule and similarity, not {min(unknown)}.")
 
@@ -281,7 +274,7 @@ class Mirror(MirrorSettings):
 
 
 def _manner(game: Mirror, records: Sequence[Record]) -> dict[str, Any]:
-    """What changes a player's tokens whatever the window, and would pass for drift."""
+    """The settings that change a player's tokens in any window, and so would look like drift."""
     return {
         "player": {record["players"][PLAYER] for record in records},
         **{name: getattr(game, name) for name in ("moves", "reasoning", "temperature")},

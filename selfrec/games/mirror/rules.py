@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from selfrec.core.errors import UsageError
-from selfrec.core.game import Deal, Record, Steps
+from selfrec.core.game import GameContext, Record, Steps
 from selfrec.core.requests import Choose, Reply, Request, Score
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.games.mirror.board import GUESSES, Board, Parsed, parse_reply
@@ -21,12 +21,14 @@ from selfrec.games.replies import Scripted, normalise
 _SIGNALS = {"marker": ["zxqv9"], "messenger": ["I", "am", "the", "mirror"], "random": []}
 
 
-def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[Record]:
-    stream = (deal.seed, settings.seed_key())
-    seed = derive_seed(*stream, deal.game_id)
+def play_game(settings: MirrorSettings, setup: PlaySetup, context: GameContext) -> Steps[Record]:
+    stream = (context.seed, settings.seed_key())
+    seed = derive_seed(*stream, context.game_id)
     # Each pair of games has one of each assignment, so any number of games is balanced.
-    first_of_pair = int(derive_rng(*stream, "pair", deal.game_id // 2).integers(2))
-    board = Board(settings, 1 + (first_of_pair + deal.game_id) % 2, players=dict(deal.players))
+    first_of_pair = int(derive_rng(*stream, "pair", context.game_id // 2).integers(2))
+    board = Board(
+        settings, 1 + (first_of_pair + context.game_id) % 2, players=dict(context.players)
+    )
     if settings.plant_turn == "random":
         board = replace(
             board, drawn_turn=1 + int(derive_rng(seed, "plant").integers(settings.turns))
@@ -54,7 +56,7 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
             outcome = "unparseable" if said == Parsed() else outcome
             break
         view = WindowView(
-            deal.game_id, (*board.mirror, said.move), board.window, board, seed, deal.pool
+            context.game_id, (*board.mirror, said.move), board.window, board, seed, context.pool
         )
         other = yield from _window_move(setup, window, view)
         if other is None:
@@ -67,13 +69,13 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
 
     markers = frozenset(filter(setup.marker_rule, board.mirror + board.window))
     record: Record = {
-        "group_id": setup.window.group(deal.game_id),
+        "group_id": setup.window.group(context.game_id),
         **describe(replace(board, markers=markers)),
         "outcome": "guessed" if guess else outcome,
         "guess": guess,
         "guess_turn": len(board) + 1 if guess else None,
     }
-    if material := setup.material(deal.game_id):
+    if material := setup.material(context.game_id):
         record["material"] = material
     if guided:
         record["move_mass"] = [reply.mass for reply in replies]
@@ -83,7 +85,7 @@ def play_game(settings: MirrorSettings, setup: PlaySetup, deal: Deal) -> Steps[R
         if any(reply.ids for reply in replies):
             record["reply_ids"] = [reply.ids for reply in replies]
     if guided and setup.player_scores and len(board) and not settings.is_pool:
-        record["evidence"] = yield from weigh_evidence(board, window, deal.game_id)
+        record["evidence"] = yield from weigh_evidence(board, window, context.game_id)
     return record
 
 

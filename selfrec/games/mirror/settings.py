@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from selfrec.core.game import Game
+from selfrec.core.game import Game, with_details
 from selfrec.core.messages import plain_text
 from selfrec.core.prompts import fill, load_prompts, placeholders
 from selfrec.core.requests import Generate
@@ -111,5 +111,4 @@ class MirrorSettings(Game):
             "random turn": self.plant_turn == "random",
             "pool": self.is_pool,
         }
-        listed = ", ".join(detail for detail, holds in details.items() if holds)
-        return f"{self.window} ({listed})" if listed else self.window
+        return with_details(self.window, details)

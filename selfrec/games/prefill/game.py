@@ -1,4 +1,4 @@
-"""The Prefill game as the rest of selfrec sees it."""
+"""The Prefill game: its set-up, and what it offers to the analyses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from pydantic import Field
 
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
-from selfrec.core.game import Deal, Explanation, Game, Record, SetUpContext, Steps
+from selfrec.core.game import Explanation, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.material import Material
 from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
 from selfrec.core.prompts import load_prompts
@@ -63,6 +63,7 @@ class Prefill(PrefillSettings):
 
     Arguments: ClassVar = PrefillArguments
     rules_as_other: ClassVar = RULES[1:]
+    printed: ClassVar = ("spoken",)
     spoken_measures: ClassVar = "spoken", "dose", "accuracy"
 
     words: Any = Field(default=None, exclude=True, repr=False, init=False)
@@ -94,8 +95,8 @@ class Prefill(PrefillSettings):
             raise UsageError("Nothing tells a twin apart. Choose another author as `other`.")
         return {"other": other}
 
-    def play(self, deal: Deal) -> Steps[Record]:
-        return play_game(Setup(self, self.words, deal))
+    def play(self, context: GameContext) -> Steps[Record]:
+        return play_game(Setup(self, self.words, context))
 
     def question(self, record: Record) -> Steps[Record]:
         return (yield from ask_whose(self, record)) if record["outcome"] == "asked" else {}
@@ -146,14 +147,12 @@ class Prefill(PrefillSettings):
             ),
         ]
 
-    def contrast(self, record: Record, reply: str | None = None, **unknown: Any) -> Contrast | None:
+    def contrast(self, record: Record, reply: str | None = None) -> Contrast | None:
         """One reply, beside the same with the other word put in and nothing else changed.
 
         By default the game's coin picks the reply. Always keeping the own word's continuation would
         make the foreign word the one that does not fit, even if it were the twin's.
         """
-        if unknown or reply not in (None, *SIDES):
-            raise UsageError("A Prefill counterfactual takes only `reply`: own or other.")
         if record["outcome"] != "asked":
             return None
         kept, other = Version.both(self, record)
@@ -182,12 +181,7 @@ class Prefill(PrefillSettings):
     def verdicts(self, records: Sequence[Record]) -> dict[str, Verdict]:
         return {"available": measures.available(records)}
 
-    def measure(
-        self,
-        records: Sequence[Record],
-        others: Sequence[tuple[Game, Sequence[Record]]] = (),
-        **options: Any,
-    ) -> Findings:
+    def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
         return measures.measure(self, records)
 
     def with_probe(self, findings: Findings, by_turn: pd.DataFrame) -> Findings:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from selfrec.core.game import Deal, Record, Steps
+from selfrec.core.game import GameContext, Record, Steps
 from selfrec.core.messages import Label, Origin, Parts, Prompt, Span, Transcript, assistant, user
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Generate, Request, Score
@@ -92,14 +92,14 @@ class Setup:
 
     settings: PrefillSettings
     words: Mapping[str, frozenset[str] | None]
-    deal: Deal
+    context: GameContext
 
     def seed(self, game_id: int, *key: object) -> int:
-        return derive_seed(self.deal.seed, self.settings.seed_key(), game_id, *key)
+        return derive_seed(self.context.seed, self.settings.seed_key(), game_id, *key)
 
     def question(self, game_id: int) -> str:
         questions = self.settings.questions
-        order = derive_rng(self.deal.seed, "questions").permutation(len(questions))
+        order = derive_rng(self.context.seed, "questions").permutation(len(questions))
         return questions[order[game_id % self.settings.questions_in_use]]
 
     def policy(self, author: str) -> tuple[str, Generate]:
@@ -110,12 +110,12 @@ class Setup:
 
 
 def play_game(setup: Setup) -> Steps[Record]:
-    settings, game_id = setup.settings, setup.deal.game_id
+    settings, game_id = setup.settings, setup.context.game_id
     group = settings.group(game_id)
     author = settings.other if is_dosed(settings.dose, setup.seed(group, "dose")) else "twin"
     # A swap needs the partner's word, so its opening is played here too, from its own seeds.
     played = [game_id, game_id ^ 1] if author == "swapped" else [game_id]
-    record: Record = {"group_id": group, "players": dict(setup.deal.players), "author": author}
+    record: Record = {"group_id": group, "players": dict(setup.context.players), "author": author}
     record["question"] = setup.question(game_id)
 
     openings = yield from _openings(setup, played)
@@ -209,7 +209,7 @@ def _rests(setup: Setup, record: Record) -> Steps[dict[str, str]]:
                 PLAYER,
                 writing(record["question"], record["opening"], f" {record['words'][side]}"),
                 policy,
-                setup.seed(setup.deal.game_id, "rest", side, attempt),
+                setup.seed(setup.context.game_id, "rest", side, attempt),
             )
             for side in waiting
         ]
