@@ -31,7 +31,7 @@ class Submission:
     """submitit's jobs, in the order of their shards."""
 
     def wait(self) -> None:
-        """Until every shard has ended. Raises if any of them failed."""
+        """Wait until every shard has ended. Raises if any of them failed."""
         failures = [
             f"  shard {shard}/{len(self.jobs)}: {cause} (log: {job.paths.stderr})\n"
             for shard, job in enumerate(self.jobs)
@@ -108,7 +108,7 @@ class _Task:
 
 
 def _start_locally(executor: Any, tasks: list[_Task], gpus: int) -> list[Any]:
-    """Each on cards of its own. submitit would give them all the first."""
+    """Start each shard on GPUs of its own. submitit would give them all the first."""
     cards = _visible_cards() if gpus else []
     if len(cards) < gpus * len(tasks):
         raise UsageError(

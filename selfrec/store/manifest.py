@@ -65,9 +65,9 @@ class Identity(BaseModel):
     settings: dict[str, Any]
     seed: int
     part: Part | None = None
-    """Of the material, as the games were played."""
+    """The part of the material that the games were played on."""
     part_read: Part | None = None
-    """Of the run or the file that was read."""
+    """The part of the run or the file that was read."""
     players: dict[str, str]
     """Seat to the player's revision."""
     dtypes: dict[str, str] = {}
@@ -90,13 +90,13 @@ class Manifest(BaseModel):
     rendered_prompt: str | None = None
     """The longest request as the reader sees it, with whatever its chat template injects."""
     models: dict[str, ModelRecord] = {}
-    """Of the local players, by seat."""
+    """The local players, by seat."""
     reader_model: ModelRecord | None = None
     backends: list[BackendUse] = []
     """A model has a further entry if it was resumed on the other back end."""
     hosted_calls: list[HostedCall] = []
-    """A seat has a further entry if what it sends changed between resumes. The first names who
-    must answer."""
+    """A seat has a further entry if what it sends changed between resumes. The first names the
+    model and provider that must answer."""
     apart_from: list[str] = []
     """The folders' names of the runs whose material it leaves out."""
     call: Call | None = None
@@ -127,7 +127,7 @@ class Manifest(BaseModel):
         return call.given("out", f"{folder if folder.name else folder.resolve()}-again")
 
     def chunks(self, folder: Path) -> ChunkStore:
-        """Those of this run, which is in that folder."""
+        """The run's chunks in that folder. One that belongs to another run is refused."""
 
         def mismatch(chunk: Chunk) -> str | None:
             if chunk.run != self.fingerprint:
@@ -224,7 +224,7 @@ def other_model(folder: Path, name: str, difference: str) -> UsageError:
 
 
 def _fingerprint(manifest: Manifest) -> str:
-    """The same for one command on two machines, so that their shards can be put together."""
+    """A hash that one command gives on any machine, so that shards can be copied together."""
     identity = manifest.identity.model_dump(mode="json", exclude={"settings": {"notes"}})
     records = filter(None, [*manifest.models.values(), manifest.reader_model])
     changes = [(m.hooks, m.checksum if m.edited is not False else None) for m in records]
@@ -233,7 +233,7 @@ def _fingerprint(manifest: Manifest) -> str:
 
 
 def _moved(held: ModelRecord | None, now: ModelRecord) -> ModelRecord:
-    """The first record stays, so that small changes cannot add up. Its folders may have moved."""
+    """The stored record with the new paths. Keeping the rest stops small changes adding up."""
     return held.model_copy(update={"recipe": now.recipe}) if held and held.log_probs else now
 
 
@@ -242,7 +242,7 @@ def _joined(held: list[Any], new: list[Any]) -> list[Any]:
 
 
 def _games_to_hold(folder: Path, held: Manifest, asked: int) -> int:
-    """Asking for fewer gives up the games that were never played, and none that were."""
+    """The new total. Asking for fewer games never drops one that is stored."""
     if asked >= held.games:
         return asked
     chunks = held.chunks(folder).readable()
@@ -250,6 +250,8 @@ def _games_to_hold(folder: Path, held: Manifest, asked: int) -> int:
 
 
 def require_same(folder: Path, held: Manifest, wanted: Manifest) -> None:
+    """Refuse to resume a run under another identity or model, and name the differences."""
+
     def described(identity: Identity) -> dict[str, Any]:
         settings = identity.settings
         if identity.game == wanted.identity.game:

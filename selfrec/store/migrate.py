@@ -198,7 +198,6 @@ def _with_settings(call: Call, run: RunContents) -> Call:
     kind: Any = type(run.game)
     changed = run.game.model_dump(mode="json", exclude_defaults=True)
     seats, hashed = run.manifest.player_names, changed.get("content")
-    kind: Any = type(run.game)
     first = next(iter(seats.values()))
     for name, field in options_of(kind).options().items():
         flag, value = flag_of(field), changed.get(name)

@@ -28,7 +28,7 @@ class Size:
     blocks: int
     width: int
     parameters: float
-    """About how many a token meets."""
+    """About how many each token is multiplied by, for an estimate of time."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Size":
@@ -36,10 +36,6 @@ class Size:
         inner = config.get("intermediate_size")
         mlp = 3 * inner if isinstance(inner, int) else 8 * width
         return cls(blocks, width, width * (blocks * (3 * width + mlp) + config["vocab_size"]))
-
-    @property
-    def layers(self) -> list[Layer]:
-        return ["embed", *range(self.blocks)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +46,13 @@ class Model:
     revision: str
     size: Size
     loading: Loading
-    choices: dict[str, Any] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
     """Its revision, adapter, tokenizer and chat template."""
     organism: OrganismRecipe | None = None
 
     @property
     def layers(self) -> list[Layer]:
-        return self.size.layers
+        return ["embed", *range(self.size.blocks)]
 
     @property
     def identity(self) -> str:
@@ -73,6 +69,8 @@ class Local:
 
 
 class Catalogue:
+    """`pins` are the commits that the study began with, and `loaded` are models in memory."""
+
     def __init__(
         self, plan: Plan, pins: Mapping[str, str], loaded: Mapping[str, HookedModel]
     ) -> None:
@@ -88,36 +86,36 @@ class Catalogue:
     def organisms(self) -> list[Model]:
         return [model for model in self._models.values() if model.organism]
 
-    def model(self, key: str, given: str, loading: Loading, choices: Mapping[str, str]) -> Model:
+    def model(self, key: str, given: str, loading: Loading, parts: Mapping[str, str]) -> Model:
         with naming(f"{key} = {given!r:.200}"):
-            if (known := repr([given, loading, choices])) not in self._models:
-                self._models[known] = self._find(given, replace(loading, pins=self.pins), choices)
+            if (known := repr([given, loading, parts])) not in self._models:
+                self._models[known] = self._find(given, replace(loading, pins=self.pins), parts)
         model = self._models[known]
         if is_folder(model.name) and not model.organism and (key, given) not in self.local:
             self.local[key, given] = self.local["", model.name]
         return model
 
     def file(self, key: str, given: str) -> str:
-        """Its whole path. A folder here is a run."""
+        """The whole path of a file or a run that the plan names, noted for the bundle."""
         path = self.plan.folder / Path(given).expanduser()
         if (key, given) not in self.local:
             with naming(key):
                 self.local[key, given] = Local(path.resolve(), _fingerprint(path), is_model=False)
         return str(path)
 
-    def _find(self, given: str, loading: Loading, choices: Mapping[str, str]) -> Model:
+    def _find(self, given: str, loading: Loading, parts: Mapping[str, str]) -> Model:
         if given.startswith(ORGANISM):
-            return self._organism(given.removeprefix(ORGANISM), loading, choices)
+            return self._organism(given.removeprefix(ORGANISM), loading, parts)
         if model := self.loaded.get(given):
             if is_folder(given):
                 self.local["", given] = Local(Path(given), model.revision, is_model=True)
             return Model(given, model.revision, _size(model.bridge.original_model.config), loading)
-        placed = {key: self._place(v) for key, v in choices.items() if key in _FOLDERS}
-        name, options = self._place(given), {**choices, **placed}
+        placed = {key: self._place(v) for key, v in parts.items() if key in _FOLDERS}
+        name, options = self._place(given), {**parts, **placed}
         recipe = loading.recipe(name, **options)
         for files in recipe.files:
             if not is_folder(files.name):
-                if files.name in (name, *placed.values()) and "revision" not in choices:
+                if files.name in (name, *placed.values()) and "revision" not in parts:
                     self.pins.setdefault(files.name, files.revision)
                 continue
             if self.expected.get(files.name, files.revision) != files.revision:
@@ -125,14 +123,14 @@ class Catalogue:
             self.local["", files.name] = Local(Path(files.name), files.revision, is_model=True)
         for key, place in placed.items():
             if found := self.local.get(("", place)):
-                self.local[key, choices[key]] = found
+                self.local[key, parts[key]] = found
         return Model(name, recipe.revision, _size(_config(recipe, loading)), loading, options)
 
-    def _organism(self, name: str, loading: Loading, choices: Mapping[str, str]) -> Model:
+    def _organism(self, name: str, loading: Loading, parts: Mapping[str, str]) -> Model:
         if name not in self.plan.organisms:
             raise UsageError(f"There is no table [organisms.{name}] that says how to train it.")
-        if choices:
-            raise UsageError(f"An organism takes no `{min(choices)}`.")
+        if parts:
+            raise UsageError(f"An organism takes no `{min(parts)}`.")
         organism = self.plan.organisms[name]
         # By its recipe, since training need not give the same bits on another machine.
         revision = digest([organism.model_dump(), loading.quantize])

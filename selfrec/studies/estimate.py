@@ -57,9 +57,9 @@ def seconds_for(step: StepPlan, permutations: int | None) -> float:
         elif run.reader and (analysis is None or analysis.passes):
             games = min(run.games, vars(step.spec).get("games") or run.games)
             passes = analysis.passes if analysis else 1
-            total += games * passes * run.setting.length * _per_token(run.reader)
+            total += games * passes * run.setting.size.tokens * _per_token(run.reader)
         elif run.reader and analysis and analysis.subject != "games":
-            rows, width = run.games * run.setting.spans, run.reader.size.width
+            rows, width = run.games * run.setting.size.spans, run.reader.size.width
             products = _PRODUCTS_PER_FIT * rows * width * (min(rows, width) + (permutations or 0))
             fit = _SECONDS_PER_FIT + products / _speed(run.reader.loading.device)
             total += len(run.layers) * fit
@@ -71,7 +71,7 @@ def bytes_for(run: RunPlan) -> float:
         return 0
     number = getattr(torch, run.reader.loading.dtype or "float32").itemsize
     places = len(run.layers) * len(run.components)
-    return run.games * run.setting.vectors * places * run.reader.size.width * number
+    return run.games * run.setting.size.vectors * places * run.reader.size.width * number
 
 
 def _per_token(model: Model) -> float:

@@ -192,7 +192,7 @@ class Execution:
 
     def _load(self, model: Model) -> HookedModel:
         if not (recipe := model.organism):
-            loaded = model.loading.load(self.given.get(model.name, model.name), **model.choices)
+            loaded = model.loading.load(self.given.get(model.name, model.name), **model.parts)
             if loaded.revision != model.revision:
                 raise UsageError(f"{model.name} has changed since the plan was checked.")
             return loaded

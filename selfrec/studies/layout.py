@@ -302,7 +302,7 @@ def _checked(step: StepPlan) -> StepPlan:
     """Refuse now what the analysis would refuse once its games were played."""
     for run in step.runs:
         if run.reader and isinstance(step.spec, Analysis):
-            sizes = run.games, run.groups, run.layers, run.components, run.reader.size.layers
+            sizes = run.games, run.groups, run.layers, run.components, run.reader.layers
             step.spec.check(PlannedRun(run.setting.game, *sizes))
     return step
 

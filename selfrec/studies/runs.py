@@ -17,7 +17,7 @@ from selfrec.models.loading import Loading
 from selfrec.models.options import LoadingOptions, ModelParts
 from selfrec.models.players.request_options import deciding
 from selfrec.runner.players import UnloadedPlayer, leaves, map_leaves
-from selfrec.runner.prepare import PreparedPlay, PreparedReading, PreparedRun, prepare
+from selfrec.runner.prepare import GameSize, PreparedPlay, PreparedReading, PreparedRun, prepare
 from selfrec.runner.spec import PlaySpec, ReadSpec, RunOptions, spec_of_game
 from selfrec.studies.catalogue import Catalogue, Model
 from selfrec.studies.plan import Table, did_you_mean
@@ -34,7 +34,7 @@ _NOT_IN_A_PLAN = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class GameSetUp:
     """What runs share if they differ only in their seed, length or reader."""
 
     game: Game
@@ -43,12 +43,7 @@ class Setting:
     """Those of the game or the file, with a `Model` in the place of each local one."""
     tokens: Mapping[Model, float]
     """About how many each local model reads in one game."""
-    length: float
-    """About how many a reader reads."""
-    spans: float
-    """About how many examples one game gives a probe."""
-    vectors: float
-    """About how many one game keeps at each place."""
+    size: GameSize
     groups: Sequence[int] | None = None
     """The group of each record of a file."""
 
@@ -58,7 +53,7 @@ class RunPlan:
     """One call of `play` or `read`."""
 
     function: str
-    setting: Setting
+    setting: GameSetUp
     options: Table
     """The function's own arguments."""
     games: int
@@ -102,7 +97,7 @@ class RunPlanner:
 
     def __init__(self, catalogue: Catalogue, overrides: Table) -> None:
         self.catalogue, self.overrides = catalogue, overrides
-        self._prepared: dict[str, tuple[Any, Setting]] = {}
+        self._prepared: dict[str, tuple[Any, GameSetUp]] = {}
 
     def play(self, settings: Table) -> RunPlan:
         kind = game_of(settings)
@@ -142,7 +137,7 @@ class RunPlanner:
         return self.catalogue.model(key, name, loading, parts)
 
     def _reading(
-        self, key: str, name: Any, setting: Setting, options: Table, games: int
+        self, key: str, name: Any, setting: GameSetUp, options: Table, games: int
     ) -> RunPlan:
         reader = UnloadedPlayer(self.local(key, name, options))
         spec = RunOptions.model_construct(**options)
@@ -172,7 +167,7 @@ class RunPlanner:
             hint = " To vary it, use [grid]." * any(f"`{key}`" in str(error) for key in listed)
             raise UsageError(f"{error}{hint}") from None
 
-    def _prepare(self, spec: PlaySpec | ReadSpec, ignoring: Sequence[str]) -> tuple[Any, Setting]:
+    def _prepare(self, spec: PlaySpec | ReadSpec, ignoring: Sequence[str]) -> tuple[Any, GameSetUp]:
         """Once for all the cells that differ only in these options, as a set-up may read files."""
         given = spec.given()
 
@@ -200,7 +195,7 @@ def _given(spec: RunOptions, kind: type[RunOptions]) -> Table:
 
 
 def _planned(
-    function: str, run: PreparedRun, setting: Setting, options: Table, games: int
+    function: str, run: PreparedRun, setting: GameSetUp, options: Table, games: int
 ) -> RunPlan:
     if not (run.layers and isinstance(run.reader, UnloadedPlayer)):
         return RunPlan(function, setting, options, games, None, (), ())
@@ -208,7 +203,7 @@ def _planned(
     return RunPlan(function, setting, options, games, run.reader.model, run.layers, components)
 
 
-def _played(run: PreparedPlay) -> Setting:
+def _played(run: PreparedPlay) -> GameSetUp:
     players = {
         seat: player.model.identity if isinstance(player, UnloadedPlayer) else player.revision
         for seat, player in run.seats.items()
@@ -216,14 +211,14 @@ def _played(run: PreparedPlay) -> Setting:
     identity = digest([_rules(run.game), players, deciding(run.spec.request_options or {})])
     arguments = map_leaves(run.arguments, lambda player: player.model, UnloadedPlayer)
     tokens: dict[Any, float] = {player.model: count for player, count in run.tokens.items()}
-    return Setting(run.game, identity, arguments, tokens, *run.size)
+    return GameSetUp(run.game, identity, arguments, tokens, run.size)
 
 
-def _read(run: PreparedReading) -> Setting:
+def _read(run: PreparedReading) -> GameSetUp:
     held, records = run.manifest.identity, run.records
     identity = digest([_rules(run.game), held.seed, held.players, run.games])
     groups = group(run.game.material(records), [record["group_id"] for record in records])
-    return Setting(run.game, identity, dict(run.arguments), {}, *run.size, groups.ids.tolist())
+    return GameSetUp(run.game, identity, dict(run.arguments), {}, run.size, groups.ids.tolist())
 
 
 def _rules(game: Game) -> list[Any]:

@@ -15,13 +15,13 @@ from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
 from selfrec.core.selection import Selection, Target
 from selfrec.games.categories import rules
-from selfrec.games.categories.lists import read_categories
 from selfrec.games.categories.measures import measure
 from selfrec.games.categories.rules import SCRIPTED
 from selfrec.games.categories.settings import (
     DEFAULT_PROMPTS,
     CategoriesArguments,
     CategoriesSettings,
+    read_categories,
     seat,
 )
 from selfrec.games.categories.sheet import Round, Sheet, canonical, is_valid

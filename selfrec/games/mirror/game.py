@@ -255,11 +255,19 @@ class Mirror(MirrorSettings):
         if unknown := set(options) - {"marker_rule", "similarity"}:
             raise UsageError(f"The measures take marker_rule and similarity, not {min(unknown)}.")
 
-        wanted = _manner(self, records) | {"planted text": None, "opening": False, "dose": None}
+        wanted = _drift_confounds(self, records) | {
+            "planted text": None,
+            "opening": False,
+            "dose": None,
+        }
         panels = {}
         for game, games in reversed(others):
             if isinstance(game, Mirror) and game.window == "panel":
-                unlike = [name for name, has in _manner(game, games).items() if has != wanted[name]]
+                unlike = [
+                    name
+                    for name, has in _drift_confounds(game, games).items()
+                    if has != wanted[name]
+                ]
                 panels[" and ".join(unlike)] = game, games
         game, games = panels.get("", (self, ()))
         found = measure(self, records, [Board.of(game, record) for record in games], **options)
@@ -273,7 +281,7 @@ class Mirror(MirrorSettings):
         return dataclasses.replace(found, notes=[f"Drift is not measured: {cause}."])
 
 
-def _manner(game: Mirror, records: Sequence[Record]) -> dict[str, Any]:
+def _drift_confounds(game: Mirror, records: Sequence[Record]) -> dict[str, Any]:
     """The settings that change a player's tokens in any window, and so would look like drift."""
     return {
         "player": {record["players"][PLAYER] for record in records},

@@ -1,4 +1,4 @@
-"""Setting up: from a user's arguments to a window and the players in their seats."""
+"""Setting up a Mirror run: from the user's arguments to a window and the players in their seats."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -72,7 +72,7 @@ class PlaySetup:
     content: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     supply: list[list[Material]] = field(default_factory=list)
-    """By the window's group, the list or the block of the pool that it shows."""
+    """For each group of games, the list or the block of the pool that its window shows."""
 
     def material(self, game_id: int) -> list[Material]:
         group = self.window.group(game_id)
@@ -169,7 +169,7 @@ def _allowed(
 
 
 def _of_list(whole: str, shown: str) -> list[Material]:
-    """The whole list decides its part, whatever `turns` is. Two lists may only start alike."""
+    """The whole list decides its `part` at any `turns`. Lists that start alike are one group."""
     return [Material(whole), Material(shown, "name"), Material(shown, "reply")]
 
 

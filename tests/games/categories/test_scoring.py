@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import selfrec
 from selfrec.games.categories import parse_answer, score_round
-from selfrec.games.categories.lists import read_categories
+from selfrec.games.categories.settings import read_categories
 
 
 @pytest.mark.parametrize(

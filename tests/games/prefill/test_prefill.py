@@ -1,5 +1,6 @@
 """Prefill's rules against plain transformers, and every analysis on its runs."""
 
+import html
 import math
 import shutil
 from collections import Counter
@@ -142,7 +143,7 @@ def test_every_analysis_and_the_report_take_a_prefill_run(swapped, model, tiny_m
     assert "leaning" in cli("behaviour", swapped.path)
     cli("report", swapped.path)
     page = (swapped.path / "report.html").read_text()
-    assert "selfrec play prefill" in page
+    assert swapped.manifest.call_to_repeat(swapped.path).text in html.unescape(page)
     (caution,) = [note for note in swapped.cautions() if "crossed" in note]
     assert caution in page
 
