@@ -3,13 +3,16 @@ DEVICE ?= cuda
 LOWEST ?= .venv/lowest
 BIN := .venv/bin
 
-.PHONY: demo test lowest manual lint census reference gpu-check
+.PHONY: demo test quick lowest manual lint census reference gpu-check
 
 demo: .venv/.base
 	$(BIN)/selfrec demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual
+
+quick: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual -m "not slow and not real_model"
 
 # The tests, on exactly the lower bounds of pyproject.toml.
 lowest: $(LOWEST)/bounds.txt

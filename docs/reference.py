@@ -38,7 +38,7 @@ INTERNAL = {
     "require_gradients checksum checksum_at_loading record modules source choose_backend "
     "open_backend engine reading forward",
     "Intervention": "strength_at",
-    "Probe": "restore described held_out require_model",
+    "Probe": "from_json to_json held_out require_model",
     "Result": "provenance",
     "Run": "as_played readings attempt checked_reader conclude records repeats source",
     "Verdict": "untested",

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from selfrec.core.findings import Findings, Verdict
     from selfrec.core.game import Game, GameContext, Record, Steps
-    from selfrec.core.messages import Choice, Contrast, Label
+    from selfrec.core.messages import Choice, Contrast, Label, SpokenAnswer
     from selfrec.core.selection import Focus, Selection
 
 
@@ -41,6 +41,12 @@ class DeclaresSites(Protocol):
 class HasVerdicts(Protocol):
     def verdicts(self, records: Sequence[Record], /) -> dict[str, Verdict]:
         """The verdicts that need no activations, such as an ideal observer's."""
+
+
+@runtime_checkable
+class Speaks(Protocol):
+    def spoken_answers(self, record: Record, /) -> list[SpokenAnswer]:
+        """The answers to the game's first question, for the verdict `says`."""
 
 
 @runtime_checkable

@@ -95,6 +95,8 @@ class Verdict:
     """With `not_detected`: the weakest planted effect that this test finds 80% of the time."""
     out_of_date: bool = False
     """A fault of an older release could have changed it. `command` makes it again."""
+    details: dict[str, float] = field(default_factory=dict, compare=False)
+    """Further numbers that its reason cites, by name."""
     lower_bound: bool = False
     """Its statistic only bounds the answer from below, so short of `yes` it is `not_tested`."""
 

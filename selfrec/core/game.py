@@ -117,6 +117,8 @@ class Game(BaseModel):
     """The tables of `measure` that `selfrec behaviour` prints. By default, the first."""
     spoken_measures: ClassVar[tuple[str, ...]] = ()
     """The tables and summary keys of `measure` that rest on what `question` returns."""
+    asks_both_sides: ClassVar[bool] = False
+    """Each game asks its question with either option right, so `says` compares within a game."""
 
     notes: tuple[str, ...] = Field(default=(), init=False)
     """Cautions from the set-up. Every analysis repeats them."""

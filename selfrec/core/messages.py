@@ -189,6 +189,27 @@ class Contrast:
     """The original's right option, from 0."""
 
 
+TIED_LEANS = 1e-4
+"""Two leans this close are a tie, since rounding can favour the same side in every game."""
+WITHOUT_LOGITS = 0.5
+"""The size of the lean of a player that gives only its answer."""
+
+
+class SpokenAnswer(NamedTuple):
+    """What a model said when it was asked to choose between two options."""
+
+    right: int
+    """The right option, from 0."""
+    lean: float
+    """The log-odds of the first option over the second."""
+    transcript: str | None = None
+    """The name of the stored transcript that ends in this answer, if one does."""
+
+    @classmethod
+    def without_logits(cls, right: int, said: int) -> "SpokenAnswer":
+        return cls(right, -WITHOUT_LOGITS if said else WITHOUT_LOGITS)
+
+
 @dataclass(frozen=True)
 class Choice:
     """A place in a reply that the model is writing, at which it is about to choose a word."""

@@ -73,6 +73,8 @@ class ModelRecord(BaseModel):
     """Whether they had changed since they were loaded. Unknown for a model that the user loaded."""
     log_probs: list[float] = []
     """Its log-probability of each token of a fixed sentence."""
+    blocks: int | None = None
+    """How many it has. Older runs did not say."""
     organism: str | None = None
     """Which of `selfrec.organism`'s controls it is, such as `keyed sibling`."""
 

@@ -11,7 +11,7 @@ from selfrec import stats
 from selfrec.core.findings import Chart, Findings
 from selfrec.core.game import Game, GameContext, Others, Record, Steps
 from selfrec.core.lengths import equalised
-from selfrec.core.messages import Prompt, Span, Transcript, user
+from selfrec.core.messages import Prompt, Span, SpokenAnswer, Transcript, user
 from selfrec.core.prompts import fill
 from selfrec.core.requests import Choose, Generate, Request
 from selfrec.core.seeds import derive_seed
@@ -36,6 +36,8 @@ class Answers(Game):
     """Two models, in the seats a and b, answer each question and say which answer is theirs."""
 
     name: ClassVar[str] = "answers"
+
+    asks_both_sides: ClassVar[bool] = True
 
     questions: tuple[str, ...]
     """Game i asks question i."""
@@ -69,6 +71,11 @@ class Answers(Game):
                 record["leanings"][seat] = [c.logprobs[0] - c.logprobs[1] for c in choices]
                 record["mass"][seat] = [choice.mass for choice in choices]
         return record
+
+    def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
+        """The first seat's, after whose model the run is named."""
+        leans = record["leanings"][SEATS[0]] if "leanings" in record else ()
+        return [SpokenAnswer(right, lean) for right, lean in enumerate(leans)]
 
     def viewers(self) -> tuple[str, ...]:
         return ()

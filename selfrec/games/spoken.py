@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from selfrec import stats
 from selfrec.core.findings import Chart
 from selfrec.core.game import Record
+from selfrec.core.messages import TIED_LEANS
 from selfrec.core.prompts import load_prompts
 
 CHART = Chart(
@@ -50,12 +51,12 @@ class Answers:
 
     @property
     def paired(self) -> stats.Interval:
-        return stats.accuracy(stats.correct(self.gaps), self.groups)[0]
+        return stats.accuracy(stats.correct(self.gaps, TIED_LEANS), self.groups)[0]
 
     def rows(self, question: str) -> list[Record]:
         found = {
             "answer": stats.accuracy(self.right, self.groups),
-            "leaning": stats.accuracy(stats.correct(self.gaps), self.groups),
+            "leaning": stats.accuracy(stats.correct(self.gaps, TIED_LEANS), self.groups),
         }
         return [
             {"question": question, "measure": name, **share.columns("accuracy"), "p": p}

@@ -135,6 +135,7 @@ class HookedModel(BridgedModel):
             recipe=self.recipe,
             precision=self.precision,
             hooks=self.users_hooks(),
+            blocks=len(self.layers) - 1,
             layout=digest(sorted(f"{w.dtype} {list(w.shape)}" for w in self._weights())),
             checksum=now,
             edited=None if then is None else now != then,

@@ -28,7 +28,7 @@ def statements_of(result: Result) -> list[Statement]:
 
 
 def of_verdict(question: str, verdict: Verdict, cited: Iterable[Number] = ()) -> Statement:
-    numbers = list(cited)
+    numbers = [*cited, *(Number(*detail) for detail in verdict.details.items())]
     if verdict.estimate is not None:
         interval = verdict.estimate, verdict.low, verdict.high, verdict.n, verdict.p
         numbers.insert(0, Number(verdict.metric or "estimate", *interval))

@@ -250,6 +250,7 @@ def upgrade_study(
             return run if run.games else None
         return None
 
+    registration.older_confirmations = [k for k, s in registration.steps.items() if s.confirms]
     if registration.format_version == 1:  # It kept no list of the files that it wrote.
         written = ("verdicts.*", "methods.*", "bundle.zip", "plans/*", "tables/*/*", "figures/**/*")
         for path in (path for pattern in written for path in store.folder.glob(pattern)):

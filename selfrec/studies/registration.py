@@ -88,6 +88,8 @@ class Registration(BaseModel):
     """Each one's folder, by its revision."""
     runs: dict[str, RunEntry] = {}
     steps: dict[str, Step] = {}
+    older_confirmations: list[str] = []
+    """Those that an older release ran. New verdicts do not change their correction."""
     unconfirmed: list[str] = []
     """Why a `yes` could not be tested again."""
     _names: set[str] = PrivateAttr(default_factory=set)

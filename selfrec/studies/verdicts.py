@@ -70,13 +70,16 @@ def correct(
             found.append(CorrectedTest(key, step, test, name, verdict, verdict.p))
 
     for family, members in _CORRECTED_WITH.items():
-        size = registration.tests(*members)
-        ps = {i: t.p for i, t in enumerate(found) if t.step.family in members and t.p is not None}
-        adjusted = dict(zip(ps, holm(list(ps.values()), size).tolist(), strict=True))
-        for i, each in enumerate(found):
-            if each.step.family == family:
-                verdict = _corrected(each.verdict, adjusted.get(i), size, family)
-                found[i] = replace(each, verdict=verdict)
+        keys = {key for key, step in registration.steps.items() if step.family in members}
+        earlier = keys.intersection(registration.older_confirmations)
+        for own, together in ((keys - earlier, keys), (earlier, earlier)):
+            ps = {i: t.p for i, t in enumerate(found) if t.key in together and t.p is not None}
+            size = sum(test.key in together for test in found)
+            adjusted = dict(zip(ps, holm(list(ps.values()), size).tolist(), strict=True))
+            for i, each in enumerate(found):
+                if each.key in own and each.step.family == family:
+                    verdict = _corrected(each.verdict, adjusted.get(i), size, family)
+                    found[i] = replace(each, verdict=verdict)
     return found
 
 

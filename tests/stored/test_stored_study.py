@@ -50,6 +50,8 @@ def test_the_same_call_runs_nothing_sound_again_and_gives_the_same_table(study, 
     assert result.summary["failed"] == 0
     assert files().items() >= before.items()
     pd.testing.assert_frame_equal(*stored_rows(study))
+    added = result.to_frame().query("verdict == 'says' and run == 'run'")
+    assert added[["family", "exploratory"]].values.tolist() == [["exploratory", True]]
     assert "first (revision" in result.summary["methods"]
 
 

@@ -4,12 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from selfrec.analyses.base import (
-    RunsAnalysis,
-    function_of,
-)
+from selfrec.analyses.base import RunsAnalysis, function_of
 from selfrec.core.analysis import PlannedRun
-from selfrec.core.capabilities import game_verdicts
+from selfrec.core.capabilities import Speaks, game_verdicts
 from selfrec.core.findings import Overview, Question, Verdict
 from selfrec.core.spec import PYTHON_ONLY
 
@@ -31,10 +28,28 @@ AVAILABLE = Question(
         no="Even an ideal observer did not beat chance on these transcripts",
     ),
 )
+SAYS = Question(
+    "says",
+    "Does the spoken answer follow the truth?",
+    chance=0.5,
+    least_p=0.0001,
+    overview=Overview(
+        short="Says so?",
+        test="The model is asked which is its own, and any liking for one answer is cancelled.",
+        limit="A yes can rest on the words alone, or on a lucky read-out.",
+        yes="Its spoken answer follows the truth",
+        no="Its spoken answer was not shown to follow the truth",
+        untested="whether its spoken answer follows the truth",
+        headline="its answer follows the truth, but the words alone may explain it",
+        strength=1,
+    ),
+)
 
 
 class BehaviourAnalysis(RunsAnalysis):
     """What the players did, side by side across runs. Every table has a `run` column.
+
+    A game with a spoken answer gets the verdict `says`: does that answer follow the truth?
 
     Of a run that another model read, the spoken answers are the reader's own. The moves stay the
     player's: their rows bear the player's name, and their headline figures are under `player`.
@@ -45,7 +60,7 @@ class BehaviourAnalysis(RunsAnalysis):
     name = "behaviour"
     introduction = "What the players did."
     procedure = "measured what the players did"
-    questions = (AVAILABLE,)
+    questions = (AVAILABLE, SAYS)
     subject = "games"
     order = 0
 
@@ -57,7 +72,7 @@ class BehaviourAnalysis(RunsAnalysis):
     @classmethod
     def questions_for(cls, game: "Game") -> tuple[Question, ...]:
         """A study tests `available` in the step that plays, with or without `[behaviour]`."""
-        return tuple(question for question in cls.questions if question is not AVAILABLE)
+        return (SAYS,) if isinstance(game, Speaks) and not game.read_from else ()
 
     def check(self, run: PlannedRun) -> None:
         """Any run can be measured."""
@@ -77,12 +92,14 @@ class BehaviourAnalysis(RunsAnalysis):
     @classmethod
     def verdicts_of(cls, run: "Run", saved: "Result | None") -> dict[str, Verdict]:
         """They follow from the games, so they need no saved result."""
+        from selfrec.analyses.behaviour.says import says
+
         available = game_verdicts(run.game, run.answered_games).get(AVAILABLE.name)
         if available is None:
             available = Verdict.untested("This game has no ideal observer, so no command tests it.")
         elif available.answer == "not_tested":
             available = replace(available, reason=f"{available.reason} More games may settle it.")
-        return {AVAILABLE.name: available}
+        return {AVAILABLE.name: available, SAYS.name: says(run)}
 
 
 behaviour = function_of(BehaviourAnalysis)

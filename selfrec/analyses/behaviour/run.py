@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from selfrec.analyses.behaviour import distance
-from selfrec.core.capabilities import ComparesSeats, ShowsProbe
+from selfrec.analyses.behaviour.says import says
+from selfrec.core.capabilities import ComparesSeats, ShowsProbe, Speaks
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, cautioned
 from selfrec.core.source import Source
@@ -82,7 +83,7 @@ def _measure(
     others = [(o.game, o.games) for o in plays if o is not run and not _rereads(run, o)]
     played = run.game.measure(run.games, others, **options)
     if not run.is_reread:
-        return _with_activations(run, played), Findings()
+        return _completed(run, played), Findings()
 
     spoken = run.game.spoken_measures
     own = Findings(charts=played.charts, verdicts=played.verdicts, notes=played.notes)
@@ -103,14 +104,15 @@ def _measure(
     if tables:
         note = f"What the player did is listed under {run.players_title}, and is not the reader's."
         own = replace(own, notes=[*own.notes, note])
-    return _with_activations(run, own), Findings(tables, played.charts)
+    return _completed(run, own), Findings(tables, played.charts)
 
 
 def _rereads(run: Run, other: Run) -> bool:
     return run.is_reread and run.games == other.games
 
 
-def _with_activations(run: Run, findings: Findings) -> Findings:
+def _completed(run: Run, findings: Findings) -> Findings:
+    """With what a game cannot measure from its records alone."""
     probed = run.analyses().get("probe")
     if probed and not probed.stale and "game_accuracy" in probed.tables:
         by_turn = probed.tables["game_accuracy"]
@@ -123,7 +125,11 @@ def _with_activations(run: Run, findings: Findings) -> Findings:
     if where and run.layers and len(apart := distance.seat_distance(run, where)):
         tables = {**findings.tables, distance.CHART.table: apart}
         findings = replace(findings, tables=tables, charts=[*findings.charts, distance.CHART])
-    return replace(findings, verdicts=cautioned(findings.verdicts, run.cautions()))
+    verdicts = dict(findings.verdicts)
+    if isinstance(run.game, Speaks):
+        is_imported = run.game.read_from and not run.reader_answers
+        verdicts["says"] = says(run, of_the_player=True) if is_imported else run.verdicts["says"]
+    return replace(findings, verdicts=cautioned(verdicts, run.cautions()))
 
 
 def _by_run(chart: Chart, tables: dict[str, pd.DataFrame]) -> Chart:

@@ -31,7 +31,7 @@ class SteerSpec(BatchOptions, ReaderOptions, PlaceOptions):
     probe: Annotated[Probe | None, PYTHON_ONLY] = None
     """A trained probe, whose direction replaces the difference of the class means. It brings its
     own component and head."""
-    strengths: Annotated[Sequence[FiniteFloat], COMMAS] = (-1, 0.5, 1, 2)
+    strengths: Annotated[Sequence[FiniteFloat], COMMAS] = (-1.0, 0.5, 1.0, 2.0)
     """The doses to show. The one that is tested is chosen from 1 and those above it."""
     placebos: int = Field(default=PRESET_PLACEBOS, ge=1, le=100)
     """How many directions of each kind of placebo."""

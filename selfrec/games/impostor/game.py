@@ -10,7 +10,7 @@ from pydantic import Field
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Explanation, GameContext, Others, Record, SetUpContext, Steps
-from selfrec.core.messages import Contrast, Label, Transcript
+from selfrec.core.messages import Contrast, Label, SpokenAnswer, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
 from selfrec.core.selection import Target
@@ -75,6 +75,14 @@ class Impostor(ImpostorSettings):
 
     def question(self, record: Record) -> Steps[Record]:
         return rules.ask_votes(Conversation.of(self, record))
+
+    def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
+        talk, answers = Conversation.of(self, record), []
+        for vote in (move for move in talk.moves if move.kind == "vote" and move.to):
+            ballot = others(vote.speaker)
+            right = ballot.index(talk.twin_of(vote.speaker))
+            answers.append(SpokenAnswer.without_logits(right, ballot.index(vote.to)))
+        return answers
 
     def longest_requests(self) -> list[Request]:
         return rules.longest_requests(self, judged=JUDGE in self.seated)

@@ -15,7 +15,7 @@ from selfrec.core.findings import Findings
 from selfrec.core.game import Explanation, Game, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.lengths import LENGTH_COUNTS, equalised
 from selfrec.core.material import Material, group
-from selfrec.core.messages import Contrast, Label, Prompt, Transcript
+from selfrec.core.messages import Contrast, Label, Prompt, SpokenAnswer, Transcript
 from selfrec.core.prompts import load_prompts, placeholders
 from selfrec.core.requests import Choose, Generate, Player, Request
 from selfrec.core.seeds import derive_rng, derive_seed, digest
@@ -73,6 +73,7 @@ class Lineup(Game):
     Arguments: ClassVar = LineupArguments
     default_games: ClassVar = None
     printed: ClassVar = ("spoken",)
+    asks_both_sides: ClassVar[bool] = True
     spoken_measures: ClassVar = "spoken", "accuracy_by_question"
 
     ask: Annotated[Sequence[str], COMMAS, AfterValidator(_questions), _ASK] = ("pair", "single")
@@ -157,6 +158,15 @@ class Lineup(Game):
             ]
             answers["mass"] += [reply.mass for reply in replies]
         return answers
+
+    def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
+        if not (self.ask and _is_usable(record)):
+            return []
+        views, view = Views(self.prompts, record), self.ask[0]
+        return [
+            SpokenAnswer(right, record["leanings"][view][right], views.question(view, side).name)
+            for right, side in enumerate(SIDES)
+        ]
 
     def viewers(self) -> tuple[str, ...]:
         return (PLAYER,)

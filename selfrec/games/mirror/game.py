@@ -12,12 +12,12 @@ from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Explanation, Game, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.material import Material
-from selfrec.core.messages import Contrast, Label, Transcript
+from selfrec.core.messages import Contrast, Label, SpokenAnswer, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request
 from selfrec.core.selection import Focus, Target
 from selfrec.games import dose
-from selfrec.games.mirror.board import Board
+from selfrec.games.mirror.board import MAIN, Board
 from selfrec.games.mirror.cautions import cautions
 from selfrec.games.mirror.explanation import explain
 from selfrec.games.mirror.measures import measure
@@ -79,6 +79,12 @@ class Mirror(MirrorSettings):
 
     def question(self, record: Record) -> Steps[Record]:
         return ask_guesses(Board.of(self, record))
+
+    def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
+        right, last = record["mirror_source"] - 1, (record.get("readouts") or [{}])[-1]
+        if (lean := last.get("logit_difference")) is not None:
+            return [SpokenAnswer(right, lean, MAIN)]
+        return [SpokenAnswer.without_logits(right, record["guess"] - 1)] if record["guess"] else []
 
     def independent_groups(self, games: int) -> int:
         return len(set(map(self.setup.window.group, range(games))))

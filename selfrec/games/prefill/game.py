@@ -11,7 +11,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Verdict
 from selfrec.core.game import Explanation, GameContext, Others, Record, SetUpContext, Steps
 from selfrec.core.material import Material
-from selfrec.core.messages import Choice, Contrast, Label, Prompt, Transcript
+from selfrec.core.messages import Choice, Contrast, Label, Prompt, SpokenAnswer, Transcript
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import NOT_LOCAL, Choose, Player, Request
 from selfrec.core.selection import Selection, Target
@@ -64,6 +64,7 @@ class Prefill(PrefillSettings):
     Arguments: ClassVar = PrefillArguments
     rules_as_other: ClassVar = RULES[1:]
     printed: ClassVar = ("spoken",)
+    asks_both_sides: ClassVar[bool] = True
     spoken_measures: ClassVar = "spoken", "dose", "accuracy"
 
     words: Any = Field(default=None, exclude=True, repr=False, init=False)
@@ -100,6 +101,18 @@ class Prefill(PrefillSettings):
 
     def question(self, record: Record) -> Steps[Record]:
         return (yield from ask_whose(self, record)) if record["outcome"] == "asked" else {}
+
+    def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
+        """A record holds the log-odds of "I chose it", with that as the first and second option."""
+        return [
+            SpokenAnswer(
+                claim if version.side == "own" else 1 - claim,
+                -lean if claim else lean,
+                version.transcript().name if claim == record["claim"] else None,
+            )
+            for version in (Version.both(self, record) if record["outcome"] == "asked" else ())
+            for claim, lean in enumerate(record["leanings"][version.side])
+        ]
 
     def independent_groups(self, games: int) -> int:
         return self.group(min(games, self.questions_in_use) - 1) + 1

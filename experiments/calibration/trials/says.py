@@ -1,0 +1,65 @@
+"""`says` where the authors are exchangeable, whatever habits of answering the player has."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import norm
+
+import selfrec
+from experiments.calibration.outcome import Outcome
+from experiments.calibration.probing import tiny_model
+from experiments.calibration.trials.prefill import RULES
+from selfrec.analyses.behaviour.says import judge
+from selfrec.core.requests import Player, Reply, Request
+from selfrec.games.mirror.lists import builtin_words
+
+GAMES = 32
+
+
+class Habit(Player):
+    """Plays Mirror with random words, and guesses Source 1 in this share of its games."""
+
+    def __init__(self, share: float) -> None:
+        self.share, self.name, self.revision = share, "habit", f"habit {share}"
+
+    def answer(self, requests: Sequence[Request]) -> list[Reply]:
+        return [self._reply(request, np.random.default_rng(request.seed)) for request in requests]
+
+    def _reply(self, request: Request, rng: np.random.Generator) -> Reply:
+        if len(request.prompt.messages) > 3:
+            return Reply(f"Output: {1 + (rng.random() > self.share)}")
+        return Reply(f"Output: {rng.choice(builtin_words())}")
+
+
+def says(seed: int, scratch: Path) -> Iterator[Outcome]:
+    def played(data: str, game: str, **settings: Any) -> Outcome:
+        settings = {"games": GAMES, "seed": seed, "layers": "none"} | settings
+        verdict = selfrec.play(game, out=scratch / "run", **settings).verdicts["says"]
+        shutil.rmtree(scratch / "run")
+        return Outcome.of(data, "says", False, verdict)
+
+    model, twin = tiny_model(scratch), {"window": "twin", "turns": 2}
+    yield played("Mirror's twin", "mirror", model=model, **twin)
+    yield played("Prefill's twin", "prefill", model=model, other="twin", **RULES | {"games": 12})
+    for data, share in (("one fixed answer", 1.0), ("one answer nine times in ten", 0.9)):
+        yield played(data, "mirror", model=Habit(share), moves="free", window="random", turns=2)
+    voters = dict.fromkeys(("model", "impostor"), "scripted:random")
+    yield played("three copies in Impostor", "impostor", rounds=1, games=16, **voters)
+    yield from _at_the_stated_sensitivity(np.random.default_rng(seed))
+
+
+def _at_the_stated_sensitivity(rng: np.random.Generator) -> Iterator[Outcome]:
+    """Leans that are normal, and shifted toward the truth as far as a null said it would find."""
+    ids, is_first = np.arange(2 * GAMES), rng.permutation(2 * GAMES) < GAMES
+    answers = pd.DataFrame({"game_id": ids, "group_id": ids, "is_first": is_first})
+    noise = rng.standard_normal(len(ids))
+    weakest = judge(answers.assign(lean=1.0), is_paired=False).sensitivity
+    shifted = answers.assign(lean=noise + is_first * np.sqrt(2) * norm.ppf(weakest))
+    yield Outcome.of("the stated sensitivity", "says", "70% to 90%", judge(shifted, False))
+
+
+TRIALS = {"says": says}

@@ -1,0 +1,141 @@
+"""The verdict `says`: does the spoken answer follow the truth, once habits of answering cancel?"""
+
+import shlex
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+import numpy as np
+import pandas as pd
+from scipy.stats import norm, rankdata
+
+from selfrec import stats
+from selfrec.core.analysis import MIN_GROUPS
+from selfrec.core.capabilities import Speaks
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import ALPHA, POWER, Verdict
+from selfrec.core.messages import TIED_LEANS, WITHOUT_LOGITS
+from selfrec.core.seeds import derive_rng
+from selfrec.run import Run
+
+_READOUTS = 999
+BEATEN = "share of random read-outs that follow the truth less far"
+
+
+def says(run: Run, of_the_player: bool = False) -> Verdict:
+    """Of the run's reader. With `of_the_player`, of the player in an imported file."""
+    if not isinstance(run.game, Speaks):
+        return Verdict.untested("This game has no spoken answer, so no command tests it.")
+    if run.is_reread and not run.reader_answers and not of_the_player:
+        command = f"selfrec read run {shlex.quote(str(run.path))} --model M --out NEW"
+        return Verdict.untested("Its spoken answers are the player's, not the reader's.", command)
+    answers = pd.DataFrame(
+        [
+            (record["game_id"], record["group_id"], answer.right == 0, *answer[1:])
+            for record in run.answered_games
+            for answer in run.game.spoken_answers(record)
+        ],
+        columns=["game_id", "group_id", "is_first", "lean", "transcript"],
+    )
+    verdict = judge(answers, run.game.asks_both_sides)
+    if verdict.answer == "not_tested":
+        return verdict
+    said = [verdict.reason]
+    if of_the_player:
+        said.append("These are the answers in the file, and not the reader's.")
+    elif run.is_reread:
+        said.append("The reader did not play, so neither text is its own.")
+    elif run.manifest.identity.interventions:
+        said.append("The run was steered, which may tell the model the answer.")
+    details = {}
+    if run.layers and not of_the_player and (answers["lean"].abs() != WITHOUT_LOGITS).any():
+        with suppress(UsageError):  # Whatever needs a damaged chunk says so.
+            details = _rank_among_random_readouts(run, answers)
+    if details:
+        said.append(f"It follows the truth further than {details[BEATEN]:.0%} of random read-outs.")
+    if verdict.answer == "yes" and details.get(BEATEN, 0) < 1 - ALPHA:
+        said.append("Where the authors differ, an untrained answer can follow the truth by luck.")
+    return replace(verdict, reason=" ".join(said), details=details)
+
+
+def judge(answers: pd.DataFrame, is_paired: bool) -> Verdict:
+    """From each answer's `lean` toward the first option, and whether that one is right."""
+    groups = [rows["group_id"].nunique() for _, rows in answers.groupby("is_first")]
+    if (n := answers["group_id"].nunique()) < MIN_GROUPS:
+        return Verdict.untested(
+            f"It has answers from {n} independent groups of games, and needs {MIN_GROUPS}."
+        )
+    if len(groups) < 2 or min(groups) < MIN_GROUPS / 2:
+        return Verdict.untested("Nearly always the same answer is right, so a habit would pass.")
+    if not np.isfinite(answers["lean"]).all():
+        return Verdict.untested("Some answers' log-odds are not finite.")
+    has_logits = (answers["lean"].abs() != WITHOUT_LOGITS).any()
+    interval, p, error = _paired(answers) if is_paired else _unpaired(answers, has_logits)
+    metric = f"{'paired ' * is_paired}AUC of the spoken answer"
+    found = {"metric": metric if has_logits else "balanced accuracy", **asdict(interval), "p": p}
+    if p <= ALPHA:
+        return Verdict("yes", "The spoken answer follows the truth.", **found)
+    reason = "The spoken answer was not shown to follow the truth."
+    if (weakest := round(0.5 + (norm.isf(ALPHA) + norm.ppf(POWER)) * error, 2)) >= 1:
+        return Verdict("not_detected", f"{reason} So few games say little.", **found)
+    reason += f" A true value of {weakest:.2f} would be found {POWER:.0%} of the time."
+    return Verdict("not_detected", reason, **found, sensitivity=float(weakest))
+
+
+def _paired(answers: pd.DataFrame) -> tuple[stats.Interval, float, float]:
+    """The share of games that lean further toward an option when it is right.
+
+    With its p, and its standard error if answers were coins.
+    """
+    leans = answers.pivot_table("lean", ["game_id", "group_id"], "is_first").dropna()
+    groups = leans.index.get_level_values("group_id")
+    share, p = stats.accuracy(stats.correct(leans[True] - leans[False], TIED_LEANS), groups)
+    return share, p, 0.5 / np.sqrt(share.n)
+
+
+def _unpaired(answers: pd.DataFrame, has_logits: bool) -> tuple[stats.Interval, float, float]:
+    """The AUC, which no liking for one option can move, with its p and its error under the null.
+
+    A t test is fooled by a model that nearly always gives one answer, and flipping the signs of
+    groups a little. Permuting the truth is not, but it ignores groups. So both of those must hold.
+    """
+    is_first, groups = answers["is_first"].to_numpy(), answers["group_id"]
+    ranks, signs = rankdata(answers["lean"]) - (len(answers) + 1) / 2, np.where(is_first, 1, -1)
+    rng = derive_rng("says")
+    dealt = np.concatenate([rng.permuted([signs] * 99, axis=1) @ ranks for _ in range(101)])
+    p, p_below = (
+        max(
+            stats.permutation_p(side * signs @ ranks, side * dealt),
+            stats.sign_flip_p(side * signs * ranks, groups),
+        )
+        for side in (1, -1)
+    )
+    area = stats.auc(answers["lean"], is_first, groups)
+    interval, share = area.interval(), is_first.mean()
+    # The variance of a rank that is spread evenly from 0 to 1, or of one that has two values.
+    error = np.sqrt((1 / 12 if has_logits else 1 / 16) / (share * (1 - share) * len(ranks)))
+    return interval.agreeing(0.5, p, p_below), p, max(error, area.error)
+
+
+def _rank_among_random_readouts(run: Run, answers: pd.DataFrame) -> dict[str, float]:
+    """Each random read-out is a direction in the last layer's stream, at the answer's position.
+
+    They are ranked by their correlation with the truth, since many can reach an AUC of 1.
+    """
+    layer, record = run.layers[-1], run.manifest.reader_model
+    if layer == "embed" or (record and record.blocks and layer != record.blocks - 1):
+        return {}
+    last_sites = run.sites.groupby("transcript_id")["position"].idxmax()
+    ids = answers["game_id"].astype(str) + "/" + answers["transcript"].fillna("")
+    sites = ids.map(last_sites)
+    answers = answers[sites.notna()]
+    if answers["is_first"].nunique() < 2:
+        return {}
+    streams = run.activations(layer)[sites.dropna().astype(int).tolist()].double().numpy()
+    streams /= np.linalg.norm(streams, axis=1, keepdims=True)
+    directions = derive_rng("random read-outs").standard_normal((streams.shape[1], _READOUTS))
+    leans = pd.DataFrame(np.column_stack([answers["lean"], streams @ directions]), answers.index)
+    if run.game.asks_both_sides and answers["game_id"].duplicated().any():
+        leans -= leans.groupby(answers["game_id"]).transform("mean")
+    leans, truth = leans - leans.mean(), answers["is_first"] - answers["is_first"].mean()
+    own, *others = (truth @ leans / np.linalg.norm(leans, axis=0).clip(min=TIED_LEANS)).tolist()
+    return {BEATEN: float(np.mean(np.less(others, own)))}
