@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-import selfrec
 from selfrec.analyses.probe.run import identify
 from selfrec.analyses.probe.spec import ProbeSpec
 from selfrec.core.analysis import analysis_of
@@ -23,6 +22,7 @@ from selfrec.core.progress import progress
 from selfrec.models.model import HookedModel
 from selfrec.results import Result, jsonable
 from selfrec.run import Run
+from selfrec.runner.play import play, read
 from selfrec.store.manifest import FILE_NAME
 from selfrec.store.migrate import fault_of_run, marked
 from selfrec.store.study import Results
@@ -131,7 +131,8 @@ class Execution:
         options = plan.arguments(self._model)
         if plan.source:
             options["source"] = self._path(plan.source)
-        run: Run = getattr(selfrec, plan.function)(out=self._path(plan), **options)
+        function: Any = play if plan.function == "play" else read
+        run: Run = function(out=self._path(plan), **options)
         if (held := len(run.game_ids)) != plan.games:
             advice = "Run the study again." if held < plan.games else "Choose another `out`."
             raise UsageError(
@@ -164,7 +165,9 @@ class Execution:
         if models:
             how |= {"model": models[0], "models": models[:2]}
             how |= {"device": None} if kind.passes else {}
-        how = {name: value for name, value in how.items() if name in kind.model_fields}
+        # An analysis's own option of the same name decides its result, and is the plan's to give.
+        incidental = {name for name, field in kind.model_fields.items() if field.exclude}
+        how = {name: value for name, value in how.items() if name in incidental}
         if step.action != "crossed":
             result = kind.on(runs, **options | how).result()
             return {"": replace(result, tables={}, charts=[]) if step.only_verdicts else result}
