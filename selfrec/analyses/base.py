@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, Protocol, Self, Typ
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from selfrec.core.analysis import Analysis
+from selfrec.core.analysis import ANALYSES, Analysis, analyses
 from selfrec.core.calls import Call
-from selfrec.core.findings import Findings
+from selfrec.core.errors import UsageError
+from selfrec.core.findings import ALPHA, Findings
 from selfrec.core.places import Component
 from selfrec.core.spec import (
     COMMAS,
@@ -81,18 +82,31 @@ class BaseAnalysis(Analysis):
         from selfrec.models.torch_state import with_torch_defaults
         from selfrec.results import Result
 
+        kind, known = type(self), analyses().get(self.name)
+        if known is None or (known is not kind and ANALYSES.is_installed(self.name)):
+            raise UsageError(
+                f"{kind.__name__} has the name of another analysis, or declares one of its "
+                "verdicts. Rename it, or the verdict."
+            )
         runs = self.open()
         found = with_torch_defaults(self.analyse)(*runs)
         if not isinstance(found, Result):
             settings = self.settings(**found.settings)
             found = Result(name=self.name, **vars(replace(found, settings=settings)))
+        elif isinstance(self, SavingOptions) and not found.settings:
+            found = replace(found, settings=self.settings())  # Or all calls would be one attempt.
         call = Call.of(self.name, self, [str(run.path) for run in runs])
+        if not kind.__module__.startswith("selfrec."):
+            call = call.model_copy(update={"analysis": f"{kind.__module__}:{kind.__qualname__}"})
+        if not ANALYSES.is_installed(self.name):  # Then it has no command.
+            call = call.model_copy(update={"flags": None})
         return self.restore(self.conclude(replace(found, analysis=self.name, call=call), runs))
 
     def conclude(self, result: "Result", runs: Sequence["Run"]) -> "Result":
         """Save it with each run. Where their counts of attempts differ, the highest holds."""
         if not (runs and isinstance(self, SavingOptions)):
             return result
+        _require_countable(result)
         caution = self._caution if isinstance(self, ReaderOptions) else None
         saved = (run.conclude(result, save=self.save, caution=caution) for run in runs)
         return max(saved, key=lambda each: each.attempt)
@@ -100,6 +114,19 @@ class BaseAnalysis(Analysis):
     @classmethod
     def restore(cls, result: "Result") -> "Result":
         return result
+
+
+def _require_countable(result: "Result") -> None:
+    """Refuse what would be saved as another analysis's, or would escape the corrections."""
+    if result.name.partition("-")[0] != result.analysis:
+        raise UsageError(f"A result of {result.analysis} cannot be named {result.name!r}.")
+    for name, verdict in result.verdicts.items():
+        is_sound = verdict.answer == "yes" and verdict.p is not None and 0 <= verdict.p <= ALPHA
+        if not (is_sound or verdict.answer in ("not_detected", "not_tested")):
+            raise UsageError(
+                f"The verdict {name} must be not_detected, not_tested, or yes with a p of at most "
+                f"{ALPHA}. It is {verdict.answer!r}, with p = {verdict.p}."
+            )
 
 
 class RunAnalysis(BaseAnalysis, SavingOptions):
@@ -139,5 +166,5 @@ def function_of(analysis: Callable[P, _Returns[R_co]]) -> Callable[P, R_co]:
 
     function.__name__ = function.__qualname__ = kind.name
     function.__module__ = kind.__module__
-    function.__annotations__["return"] = kind.restore.__annotations__["return"]
+    function.__annotations__["return"] = kind.restore.__annotations__.get("return")
     return takes(kind)(function)

@@ -7,13 +7,13 @@ import platform
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from types import NoneType
-from typing import Annotated, Any, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
-from selfrec.core.spec import Flag, Spec, flag_of
+from selfrec.core.spec import Flag, Spec, flag_of, spelling_of
 
 # From malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -87,16 +87,15 @@ def keep_freed_memory() -> None:
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     flag, text = flag_of(field), _plain(field.description)
-    kinds = set(get_args(field.annotation) or [field.annotation]) - {NoneType}
+    is_union = get_origin(field.annotation) in (Union, UnionType)
+    kinds = set(get_args(field.annotation) if is_union else [field.annotation]) - {NoneType}
     kind: Any = flag.words or (kinds.pop() if kinds in ({int}, {float}, {bool}) else str)
     if flag.is_argument:
         declared = Argument(metavar=flag.metavar, help=text)
     else:
-        default = _shown_default(field)
-        text += " Repeatable." * (flag.words == list[str]) + f" [default: {default}]" * bool(
-            default
-        )
-        declared = Option(flag.spelling(name), metavar=flag.metavar, help=text)
+        text += " Repeatable." if flag.words == list[str] else ""
+        text += f" [default: {default}]" if (default := _shown_default(field)) else ""
+        declared = Option(spelling_of(name, field), metavar=flag.metavar, help=text)
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -1,5 +1,6 @@
 """What an analysis declares. Its command, plan table, checks and report all come from this."""
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from selfrec.core.capabilities import HasContrasts
-from selfrec.core.errors import UsageError
+from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import Question, Verdict
 from selfrec.core.layers import Layer, LayerChoice, choose_layers
 from selfrec.core.places import Component
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
 
 MIN_GROUPS = 10
 """The fewest independent groups of games that a verdict rests on: two for each of five folds."""
+
+RESERVED = (
+    *("play", "read", "study", "demo", "submit", "show", "attention", "report", "authorship"),
+    *("organism", "doctor", "grid", "blocks", "confirm", "organisms", "title", "about"),
+    *("figures", "revisions"),
+)
+"""The commands and the keys of a plan that belong to no analysis."""
 
 Subject = Literal["reading", "own reading", "two readings", "crossed", "one reader", "games"]
 """Which of a study's runs an analysis gets.
@@ -91,7 +99,19 @@ class Analysis(Spec):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        for name in cls.model_fields:
+            if name in Analysis.__class_vars__ or any(hasattr(b, name) for b in cls.__bases__):
+                raise UsageError(
+                    f"{cls.__name__} cannot have an option called {name!r}, as every analysis has "
+                    "an attribute of that name. To set the attribute, leave out its annotation."
+                )
         if "name" in vars(cls):
+            # A hyphen would make it a variant of another analysis, as in `probe-marker`.
+            if cls.name in RESERVED or not re.fullmatch(r"[a-z][a-z0-9_]*", cls.name):
+                raise UsageError(
+                    f"An analysis cannot be named {cls.name!r}. Use small letters, digits and "
+                    f"underscores, and none of: {', '.join(RESERVED)}."
+                )
             ANALYSES.add(cls.name, cls)
 
     @classmethod
@@ -200,13 +220,25 @@ ANALYSES: Registry[type[Analysis]] = Registry("selfrec.analyses", "analysis")
 
 
 def analyses() -> dict[str, type[Analysis]]:
-    """Every analysis by its name, in order."""
-    return dict(sorted(ANALYSES.all().items(), key=lambda item: (item[1].order, item[0])))
+    """Every analysis by its name, in order. One that declares another's verdict is left out."""
+    found: list[type[Analysis]] = []
+    for kind in ANALYSES.all().values():
+        taken = {question.name for other in found for question in other.questions}
+        if clash := taken.intersection(question.name for question in kind.questions):
+            warn(f"The analysis {kind.name} is left out: another has the verdict {min(clash)}.")
+        else:
+            found.append(kind)
+    return {kind.name: kind for kind in sorted(found, key=lambda kind: (kind.order, kind.name))}
 
 
 def analysis_of(name: str) -> type[Analysis]:
     """A saved result may be of an analysis that is not installed, and then gets the defaults."""
-    return ANALYSES.all().get(name, Analysis)
+    return analyses().get(name, Analysis)
+
+
+def owners() -> dict[str, type[Analysis]]:
+    """For each verdict's name, the analysis that declares it."""
+    return {question.name: kind for kind in analyses().values() for question in kind.questions}
 
 
 def main_questions() -> dict[str, Question]:

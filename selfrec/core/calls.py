@@ -2,14 +2,16 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from selfrec.core.errors import UsageError
 from selfrec.core.selection import Target
-from selfrec.core.spec import Flag, Spec, flag_of
+from selfrec.core.spec import Flag, Spec, flag_of, spelling_of
 from selfrec.core.text import visible
 
 
@@ -24,6 +26,8 @@ class Call(BaseModel, frozen=True):
     flags: list[str] | None = []
     """The options as a shell gives them, or None if only Python can."""
     notes: list[str] = []
+    analysis: str | None = None
+    """If it is not one of selfrec's: its class, as `module:Name`."""
 
     @classmethod
     def of(cls, function: str, spec: Spec, runs: Sequence[str] = ()) -> Self:
@@ -33,6 +37,8 @@ class Call(BaseModel, frozen=True):
         for name, value in spec.settings().items():
             if value != fields[name].get_default(call_default_factory=True):
                 call = call.given(name, value, fields[name])
+                if call.flags and not _reads_back(spec, name, call.flags[-1]):
+                    call = call.model_copy(update={"flags": None})
         return call
 
     def given(self, name: str, value: Any, field: FieldInfo | None = None) -> Self:
@@ -44,7 +50,7 @@ class Call(BaseModel, frozen=True):
             note = f"For {name.upper()}, give the `{name}` that you gave."
             return self.given_code(name, name.upper(), note)
         value = to_jsonable_python(value, fallback=list)
-        words = _words(name, value, flag)
+        words = _words(spelling_of(name, field or FieldInfo()), value, flag)
         flags = None if None in (self.flags, words) else [*(self.flags or ()), *(words or ())]
         return self.model_copy(update={"options": self.options | {name: value}, "flags": flags})
 
@@ -63,14 +69,29 @@ class Call(BaseModel, frozen=True):
         if self.flags is not None and all(map(_is_word, words)):
             return shlex.join(["selfrec", self.function, *words, *self.flags])
         options = {name: repr(value) for name, value in self.options.items()} | self.code
-        given = [*map(repr, self.arguments), *map("=".join, options.items())]
-        return f"import selfrec\nselfrec.{self.function}({', '.join(given)})"
+        keywords = list(map("=".join, options.items()))
+        if self.analysis:
+            module, _, name = self.analysis.partition(":")
+            given = ", ".join([repr(words), *keywords])
+            return f"import selfrec\nimport {module}\n{module}.{name}.on({given}).result()"
+        given = ", ".join([*map(repr, self.arguments), *keywords])
+        return f"import selfrec\nselfrec.{self.function}({given})"
 
 
-def _words(name: str, value: Any, flag: Flag) -> list[str] | None:
-    on, _, off = flag.spelling(name).partition("/")
+def _reads_back(spec: Spec, name: str, word: str) -> bool:
+    """Whether an option that holds several values takes them as this one word, such as "1,2"."""
+    value, flag = vars(spec)[name], flag_of(type(spec).model_fields[name])
+    if flag.write or flag.words or not isinstance(value, list | tuple | set | frozenset):
+        return True
+    with suppress(UsageError):
+        return bool(vars(spec.of(**spec.given() | {name: word}))[name] == value)
+    return False
+
+
+def _words(spelling: str, value: Any, flag: Flag) -> list[str] | None:
+    on, _, off = spelling.partition("/")
     if isinstance(value, bool):
-        return [on if value else off]
+        return [on] if value else [off] if off else None
     if flag.write:
         values = flag.write(value)
     elif isinstance(value, list) and not flag.words:

@@ -240,7 +240,7 @@ def options_of(kind: type[Game]) -> type[Spec]:
     for name, each in kind.model_fields.items():
         if name in kind.Arguments.model_fields or each.init is False:
             continue
-        marks = _flag_for(name, each), SkipValidation if is_checked_later else None
+        marks = _flag_for(each), SkipValidation if is_checked_later else None
         annotation: Any = Annotated[(each.rebuild_annotation(), *marks)]
         default = None if each.default_factory or (is_open and each.is_required()) else each.default
         settings[name] = annotation, Field(default=default, description=each.description)
@@ -252,13 +252,9 @@ def options_of(kind: type[Game]) -> type[Spec]:
         )
 
 
-def _flag_for(name: str, setting: FieldInfo) -> Flag:
+def _flag_for(setting: FieldInfo) -> Flag:
     """A setting's own `Flag`, or else one by which a shell can give any of its values."""
-    if (flag := flag_of(setting)) != Flag():
-        return flag
-    if setting.default is True:
-        return Flag(f"{flag.spelling(name)}/{flag.spelling(f'no_{name}')}")
-    if is_scalar(setting.annotation):
+    if (flag := flag_of(setting)) != Flag() or is_scalar(setting.annotation):
         return flag
     return Flag(metavar="JSON", read=_read_json, write=lambda value: [json.dumps(value)])
 

@@ -17,6 +17,7 @@ class Registry(Generic[T]):
         self._defined: dict[str, T] = {}
 
     def add(self, name: str, kind: T) -> None:
+        self._defined.pop(name, None)  # So that the latest comes last.
         self._defined[name] = kind
 
     def is_installed(self, name: str) -> bool:
@@ -34,16 +35,26 @@ class Registry(Generic[T]):
         )
 
     def all(self) -> dict[str, T]:
-        """A package that fails to load is left out with a warning, so that it breaks no other."""
+        """In order of precedence: selfrec's, other packages', then a script's from the latest.
+
+        A package that fails to load is left out with a warning, so that it breaks no other.
+        """
         loaded = {}
         for name, entry in list(self._installed.items()):
             try:
-                loaded[name] = entry.load()
+                if getattr(kind := entry.load(), "name", None) != name:
+                    raise TypeError(f"it is not a class whose `name` is {name!r}.")
+                loaded[name] = kind
             except Exception as error:
                 del self._installed[name]
                 warn(f"The {self.noun} {name} ({entry.value}) failed to load: {first_line(error)}")
-        return self._defined | loaded
+        return loaded | {n: kind for n, kind in reversed(self._defined.items()) if n not in loaded}
 
     @cached_property
     def _installed(self) -> dict[str, EntryPoint]:
-        return {entry.name: entry for entry in entry_points(group=self.group)}
+        found: dict[str, EntryPoint] = {}
+        entries = entry_points(group=self.group)
+        for entry in sorted(entries, key=lambda e: (not e.module.startswith("selfrec."), e.value)):
+            if found.setdefault(entry.name, entry).value != entry.value:
+                warn(f"The {self.noun} {entry.value} is left out: the name {entry.name} is taken.")
+        return found

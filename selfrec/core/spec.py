@@ -100,9 +100,6 @@ class Flag:
     names: Literal["player", "file"] | None = None
     """What its value names. A study finds these beside its plan, and a stored call pins them."""
 
-    def spelling(self, option: str) -> str:
-        return self.name or f"--{option.replace('_', '-')}"
-
 
 PYTHON_ONLY = Flag(python_only=True)
 """For an option that takes an object, so that no flag and no plan can give it."""
@@ -119,6 +116,12 @@ INCIDENTAL = Field(exclude=True)
 
 def flag_of(field: FieldInfo) -> Flag:
     return next((each for each in reversed(field.metadata) if isinstance(each, Flag)), Flag())
+
+
+def spelling_of(option: str, field: FieldInfo) -> str:
+    """Its flag. One that is on by default has a second that turns it off, as in `--x/--no-x`."""
+    name = option.replace("_", "-")
+    return flag_of(field).name or f"--{name}" + f"/--no-{name}" * (field.default is True)
 
 
 def is_positional(field: FieldInfo) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from selfrec.core.analysis import analyses, main_questions
+from selfrec.core.analysis import main_questions, owners
 from selfrec.core.findings import Overview, Question, Verdict
 from selfrec.core.source import Source
 from selfrec.core.text import heading, listed
@@ -99,15 +99,9 @@ def _words(question: Question) -> Overview:
     return cast(Overview, question.overview)
 
 
-def _is_of_several_runs(question: Question) -> bool:
-    return any(
-        question in kind.questions and kind.tests_runs_together() for kind in analyses().values()
-    )
-
-
 def _tests(entries: Sequence[Entry], question: Question) -> list[Verdict]:
     found = [entry.verdicts[question.name] for entry in entries]
-    if _is_of_several_runs(question):
+    if owners()[question.name].tests_runs_together():
         # The test speaks for each model that played. It is saved with each run, and counts once.
         played = (entry for entry in entries if entry.run.manifest.reader_played)
         found += filter(None, (entry.shared.get(question.name) for entry in played))
@@ -131,7 +125,7 @@ def _claim(question: Question, found: Sequence[Verdict], target: str) -> str:
     yeses, words = [verdict for verdict in found if verdict.answer == "yes"], _words(question)
     claim = (words.yes if yeses else words.no).format(question=target)
     if len(found) > 1:
-        unit = "tests" if _is_of_several_runs(question) else "runs"
+        unit = "tests" if owners()[question.name].tests_runs_together() else "runs"
         claim += f", in {len(yeses) or 'any'} of {len(found)} {unit}"
     if unplanned := sum(verdict.exploratory for verdict in yeses):
         claim += " (exploratory)" if unplanned == len(yeses) else " (some exploratory)"

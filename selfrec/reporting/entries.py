@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from selfrec.core.analysis import analyses, analysis_of, main_questions
+from selfrec.core.analysis import main_questions, owners
 from selfrec.core.findings import Verdict
 from selfrec.core.game import Explanation
 from selfrec.core.source import Source
@@ -43,16 +43,10 @@ class Entry:
 
     @classmethod
     def _in_study(cls, cell: StudyRun, in_detail: bool) -> Self:
-        run, given = cell.run, cell.verdicts
-        found = {name: given.get(name) or _unplanned(own) for name, own in run.verdicts.items()}
-        corrected = {
-            (name, question.name): found[question.name]
-            for name, kind in analyses().items()
-            for question in kind.questions
-            if question.name in found
-        }
-        corrected |= cell.others
-        saved = _as_judged(run, corrected)
+        run = cell.run
+        found = {name: _unplanned(own) for name, own in run.verdicts.items()} | dict(cell.verdicts)
+        corrected = {(kind.name, n): found[n] for n, kind in owners().items() if n in found}
+        saved = _as_judged(run, {**corrected, **cell.others})
         notes, kept = _notes(run, saved, found), saved if in_detail else {}
         return cls(
             run, cell.title, kept, found, *notes, cell.grid, cell.about, in_detail, _shared(saved)
@@ -116,10 +110,9 @@ class Entry:
 
 
 def _shared(saved: Mapping[str, Result]) -> dict[str, Verdict]:
-    together = (r for r in saved.values() if analysis_of(r.analysis).tests_runs_together())
-    return {
-        name: v for result in together if not result.stale for name, v in result.verdicts.items()
-    }
+    """By their owners, since another analysis may return a verdict of the same name."""
+    held = ((n, saved.get(kind.name)) for n, kind in owners().items() if kind.tests_runs_together())
+    return {n: r.verdicts[n] for n, r in held if r and not r.stale and n in r.verdicts}
 
 
 def _as_judged(run: Run, corrected: Mapping[tuple[str, str], Verdict]) -> dict[str, Result]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfrec.core.analysis import main_questions
+from selfrec.core.analysis import main_questions, owners
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError
 from selfrec.core.progress import progress
@@ -16,7 +16,7 @@ from selfrec.reporting.entries import Entry
 from selfrec.reporting.explorer import explore
 from selfrec.reporting.glossary import terms
 from selfrec.reporting.page import render
-from selfrec.reporting.sections import sections, sections_of
+from selfrec.reporting.sections import sections
 from selfrec.reporting.spec import ReportSpec
 from selfrec.reporting.study import Study
 from selfrec.results import Result
@@ -60,7 +60,7 @@ def _write(entries: list[Entry], path: Path, study: Study | None = None) -> Repo
         study=study,
         entries=entries,
         questions=main_questions(),
-        sections_of=sections_of(),
+        owners=owners(),
         answers=answers(entries),
         warnings=[*false_alarms(entries), *(study.notes if study else ())],
         main=as_result("answer", list(main), Source.of([entry.source for entry in entries])),

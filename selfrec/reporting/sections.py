@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from selfrec.core.analysis import Analysis, analyses, analysis_of, main_questions
+from selfrec.core.errors import UsageError
 from selfrec.core.seeds import digest
 from selfrec.core.source import Source
 from selfrec.core.summary import Number, Statement
@@ -49,11 +50,6 @@ def sections(entries: Sequence[Entry]) -> list[Section]:
     return [section for section in found if section.parts]
 
 
-def sections_of() -> dict[str, str]:
-    """For each verdict, the name of the section that has its evidence."""
-    return {q.name: f"analysis-{name}" for name, kind in analyses().items() for q in kind.questions}
-
-
 def _analyses(entries: Sequence[Entry]) -> Iterator[Section]:
     holders: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for i, entry in enumerate(entries):
@@ -61,10 +57,7 @@ def _analyses(entries: Sequence[Entry]) -> Iterator[Section]:
             kind = analysis_of(result.analysis)
             is_shared = result.tables and (kind is Analysis or not kind.takes_one_run())
             holders[name, _fingerprint(result) if is_shared else str(i)].append(entry)
-    parts = {
-        name: list(_of_the_games(kind, entries)) if kind.subject == "games" else []
-        for name, kind in analyses().items()
-    }
+    parts = {name: list(_of_the_games(kind, entries)) for name, kind in analyses().items()}
     for (name, _), held in holders.items():
         part = _part(name, held, is_alone=len(entries) == 1)
         parts.setdefault(held[0].analyses[name].analysis, []).append(part)
@@ -99,25 +92,27 @@ def _part(name: str, held: Sequence[Entry], is_alone: bool) -> Part:
 
 
 def _of_the_games(kind: type[Analysis], entries: Sequence[Entry]) -> Iterator[Part]:
-    """It needs no model, so it is computed for the page.
+    """An analysis of games needs no model, so it is computed for the page unless it saves results.
 
     Each game has its own part, since two games may mean different things by one table's name.
     """
     by_game = defaultdict(list)
-    for entry in entries:
+    for entry in entries if kind.subject == "games" and "save" not in kind.model_fields else ():
         if entry.run.game_ids and entry.in_detail:
             by_game[entry.run.game.name].append(entry)
     for game, played in by_game.items():
         runs = [entry.run for entry in played]
-        result = kind.on(runs).result()
+        try:
+            result = kind.on(runs).result()
+        except UsageError as error:  # Such as a game that it does not know.
+            yield Part(heading(game), [Statement(f"Not computed. {error}")])
+            continue
         names = dict(zip(titles(runs), played, strict=True))
         said = [_played(kind, entry, name, result) for name, entry in names.items()]
         told = tuple(note for entry in played for note in entry.cautions)
         notes = [note for note in result.notes if not note.endswith(told)]
         retitled = {name: entry.title for name, entry in names.items()}
-        tables = {
-            k: rows.assign(run=rows["run"].replace(retitled)) for k, rows in result.tables.items()
-        }
+        tables = {name: rows.replace({"run": retitled}) for name, rows in result.tables.items()}
         source = Source.of([entry.source for entry in played])
         shown = replace(result, notes=notes, tables=tables, summary={}, source=source)
         if len(entries) == 1:
@@ -132,8 +127,8 @@ def _played(kind: type[Analysis], entry: Entry, name: str, result: Result) -> Pa
     asked = ((question.text, entry.verdicts.get(question.name)) for question in kind.questions)
     found = [of_verdict(text, v) for text, v in asked if v and v.estimate is not None]
     for chart in result.charts[:1]:
-        table = result.tables[chart.table]
-        found += describe(chart, table[table["run"] == name])
+        if "run" in (table := result.tables[chart.table]):
+            found += describe(chart, table[table["run"] == name])
     return Part(entry.title, found, cautions=entry.cautions)
 
 

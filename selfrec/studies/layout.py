@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from selfrec.analyses.behaviour import AVAILABLE
-from selfrec.core.analysis import ANALYSES, Analysis, PlannedRun, analysis_of
+from selfrec.core.analysis import Analysis, PlannedRun, analysis_of
 from selfrec.core.arguments import conform
 from selfrec.core.capabilities import HasVerdicts
 from selfrec.core.errors import UsageError
@@ -119,7 +119,7 @@ def lay_out(plan: Plan, planner: RunPlanner) -> tuple[list[Layout], list[StepPla
 def _lay_out_point(point: GridPoint, planner: RunPlanner, suffix: str = "") -> Layout:
     name = slug([point.block, *(_word(*column) for column in point.columns.items())]) or "run"
     layout, settings = Layout(point), dict(point.settings)
-    analyses = [each for each in point.analyses if ANALYSES.find(each[0]).subject != "one reader"]
+    analyses = [each for each in point.analyses if analysis_of(each[0]).subject != "one reader"]
     if point.kind == "crossed":
         readings = _cross(layout, name + suffix, settings, planner)
         probing = [options for action, options in analyses if action == "probe"]
@@ -137,8 +137,8 @@ def _lay_out_point(point: GridPoint, planner: RunPlanner, suffix: str = "") -> L
         layout.steps += [_crossed_step(readings, {"seed": seed} | o) for o in probing or [{}]]
     for action, options in analyses:
         with naming(f"[{action}]"):
-            only_verdicts = ANALYSES.find(action).subject == "games"
-            for runs in _subjects(ANALYSES.find(action), readings):
+            only_verdicts = analysis_of(action).subject == "games"
+            for runs in _subjects(analysis_of(action), readings):
                 if (tests := _tests(action, runs[-1], runs[:-1])) or not only_verdicts:
                     step = StepPlan(action, runs, tests, options, only_verdicts)
                     layout.steps.append(_checked(step))
@@ -289,9 +289,9 @@ def _block_steps(layouts: Sequence[Layout]) -> Iterator[StepPlan]:
         by_reader[_revision(run)].append(run)
     for action, options in point.analyses:
         with naming(f"[blocks.{point.block}.{action}]" if point.block else f"[{action}]"):
-            if ANALYSES.find(action).subject == "games":
+            if analysis_of(action).subject == "games":
                 yield StepPlan(action, tuple(runs), (), options)
-            elif ANALYSES.find(action).subject == "one reader":
+            elif analysis_of(action).subject == "one reader":
                 sets = [each for reader, each in by_reader.items() if reader and len(each) > 1]
                 if not sets:
                     raise UsageError("It needs two runs that one model read. Add a [grid].")
@@ -308,7 +308,7 @@ def _checked(step: StepPlan) -> StepPlan:
 
 
 def _tests(action: str, run: RunPlan, others: Sequence[RunPlan] = ()) -> tuple[Test, ...]:
-    questions = ANALYSES.find(action).questions_for(run.setting.game)
+    questions = analysis_of(action).questions_for(run.setting.game)
     return tuple(Test(q.name, run.key, tuple(other.key for other in others)) for q in questions)
 
 

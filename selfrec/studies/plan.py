@@ -136,7 +136,7 @@ def parse_plan(text: str, name: str, folder: Path) -> Plan:
 
 def plannable() -> dict[str, type[Analysis]]:
     """The analyses that a plan can name. `[crossed]` is not one, as it describes runs."""
-    return {name: kind for name, kind in analyses().items() if name not in (*_SETTINGS, "grid")}
+    return {name: kind for name, kind in analyses().items() if name not in _SETTINGS}
 
 
 def _block_keys() -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.core.analysis import analyses, main_questions
+from selfrec.core.analysis import main_questions, owners
 from selfrec.core.findings import ALPHA, Verdict
 from selfrec.stats.corrections import holm
 from selfrec.store.study import Results
@@ -41,12 +41,10 @@ class CorrectedTest:
 
     def is_in_run_verdicts(self, run: str) -> bool:
         """Whether `Run.verdicts` has a place for it. A probe of another target has none."""
-        for name, kind in analyses().items():
-            if any(question.name == self.test.verdict for question in kind.questions):
-                if kind.tests_runs_together():
-                    return run == self.test.run and self.test.verdict in main_questions()
-                return self.analysis == name or self.step.action != name
-        return False
+        kind = owners().get(self.test.verdict)
+        if kind and kind.tests_runs_together():
+            return run == self.test.run and self.test.verdict in main_questions()
+        return kind is not None and (self.analysis == kind.name or self.step.action != kind.name)
 
 
 def correct(
@@ -86,6 +84,8 @@ def correct(
 def _corrected(verdict: Verdict, p: float | None, size: int, family: Family) -> Verdict:
     answer, said = verdict.answer, [verdict.sentence]
     if p is None:
+        if answer == "yes":
+            answer, said = "not_tested", ["It gave no p-value, so it cannot be corrected."]
         said.append("It still counts in the correction.")
     elif answer == "yes" and p > ALPHA:
         answer = "not_detected"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -74,7 +75,10 @@ def test_its_result_is_saved_with_its_call_and_counted(norms, run, cli):
     second = cli("norms", run.path, "--json")["verdicts"]["longer"]
     assert (second["attempt"], second["p"]) == (2, min(2 * second["p_uncorrected"], 1))
     calls = [result.call.text for result in run.history("norms")]
-    assert calls == [f"selfrec norms {run.path} --layer 1", f"selfrec norms {run.path}"]
+    assert calls[1].endswith(f"norms.Norms.on([{str(run.path)!r}]).result()")
+    shutil.rmtree(run.path / "analyses")
+    exec(calls[0], {})  # It is not installed, so it has no command.
+    assert selfrec.open_run(run.path).verdicts["longer"] == first
 
 
 def test_it_runs_from_a_plan_joins_the_family_and_is_in_the_report(norms, tiny_folder, tmp_path):
