@@ -21,7 +21,7 @@ from selfrec.models.model import HookedModel
 from selfrec.models.players.completions import ServedBy
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.remote import RemotePlayer
-from selfrec.models.players.request_options import deciding
+from selfrec.models.players.request_options import deciding, names_secret
 from selfrec.run import Run
 from selfrec.runner.calls import describe_call
 from selfrec.runner.checks import require_same_models
@@ -143,7 +143,14 @@ def _call_of(run: PreparedPlay) -> Call:
     # A hosted player that was passed as an object brings its own.
     sent = {player.name: player.options for player in _hosted(run.seats).values() if player.options}
     options.setdefault("request_options", sent or None)
-    return describe_call(call, run.spec, options)
+    # A game's `set_up` may take a key that it never stores. The call then asks for it by name.
+    hidden = {name for name, field in type(run.game).model_fields.items() if field.exclude}
+    hidden |= {name for name, value in run.arguments.items() if _may_be_secret(name, value)}
+    return describe_call(call, run.spec, options | {n: object() for n in options if n in hidden})
+
+
+def _may_be_secret(name: str, value: Any) -> bool:
+    return name.endswith(("key", "token", "auth")) or names_secret({name: value})
 
 
 def _options(run: PreparedRun) -> dict[str, Any]:

@@ -4,14 +4,18 @@ import html
 import re
 import shlex
 import shutil
+from typing import ClassVar
 
 import pytest
 import torch
+from pydantic import Field
 
 import selfrec
 from selfrec.analyses.patch import PatchAnalysis
 from selfrec.core.calls import Call
+from selfrec.core.game import Game
 from selfrec.core.recipes import Files
+from selfrec.games.mirror import Mirror
 from selfrec.models.loading import Loading
 from selfrec.store.migrate import Fault, remedy
 from tests.reporting.reading import markup
@@ -198,3 +202,27 @@ def test_a_site_that_a_flag_would_misread_is_given_in_python(text):
 
     assert command("cat") == "selfrec patch run --sites text=cat"
     assert command(text).endswith(f"selfrec.patch('run', sites={{'text': [{text!r}]}})")
+
+
+def test_a_key_that_a_game_takes_is_neither_stored_nor_printed(tmp_path):
+    class Keyed(Game):
+        name: ClassVar[str] = "keyed"
+        scripted: ClassVar = Mirror.scripted
+        login: str = Field(default="", exclude=True)
+
+        @classmethod
+        def set_up(cls, context, hub_token, extra, topic, **settings):
+            return super().set_up(context, **settings)
+
+        def play(self, context):
+            yield from ()
+            return {}
+
+        def viewers(self):
+            return ()
+
+    secrets = {"hub_token": "hush", "login": "hush", "extra": {"Authorization": "hush"}}
+    seats = {"a": "scripted:random"}
+    run = selfrec.play(Keyed, seats=seats, games=1, topic="rivers", out=tmp_path, **secrets)
+    assert "hush" not in (tmp_path / "manifest.json").read_text()
+    assert "topic='rivers'" in run_command(run).text and "HUB_TOKEN" in run_command(run).text

@@ -69,7 +69,7 @@ def _is_model(key: str) -> bool:
 
 
 def _check_field(field: str, value: Any) -> None:
-    if _names_secret({field: value}):
+    if names_secret({field: value}):
         raise UsageError(
             "Request options are stored with the run, so they cannot hold a key or headers. "
             "Put the key in OPENAI_API_KEY."
@@ -83,7 +83,7 @@ def _check_field(field: str, value: Any) -> None:
         raise UsageError(f"The request field {field!r} cannot be {value!r:.60}: games rely on it.")
 
 
-def _names_secret(value: Any) -> bool:
+def names_secret(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(_SECRET.search(key) or _names_secret(inner) for key, inner in value.items())
-    return isinstance(value, list) and any(map(_names_secret, value))
+        return any(_SECRET.search(str(key)) or names_secret(inner) for key, inner in value.items())
+    return isinstance(value, list) and any(map(names_secret, value))
