@@ -9,7 +9,7 @@ import dis
 import inspect
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,28 @@ def metric_fingerprint(metric: object) -> str:
     return digest(
         [code.co_code.hex(), repr(code.co_consts), code.co_names] if code else repr(metric)
     )
+
+
+def metric_data_fingerprint(metric: Any) -> str | None:
+    """Of the defaults, closure and globals that a function or method reads, if it has any."""
+    function = getattr(metric, "__func__", metric)
+    if not isinstance(function, FunctionType):
+        return None
+    held = [*_used(function), *(function.__defaults__ or ())]
+    held += (function.__kwdefaults__ or {}).values()
+    held += getattr(getattr(metric, "__self__", None), "__dict__", {}).values()
+    data = [
+        _sample(value) if hasattr(value, "reshape") else value
+        for value in held
+        if not isinstance(value, NoneType | ModuleType | BuiltinFunctionType | type)
+    ]
+    return digest(_content(data, frozenset())) if data else None
+
+
+def _sample(array: Any) -> list[Any]:
+    """Up to 10,000 of its values, since a metric may hold a whole unembedding."""
+    flat = array.reshape(-1)
+    return flat[:: 1 + len(flat) // 10_000].tolist()
 
 
 def _parts(code: Any) -> Any:

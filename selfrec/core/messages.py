@@ -51,7 +51,7 @@ class Span:
 
     text: str
     label: Label | None = None
-    verbatim: bool = False
+    verbatim: bool = field(default=False, repr=False)
     """The researcher wrote it, so any control tokens in it are kept."""
 
 
@@ -156,7 +156,7 @@ class Transcript:
     parent: str | None = None
     written: Written | None = None
     """A reader with the writer's tokenizer reads these tokens in place of `prompt`."""
-    players_options: bool = False
+    players_options: bool = field(default=False, repr=False)
     """The options are a player's text, so like a span they cannot act as a control token."""
     edits: tuple[Edit, ...] = field(default=(), repr=False)
     """The edits of the request that it stands for. Whatever reads it again applies them."""

@@ -88,9 +88,12 @@ class AnalysisStore:
 
     def attempt(self, name: str, settings: dict[str, Any]) -> int:
         """The number that this call has already, or else the next one."""
-        call = _call_key({"settings": jsonable(settings), **self.games})
-        numbers = {_call_key(saved): saved["attempt"] for saved in self._attempts(name)}
-        return numbers.get(call, max(numbers.values(), default=0) + 1)
+        earlier, settings = self._attempts(name), jsonable(settings)
+        for saved in reversed(earlier):
+            call = {"settings": migrate.settings_for(saved, settings), **self.games}
+            if _call_key(saved) == _call_key(call):
+                return saved["attempt"]
+        return max((saved["attempt"] for saved in earlier), default=0) + 1
 
     def counted(self, result: R) -> R:
         """The result with its attempt number, and its verdicts corrected for earlier attempts."""

@@ -78,7 +78,7 @@ def chunk_mismatch(manifest: Manifest, chunk: Chunk) -> str | None:
     if identity.game == "mirror":
         condition = find_game("mirror").configure(**identity.settings).seed_key()
         if not all(_has_its_source(record, identity.seed, condition) for record in records):
-            return "its games were dealt for another seed or condition"
+            return "its games were drawn for another seed or condition"
     return None
 
 
@@ -95,6 +95,12 @@ def result(saved: dict[str, Any], origin: Any = None, run_version: int = 2) -> d
     first = {"attempt": 1, "version": None, "fitted": {}, "file": file, "origin": origin}
     second = {"format_version": 2, "analysis": saved["name"].partition("-")[0], "call": None}
     return first | second | saved
+
+
+def settings_for(saved: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A call's settings, less those that this result's format did not record."""
+    unknown = ["metric_data"] if saved["format_version"] < MENDED_IN else []
+    return {name: value for name, value in settings.items() if name not in unknown}
 
 
 def probe(saved: dict[str, Any]) -> dict[str, Any]:

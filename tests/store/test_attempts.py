@@ -134,3 +134,24 @@ def test_a_result_of_the_first_release_is_the_first_attempt(tmp_path):
     assert (old.attempt, old.version, bool(redone.version)) == (1, None, True)
     assert old.verdicts["decodable"].p == json.loads(stored)["verdicts"]["decodable"]["p"]
     assert files(run)["probe.json"] == stored
+
+
+def test_metrics_that_differ_only_in_what_they_close_over_are_two_attempts(run, model):
+    def attempt(token):
+        def metric(logits, contrast):
+            return logits[token].sum()
+
+        return selfrec.patch(run, metric=metric, games=1, layers=0, model=model).attempt
+
+    assert [attempt(each) for each in (3, torch.tensor([4]), 3)] == [1, 2, 1]
+    (run.path / "analyses/patch-custom.2.json").unlink()
+    saved = json.loads((file := run.path / "analyses/patch-custom.json").read_text())
+    del saved["settings"]["metric_data"]  # As format 2 stored it.
+    file.write_text(json.dumps(saved | {"format_version": 2}))
+    assert attempt(3) == 1
+
+
+def test_a_contrast_has_the_digest_that_format_2_stored(model):
+    pair = selfrec.contrast("the river", "the stone", (" is", " was"))
+    found = selfrec.patch(contrasts=pair, layers=0, model=model)
+    assert found.settings["contrasts"] == "cf30e55eb5eaca8b"

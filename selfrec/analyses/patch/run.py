@@ -21,6 +21,7 @@ from selfrec.analyses.patch.sweep import Cell, PairSweep, Sweep
 from selfrec.analyses.probe.trained import Probe
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
+from selfrec.core.fingerprints import metric_data_fingerprint
 from selfrec.core.messages import Contrast
 from selfrec.core.progress import progress
 from selfrec.core.seeds import digest
@@ -74,6 +75,8 @@ def patch(run: Run | None, own: Contrast | Iterable[Contrast] | None, spec: Patc
         metric=identify(spec.metric),
         contrasts=None if own is None else _digest(chosen),
     )
+    if not isinstance(spec.metric, Probe) and (data := metric_data_fingerprint(spec.metric)):
+        settings["metric_data"] = data
     result = Result(
         name=_name(spec, own is not None),
         tables={
@@ -117,7 +120,7 @@ def _contrasts(
 
 
 def _digest(contrasts: list[Contrast]) -> str:
-    """A transcript's `repr` leaves out its edits, so they are added."""
+    """Stored results hold it, so a new field of a transcript must stay out of its `repr`."""
     edits = [side.edits for c in contrasts for side in (c.original, c.counterfactual)]
     return digest(repr(contrasts) + (repr(edits) if any(edits) else ""))
 
