@@ -116,3 +116,18 @@ def test_a_game_declares_the_sites_that_it_has(name, settings, model):
     for _, transcript in game.readings(records, game.viewers()):
         met = [*(label for _, label in transcript.prompt.labelled()), transcript.end]
         assert keys(met) <= keys(game.possible_sites(transcript.seat))
+
+
+def test_reading_a_run_again_steers_each_seat_as_it_was_in_play(model, tiny_model, tmp_path):
+    game = {"model": model, "impostor": "scripted:random", "rounds": 1, "max_tokens": 2, "games": 1}
+    push = {"twin-2": selfrec.Intervention.adding(VECTOR, 0, role="vote")}
+    run = selfrec.play("impostor", layers="none", interventions=push, out=tmp_path / "a", **game)
+    for reader, is_steered in ((model, True), (tiny_model("smollm", 1), False)):
+        read = selfrec.read("run", run, model=reader, layers=0, out=tmp_path / str(is_steered))
+        network = tiny.plain_network(reader.name)
+        for site in read.sites.query("role == 'vote'").itertuples():
+            plain = tiny.plain_streams(network, read.token_ids(site.transcript_id))[0][0][-1]
+            added = VECTOR * (is_steered and site.viewer == "twin-2")
+            found = read.activations(0)[site.Index]
+            torch.testing.assert_close(found, plain + added, atol=1e-3, rtol=1e-4)
+        assert set(read.sites["viewer"]) == {"twin-1", "twin-2"}
