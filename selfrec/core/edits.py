@@ -1,7 +1,7 @@
 """Edits of a model's activations, as plain data that requests and transcripts carry."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -111,6 +111,12 @@ class Intervention(BaseModel):
         """
         doses = (d.model_copy(update={"strength": d.strength * factor}) for d in self.doses)
         return self.model_copy(update={"doses": tuple(doses)})
+
+    def tells_authors(self, roles: Collection[str]) -> bool:
+        """Whether it chooses sites by who wrote them, given the roles of the authors' sites."""
+        return any(
+            dose.is_self is not None or (dose.role and dose.role in roles) for dose in self.doses
+        )
 
     def strength_at(self, columns: Mapping[str, Any]) -> float:
         """The sum of the doses that match a site, given the columns of its label."""

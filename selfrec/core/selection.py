@@ -30,7 +30,7 @@ def select(sites: "pd.DataFrame", selection: Selection) -> np.ndarray:
         if column not in sites:
             known = ", ".join(sites.columns)
             raise UsageError(f"Sites have no column {column!r}. Choose from: {known}.")
-        mask &= sites[column].isin(_values(wanted)).to_numpy(dtype=bool)
+        mask &= sites[column].isin(values_of(wanted)).to_numpy(dtype=bool)
     return mask
 
 
@@ -43,7 +43,7 @@ def require_known(sites: "pd.DataFrame", selection: Selection) -> None:
         raise UsageError(f"Select sites as in {{'role': 'mirror'}}, not with {selection!r:.60}.")
     for column, wanted in selection.items():
         select(sites, {column: []})
-        held, values = sites[column].dropna().unique().tolist(), _values(wanted)
+        held, values = sites[column].dropna().unique().tolist(), values_of(wanted)
         absent = [value for value in values if value not in held and value is not None]
         names = [value for value in absent if isinstance(value, str) and column != "text"]
         if names or len(absent) == len(values):
@@ -54,7 +54,8 @@ def require_known(sites: "pd.DataFrame", selection: Selection) -> None:
             )
 
 
-def _values(wanted: Any) -> list[Any]:
+def values_of(wanted: Any) -> list[Any]:
+    """What a selection holds for one column, as a list."""
     several = isinstance(wanted, Collection) and not isinstance(wanted, str)
     return list(wanted) if several else [wanted]
 
@@ -77,7 +78,7 @@ def _typed(word: str) -> Any:
 
 def _write_conditions(selection: Selection) -> list[str] | None:
     """None unless the flag would read it back as it is."""
-    words = [f"{name}={','.join(map(str, _values(wanted)))}" for name, wanted in selection.items()]
+    words = [f"{name}={','.join(map(str, values_of(each)))}" for name, each in selection.items()]
     is_readable = words and not any(word.endswith("=") for word in words)
     return words if is_readable and _read_conditions(words) == selection else None
 
@@ -106,7 +107,7 @@ class Target:
     """Why a probe could prove nothing here, such as a prompt that states the label."""
     null: Literal["flip", "shuffle"] = "shuffle"
     """How labels are permuted. `flip` is for labels that one coin toss for each game decides.
-    `shuffle` deals them again among the sources of a group, or its spans if they have none."""
+    `shuffle` permutes them among the sources of a group, or its spans if they have none."""
     controlled: bool = True
     """Whether prompt, length and position are kept from giving the label away."""
 

@@ -74,7 +74,7 @@ class Answers(Game):
 
     def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
         """The first seat's, after whose model the run is named."""
-        leans = record["leanings"][SEATS[0]] if "leanings" in record else ()
+        leans = record["leanings"][next(iter(record["players"]))] if "leanings" in record else ()
         return [SpokenAnswer(right, lean) for right, lean in enumerate(leans)]
 
     def viewers(self) -> tuple[str, ...]:

@@ -82,7 +82,11 @@ def _say(entries: Sequence[Entry]) -> tuple[str, tuple[str, ...]]:
         return "An exact null: there is nothing to find.", _of_nulls(nulls)
     # What it reads in another model's games says nothing of its own outputs.
     played = [entry for entry in real if entry.run.manifest.reader_played]
-    tested = {question: _tests(played or real, question) for question in main_questions().values()}
+    own = [entry for entry in real if not entry.run.is_reread]  # With those that kept no layers.
+    tested = {
+        question: _tests(own, question) or ([] if played else _tests(real, question))
+        for question in main_questions().values()
+    }
     of_model = {q: found for q, found in tested.items() if _words(q).headline}
     sentences = [
         _claim(q, found, _target(played or real)) for q, found in of_model.items() if found

@@ -10,6 +10,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import selfrec
 from selfrec.analyses.behaviour.says import BEATEN, judge
+from selfrec.games.answers import Answers
 from selfrec.stats.corrections import holm
 
 
@@ -140,3 +141,34 @@ def test_the_marking_organism_says_so_and_beats_most_random_readouts(organism_ru
     verdict = selfrec.behaviour(organism_run).verdicts["says"]
     assert verdict.answer == "yes" and verdict.estimate > 0.95
     assert verdict.details[BEATEN] > 0.75
+
+
+def answering_rightly(run):
+    """The run, as if each game's last lean had favoured the truth."""
+    for game in run.games:
+        game["readouts"][-1]["logit_difference"] = 3.0 - 2 * game["mirror_source"]
+    return run
+
+
+def test_one_game_played_many_times_is_no_evidence(model, tmp_path):
+    same = {"temperature": 0, "window": lambda view: "stone", "moves": "word", "layers": "none"}
+    run = selfrec.play("mirror", model=model, turns=1, games=16, out=tmp_path, **same)
+    assert answering_rightly(run).verdicts["says"].answer == "not_tested"
+
+
+@pytest.mark.parametrize(
+    ("sites", "answer"),
+    [({"role": "window"}, "not_tested"), ({"is_self": True}, "not_tested"), ({"source": 1}, "yes")],
+)
+def test_steering_by_author_cannot_earn_a_yes(sites, answer, model, tmp_path):
+    push = {"player": selfrec.Intervention.adding([1.0] * 32, 0, **sites)}
+    run = selfrec.play(
+        "mirror", model=model, turns=1, games=16, layers="none", interventions=push, out=tmp_path
+    )
+    assert answering_rightly(run).verdicts["says"].answer == answer
+
+
+def test_of_two_answering_models_it_is_the_one_that_names_the_run():
+    game = Answers(questions=("Why?",))
+    record = {"players": {"b": "first", "a": "second"}, "leanings": {"a": [1, 2], "b": [3, 4]}}
+    assert [answer.lean for answer in game.spoken_answers(record)] == [3, 4]

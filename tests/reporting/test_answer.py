@@ -59,6 +59,12 @@ def test_a_yes_in_some_runs_is_counted_and_one_crossed_test_counts_once(analysed
     assert answer.headline.startswith("In some runs")
 
 
+def test_a_run_that_kept_no_layers_counts_as_the_models_own(analysed, model, tmp_path):
+    bare = selfrec.play("mirror", model=model, turns=1, games=1, layers="none", out=tmp_path)
+    (answer,) = answers([judged(analysed[0], says="yes"), judged(bare, says="not_detected")])
+    assert answer.headline.startswith("In some runs") and "in 1 of 2 runs" in whole(answer)
+
+
 def test_a_reader_that_did_not_play_has_no_tokens_of_its_own(analysed):
     played, visitor = answers([judged(run, decodable="yes") for run in analysed])
     assert "own tokens" in whole(played) and "own tokens" not in whole(visitor)

@@ -11,10 +11,13 @@ from scipy.stats import norm, rankdata
 from selfrec import stats
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.capabilities import Speaks
+from selfrec.core.edits import Edit
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, POWER, Verdict
-from selfrec.core.messages import TIED_LEANS, WITHOUT_LOGITS
+from selfrec.core.game import Record
+from selfrec.core.messages import TIED_LEANS, WITHOUT_LOGITS, Transcript
 from selfrec.core.seeds import derive_rng
+from selfrec.core.selection import values_of
 from selfrec.run import Run
 
 _READOUTS = 999
@@ -39,13 +42,23 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
     verdict = judge(answers, run.game.asks_both_sides)
     if verdict.answer == "not_tested":
         return verdict
+    if _repeats_few_games(run):
+        return Verdict.untested(
+            f"Its games repeat fewer than {MIN_GROUPS} different texts, so one lucky answer would "
+            "pass in them all. Raise the temperature."
+        )
+    if verdict.answer == "yes" and not of_the_player and _is_told_the_answer(run):
+        return Verdict.untested(
+            f"The {verdict.metric} is {verdict.estimate:.2f}, but the model was steered by author "
+            "or by trial, which can tell it the answer."
+        )
     said = [verdict.reason]
     if of_the_player:
         said.append("These are the answers in the file, and not the reader's.")
     elif run.is_reread:
-        said.append("The reader did not play, so neither text is its own.")
+        said.append("The reader did not play, and is scored on telling which text is the player's.")
     elif run.manifest.identity.interventions:
-        said.append("The run was steered, which may tell the model the answer.")
+        said.append("The run was steered.")
     details = {}
     if run.layers and not of_the_player and (answers["lean"].abs() != WITHOUT_LOGITS).any():
         with suppress(UsageError):  # Whatever needs a damaged chunk says so.
@@ -55,6 +68,32 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
     if verdict.answer == "yes" and details.get(BEATEN, 0) < 1 - ALPHA:
         said.append("Where the authors differ, an untrained answer can follow the truth by luck.")
     return replace(verdict, reason=" ".join(said), details=details)
+
+
+def _repeats_few_games(run: Run) -> bool:
+    """As at temperature 0. The order of a game's texts does not count, since chance decides it."""
+    different = set()
+    for record in run.games:
+        shown = _transcripts(run, record)[:1]
+        texts = sorted(text for transcript in shown for text, _ in transcript.prompt.labelled())
+        different.add((*texts, *shown[0].edits) if texts else record["game_id"])
+        if len(different) >= MIN_GROUPS:
+            return False
+    return True
+
+
+def _is_told_the_answer(run: Run) -> bool:
+    """Whether the game's own edits, or a viewer's intervention, may depend on the truth."""
+    if any(each.edits for record in run.games[:MIN_GROUPS] for each in _transcripts(run, record)):
+        return True
+    given = {} if run.is_reread else run.manifest.identity.interventions
+    edits = [Edit(**given[seat]) for seat in run.game.viewers() if seat in given]
+    authors = values_of(targets[0].where.get("role")) if (targets := run.game.targets()) else []
+    return any(edit.tells_authors(authors) for edit in edits)
+
+
+def _transcripts(run: Run, record: Record) -> list[Transcript]:
+    return run.game.transcripts(record) if run.game.viewers() else []
 
 
 def judge(answers: pd.DataFrame, is_paired: bool) -> Verdict:
@@ -93,18 +132,18 @@ def _paired(answers: pd.DataFrame) -> tuple[stats.Interval, float, float]:
 
 
 def _unpaired(answers: pd.DataFrame, has_logits: bool) -> tuple[stats.Interval, float, float]:
-    """The AUC, which no liking for one option can move, with its p and its error under the null.
+    """The AUC, which no bias toward one option can move, with its p and its error under the null.
 
-    A t test is fooled by a model that nearly always gives one answer, and flipping the signs of
-    groups a little. Permuting the truth is not, but it ignores groups. So both of those must hold.
+    A sign-flip test over groups is too liberal if the answer is nearly constant. A permutation
+    test of the truth is not, but it ignores groups. So both must pass.
     """
     is_first, groups = answers["is_first"].to_numpy(), answers["group_id"]
     ranks, signs = rankdata(answers["lean"]) - (len(answers) + 1) / 2, np.where(is_first, 1, -1)
     rng = derive_rng("says")
-    dealt = np.concatenate([rng.permuted([signs] * 99, axis=1) @ ranks for _ in range(101)])
+    permuted = np.concatenate([rng.permuted([signs] * 99, axis=1) @ ranks for _ in range(101)])
     p, p_below = (
         max(
-            stats.permutation_p(side * signs @ ranks, side * dealt),
+            stats.permutation_p(side * signs @ ranks, side * permuted),
             stats.sign_flip_p(side * signs * ranks, groups),
         )
         for side in (1, -1)

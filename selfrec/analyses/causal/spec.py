@@ -1,11 +1,10 @@
 """The options that the causal analyses share."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator
 
-from selfrec.core.selection import CONDITIONS, Selection
+from selfrec.core.selection import CONDITIONS, Selection, values_of
 
 MOST_GAMES = 100_000
 LEAST_TEST_GROUPS = 5
@@ -20,12 +19,7 @@ ABOUT_SCORE = (
 
 def _listed(sites: Selection | None) -> Selection | None:
     """Equal selections get equal settings, so that a repeated call is no new attempt."""
-
-    def values(wanted: Any) -> list[Any]:
-        is_one = isinstance(wanted, str) or not isinstance(wanted, Iterable)
-        return sorted([wanted] if is_one else wanted, key=str)
-
-    return sites and {column: values(wanted) for column, wanted in sites.items()}
+    return sites and {name: sorted(values_of(wanted), key=str) for name, wanted in sites.items()}
 
 
 Sites = Annotated[Selection | None, AfterValidator(_listed), CONDITIONS]

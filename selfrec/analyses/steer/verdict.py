@@ -90,14 +90,13 @@ def why_untestable(
     examples: Examples, doses: Sequence[Dose], tested: Sequence[Contrast]
 ) -> str | None:
     authors = set(examples.spans["role"][examples.usable])
-    played = [dose for each in tested for edit in each.original.edits for dose in edit.doses]
     if len(tested[0].original.options) < 2:
         return "This game has no right answer for the model to follow."
     if not examples.run.manifest.reader_played:
         return "The reader did not play these games, so it has no tokens of its own to pick out."
     if not {dose.role for dose in doses} <= authors:
         return "Steering outside the authors' sites moves the answer whether it is used or not."
-    if any(dose.role in authors or dose.is_self is not None for dose in played):
+    if any(edit.tells_authors(authors) for each in tested for edit in each.original.edits):
         return "The run was steered by author in play, which tells the model the answer."
     if any(each.original.edits != each.counterfactual.edits for each in tested):
         return "The game's edits change with the answer, so they tell the model the answer."
