@@ -186,16 +186,11 @@ def _class(written: Any, value: type) -> Item:
 
 
 def _parameters(function: Any, value: Any, texts: dict[str, str]) -> list[Entry]:
-    """With `**options: Unpack[Keywords]` as one parameter for each key."""
-    running, annotations = inspect.signature(value).parameters, {}
-    for given in function.parameters:
-        if given.kind is not griffe.ParameterKind.var_keyword:
-            annotations[given.name] = given.annotation
-        elif str(given.annotation).startswith("Unpack["):
-            keys = PACKAGE.modules_collection[given.annotation.slice.canonical_path].attributes
-            annotations |= {name: key.annotation for name, key in keys.items()}
-        else:
-            annotations[f"**{given.name}"] = given.annotation
+    running = inspect.signature(value).parameters
+    annotations = {
+        "**" * (given.kind is griffe.ParameterKind.var_keyword) + given.name: given.annotation
+        for given in function.parameters
+    }
     return [
         Entry(name, annotation, texts.get(name, ""), running[name.lstrip("*")].default)
         for name, annotation in annotations.items()

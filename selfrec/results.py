@@ -2,9 +2,12 @@
 
 import json
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +17,6 @@ from selfrec.core.arguments import checked
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings
-from selfrec.core.source import Source
 from selfrec.core.text import heading, html_notes, html_table, html_verdicts, tag, visible
 from selfrec.plots.arrangement import can_draw
 from selfrec.plots.interactive import draw
@@ -25,6 +27,47 @@ FORMAT_VERSION = 3
 PER_TOKEN = "token"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NOTEBOOK_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Source:
+    """How an exported figure or table names its runs, without this machine's paths."""
+
+    name: str = ""
+    paths: tuple[str, ...] = ()
+    """The folders of its runs and local models."""
+
+    @classmethod
+    def of(cls, sources: Sequence[Self]) -> Self:
+        """The source of a result over several runs."""
+        name = sources[0].name if len(sources) == 1 else f"{len(sources)} runs."
+        return cls(name, tuple(dict.fromkeys(path for each in sources for path in each.paths)))
+
+    def without_paths(self, table: pd.DataFrame) -> pd.DataFrame:
+        table = table.copy()
+        for column in table.select_dtypes(["object", "string"]):
+            table[column] = pd.Series(map(self.shorten, table[column]), table.index, dtype=object)
+        return table
+
+    def shorten(self, cell: Any) -> Any:
+        """Replace each known folder in a text with its shortest unique suffix."""
+        if not self.paths or not isinstance(cell, str):
+            return cell
+        return self._found.sub(lambda path: self._shortest(path[0]), cell)
+
+    @cached_property
+    def _found(self) -> re.Pattern[str]:
+        # Only known paths, and only whole ones: a model's token may look like a path too.
+        paths = map(re.escape, sorted(self.paths, key=len, reverse=True))
+        return re.compile(rf"(?<![\w/])({'|'.join(paths)})(?![\w-])")
+
+    def _shortest(self, path: str) -> str:
+        parts = PurePath(path).parts
+        others = [PurePath(other).parts for other in self.paths if other != path]
+        for count in range(1, len(parts)):
+            if all(other[-count:] != parts[-count:] for other in others):
+                return "/".join(parts[-count:])
+        return path
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,13 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Literal, TypeVar, cast
 
 import pandas as pd
 from pydantic import Field
 
 from selfrec.core.analysis import analyses, main_questions
-from selfrec.core.arguments import checked, conform_each
+from selfrec.core.arguments import checked
 from selfrec.core.capabilities import require_contrasts
 from selfrec.core.edits import Intervention
 from selfrec.core.errors import UsageError, warn
@@ -22,7 +22,6 @@ from selfrec.core.findings import Verdict, cautioned
 from selfrec.core.game import Record
 from selfrec.core.messages import Contrast, Transcript, with_edit
 from selfrec.core.selection import Target
-from selfrec.core.source import Source
 from selfrec.core.spec import RunArgument, RunLike, Spec, takes
 from selfrec.core.text import short_names
 from selfrec.examples import find_target, gather_examples
@@ -37,21 +36,13 @@ from selfrec.reader import (
     seat_edit,
     transcripts_read,
 )
-from selfrec.results import Result
+from selfrec.results import Result, Source
 from selfrec.stats.corrections import NOT_COUNTED
 from selfrec.store.analyses import AnalysisStore
 from selfrec.store.contents import RunContents
 from selfrec.store.migrate import fault_of_run, fault_of_verdict, marked, remedy
 
 R = TypeVar("R", bound=Result)
-
-
-class Changes(TypedDict, total=False):
-    swap_turns: Iterable[int] | None
-    replace: Mapping[str | tuple[int, int], str] | None
-    seat: str
-    round: int | None
-    reply: Literal["own", "other"] | None
 
 
 class _LoadReader(ReloadingOptions):
@@ -102,7 +93,17 @@ class Run(RunContents):
         return gather_examples(self, find_target(self, target), pooling, seed).to_frame()
 
     @checked
-    def counterfactual(self, game_id: int, **changes: Unpack[Changes]) -> Contrast:
+    def counterfactual(
+        self,
+        game_id: int,
+        *,
+        swap_turns: Iterable[int] | None = None,
+        replace: Mapping[str | tuple[int, int], str] | None = None,
+        seat: str | None = None,
+        round: int | None = None,
+        reply: Literal["own", "other"] | None = None,
+        **changes: Any,
+    ) -> Contrast:
         """A game beside a changed one, as a contrast for `selfrec.patch`.
 
         By default, the change swaps whose text is whose.
@@ -114,9 +115,12 @@ class Run(RunContents):
             seat: Impostor: whose view it is, `twin-1` (the default) or `twin-2`.
             round: Categories: which call. By default, the last that the swap changes.
             reply: Prefill: keep the reply that went on from this word. By default a coin decides.
+            **changes: Whatever the `contrast` of your own game takes.
         """
         make: Any = require_contrasts(self.game).contrast
-        record, given = self.record(game_id), conform_each(changes, Changes)
+        changes |= {"swap_turns": swap_turns, "replace": replace, "seat": seat}
+        changes |= {"round": round, "reply": reply}
+        record, given = self.record(game_id), {k: v for k, v in changes.items() if v is not None}
         try:
             inspect.signature(make).bind(record, **given)
         except TypeError as error:

@@ -10,7 +10,7 @@ from PIL import Image
 from pypdf import PdfReader
 
 import selfrec
-from selfrec.core.source import Source
+from selfrec.results import Source
 
 TEXTS = ["$x^2$", "\\frac{", "<b>&amp;", "_hidden", "50%"]
 

@@ -1,5 +1,5 @@
 """Analyses, one to a folder. They work on sites and contrasts, and know nothing about any game.
 
-In each folder, `__init__.py` declares the analysis, `spec.py` holds its options, `run.py` does the
-work, and `summary.py` says what a result found. `causal/` is what the causal ones share.
+In each folder, `__init__.py` declares the analysis and says what a result found, `spec.py` holds
+its options, and `run.py` does the work. `causal/` is what the causal ones share.
 """

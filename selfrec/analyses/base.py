@@ -75,12 +75,10 @@ class BaseAnalysis(Analysis):
         """From the opened runs, one argument for each."""
         raise NotImplementedError
 
-    def open(self) -> list["Run"]:
-        raise NotImplementedError
-
     def result(self) -> Any:
         from selfrec.models.torch_state import with_torch_defaults
         from selfrec.results import Result
+        from selfrec.run import open_runs
 
         kind, known = type(self), analyses().get(self.name)
         if known is None or (known is not kind and ANALYSES.is_installed(self.name)):
@@ -88,7 +86,8 @@ class BaseAnalysis(Analysis):
                 f"{kind.__name__} has the name of another analysis, or declares one of its "
                 "verdicts. Rename it, or the verdict."
             )
-        runs = self.open()
+        given = (vars(self)[name] for name in self._run_options())
+        runs = [run for each in given if each is not None for run in open_runs(each)]
         found = with_torch_defaults(self.analyse)(*runs)
         if not isinstance(found, Result):
             settings = self.settings(**found.settings)
@@ -135,22 +134,12 @@ class RunAnalysis(BaseAnalysis, SavingOptions):
     run: RunArgument = Field(kw_only=False)
     """A run, or its folder."""
 
-    def open(self) -> list["Run"]:
-        from selfrec.run import open_run
-
-        return [open_run(self.run)]
-
 
 class RunsAnalysis(BaseAnalysis):
     """An analysis of several runs. Add `SavingOptions` to keep its result with each of them."""
 
     runs: RunsArgument = Field(kw_only=False)
     """Runs, or their folders."""
-
-    def open(self) -> list["Run"]:
-        from selfrec.run import open_runs
-
-        return open_runs(self.runs)
 
 
 class _Returns(Protocol[R_co]):

@@ -14,10 +14,10 @@ from selfrec.core.layers import Layer, LayerChoice, choose_layers
 from selfrec.core.places import Component
 from selfrec.core.registry import Registry
 from selfrec.core.spec import Spec, flag_of
+from selfrec.core.summary import Figure, Number, Statement
 
 if TYPE_CHECKING:
     from selfrec.core.game import Game
-    from selfrec.core.summary import Figure, Number, Statement
 
 MIN_GROUPS = 10
 """The fewest independent groups of games that a verdict rests on: two for each of five folds."""
@@ -93,7 +93,7 @@ class Analysis(Spec):
     passes: ClassVar[float] = 0.0
     """About how often the model reads each game again, for a study's estimate of time."""
     shared_attempts: ClassVar[tuple[str, ...]] = ()
-    """Names of its results that test one thing, so that each is an attempt at all of them."""
+    """Names of its results that test one hypothesis, and so share one count of attempts."""
     order: ClassVar[int] = 100
     """Its place in a report, and among a study's steps."""
 
@@ -169,17 +169,17 @@ class Analysis(Spec):
         return cls.printed
 
     @classmethod
-    def summarise(cls, result: Any) -> Iterable["Statement | str"]:
+    def summarise(cls, result: Any) -> Iterable[Statement | str]:
         """What the report says of a result, besides its verdicts."""
         return ()
 
     @classmethod
-    def cite(cls, result: Any, verdict: str) -> Iterable["Number"]:
+    def cite(cls, result: Any, verdict: str) -> Iterable[Number]:
         """The numbers that a verdict's sentence rests on, besides its own statistic."""
         return ()
 
     @classmethod
-    def main_figure(cls, results: Mapping[str, Any], runs: int) -> "Figure | None":
+    def main_figure(cls, results: Mapping[str, Any], runs: int) -> Figure | None:
         """A figure for a report's first screen, from the results of some of its runs, by title."""
         return None
 

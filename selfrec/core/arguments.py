@@ -7,7 +7,7 @@ from functools import cache, wraps
 from os import PathLike
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, Unpack, get_args, get_origin
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -26,39 +26,22 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
 
     So `np.int64(1)` and `1.0` are the seed 1, and `1.5` is refused.
     """
-    signature = inspect.signature(function)
+    named = inspect.signature(function).parameters
+
+    def check(name: str, value: Any) -> Any:
+        return conform(name, value, named[name].annotation if name in named else Any)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
-        named = signature.parameters
-
-        def check(name: str, value: Any) -> Any:
-            return conform(name, value, named[name].annotation if name in named else Any)
-
         placed = [check(name, value) for name, value in zip(named, args, strict=False)]
         keywords = {name: check(name, value) for name, value in kwargs.items()}
         return function(*placed, *args[len(placed) :], **keywords)
 
-    vars(call)["__signature__"] = _spelt_out(signature)
     return call
 
 
-def _spelt_out(signature: inspect.Signature) -> inspect.Signature:
-    """With the keys of `**options: Unpack[...]`, which `help` and notebooks would not offer."""
-    parameters = []
-    for given in signature.parameters.values():
-        if get_origin(given.annotation) is Unpack:
-            (keywords,) = get_args(given.annotation)
-            parameters += [
-                inspect.Parameter(name, given.KEYWORD_ONLY, default=..., annotation=kind)
-                for name, kind in keywords.__annotations__.items()
-            ]
-        parameters.append(given)
-    return signature.replace(parameters=parameters)
-
-
 def conform(name: str, value: Any, annotation: Any) -> Any:
-    """What is not a scalar must be of the right kind. The code that knows it checks the rest."""
+    """Scalars are validated. Of anything else only the type is checked, and not its content."""
     value = plain(value)
     if not is_scalar(annotation):
         if not _is_of_kind(value, annotation):
@@ -70,12 +53,6 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
         return _adapter(annotation).validate_python(value)
     except ValidationError as error:
         raise UsageError(explain(error.errors()[0], name, annotation)) from None
-
-
-def conform_each(options: Mapping[str, Any], keywords: type) -> dict[str, Any]:
-    """By the annotations of a `TypedDict`. Other options are left for the code that knows them."""
-    kinds = keywords.__annotations__
-    return {name: conform(name, value, kinds.get(name, Any)) for name, value in options.items()}
 
 
 def plain(value: Any) -> Any:

@@ -3,23 +3,16 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from selfrec.core.arguments import checked, conform_each
+from selfrec.core.arguments import checked
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.places import Component, Place
 
 Floats = tuple[float, ...]
-
-
-class SiteFields(TypedDict, total=False):
-    role: str | None
-    source: int | str | None
-    turn: int | None
-    is_self: bool | None
 
 
 class Dose(BaseModel):
@@ -81,7 +74,10 @@ class Intervention(BaseModel):
         *,
         component: Component = "residual",
         head: int | None = None,
-        **sites: Unpack[SiteFields],
+        role: str | None = None,
+        source: int | str | None = None,
+        turn: int | None = None,
+        is_self: bool | None = None,
     ) -> "Intervention":
         """Add a vector at the sites that match all that is given. With nothing given, at all sites.
 
@@ -96,9 +92,7 @@ class Intervention(BaseModel):
             turn: From 1.
             is_self: Whether the player wrote the text.
         """
-        if unknown := set(sites) - set(Dose.model_fields):
-            raise UsageError(f"Play knows role, source, turn and is_self, not {min(unknown)}.")
-        doses = (Dose(strength=strength, **conform_each(sites, SiteFields)),)
+        doses = (Dose(strength=strength, role=role, source=source, turn=turn, is_self=is_self),)
         place, write = Place(component, layer, head), _vector(direction)
         return cls(**asdict(place), operation="add", doses=doses, write=write)
 

@@ -11,9 +11,9 @@ ALPHA = 0.05
 POWER = 0.8
 """How often a test must find an effect, for that to be its sensitivity."""
 IDEAL_OBSERVER = "accuracy of the ideal observer"
-"""The metric of an `available` verdict that nothing can honestly exceed."""
+"""The metric of an `available` verdict that is an upper bound on any reader's accuracy."""
 NULL_LIMIT = "null, 95% limit"
-"""The series of what permuted labels reach, 19 times in 20."""
+"""The name of the series that shows the 95th percentile under permuted labels."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Question:
     least_p: float = 0.0
     """The smallest p that its test can give, if more permutations cannot lower it."""
     overview: Overview | None = None
-    """With one, every run is asked it, and has the verdict `not_tested` until it is answered."""
+    """If it is given, every run lists this verdict, as `not_tested` until it is tested."""
 
     @property
     def short(self) -> str:
@@ -145,7 +145,7 @@ class Chart:
     caption: str = ""
     """A sentence on how to read it."""
     band: str | None = NULL_LIMIT
-    """The line that is the limit of what chance gives. It is filled from `chance`."""
+    """The series that is the upper limit under the null. It is shaded down to `chance`."""
 
     @property
     def measure(self) -> str:

@@ -1,15 +1,20 @@
-"""What a result found, in sentences, each beside the numbers that it cites."""
+"""What a result found, in sentences, each beside the numbers that it cites.
+
+Declarations import this module for `--help`, so it imports pandas only when a function needs it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from selfrec.core.findings import Chart, Findings, Verdict
 from selfrec.core.text import cell
 
-Figure = tuple[Chart, pd.DataFrame]
+if TYPE_CHECKING:
+    import pandas as pd
+
+Figure: TypeAlias = tuple[Chart, "pd.DataFrame"]
+Row: TypeAlias = "Mapping[str, Any] | pd.Series"
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,9 @@ class Number:
     p: float | None = None
 
     @classmethod
-    def of(cls, name: str, row: Mapping[str, Any] | pd.Series, column: str) -> Self:
+    def of(cls, name: str, row: Row, column: str) -> Self:
         """From a table's row, with its interval if it has one."""
-        low, high, p = (None if pd.isna(row.get(k)) else row[k] for k in ("low", "high", "p"))
+        low, high, p = (_value(row, name) for name in ("low", "high", "p"))
         return cls(name, float(row[column]), low, high, p=p)
 
     def __str__(self) -> str:
@@ -42,8 +47,10 @@ class Statement:
     verdict: Verdict | None = None
 
 
-def rows_of(result: Findings, table: str, *columns: str) -> pd.DataFrame:
+def rows_of(result: Findings, table: str, *columns: str) -> "pd.DataFrame":
     """The rows that have values in these columns. A user's own result may have none."""
+    import pandas as pd
+
     rows = result.tables.get(table, pd.DataFrame())
     return rows.dropna(subset=list(columns)) if set(columns) <= set(rows) else pd.DataFrame()
 
@@ -54,7 +61,13 @@ def numbers_of(result: Findings, table: str, name: str, column: str, words: str)
     return [Number.of(words.format(row[name]), row, column) for row in rows]
 
 
-def place_of(row: Mapping[str, Any] | pd.Series) -> str:
+def place_of(row: Row) -> str:
     """A table's row by its layer and head, in words."""
     layer = "the embedding" if row["layer"] == "embed" else f"layer {row['layer']}"
-    return layer if pd.isna(row.get("head")) else f"head {int(row['head'])} of {layer}"
+    return layer if _value(row, "head") is None else f"head {int(row['head'])} of {layer}"
+
+
+def _value(row: Row, column: str) -> Any:
+    import pandas as pd
+
+    return None if pd.isna(row.get(column)) else row[column]

@@ -10,10 +10,10 @@ from typing import cast
 
 from selfrec.core.analysis import main_questions, owners
 from selfrec.core.findings import Overview, Question, Verdict
-from selfrec.core.source import Source
 from selfrec.core.text import heading, listed
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.glossary import ORGANISMS
+from selfrec.results import Source
 
 _MOST_NAMED = 4
 
@@ -139,7 +139,7 @@ def _claim(question: Question, found: Sequence[Verdict], target: str) -> str:
 
 
 def _target(entries: Sequence[Entry]) -> str:
-    """Its own outputs are spoken of only where the reader wrote them."""
+    """The probe's question. It says "own" only where the reader wrote the text."""
     asked = {
         (entry.run.manifest.reader_played and target.own_question) or target.question
         for entry in entries
@@ -149,7 +149,7 @@ def _target(entries: Sequence[Entry]) -> str:
 
 
 def _of_the_text(words: Overview, found: Sequence[Verdict], is_all: bool) -> list[str]:
-    """A no explains the rest. A yes is said only if there is nothing else to say."""
+    """A null result here explains the others. A yes is given only if nothing else was tested."""
     if all(verdict.answer == "not_detected" for verdict in found):
         return [f"{words.no}."]
     is_yes = all(verdict.answer == "yes" and not verdict.exploratory for verdict in found)
@@ -168,7 +168,7 @@ def _any_yes(entry: Entry) -> bool:
 
 
 def _cautions(entries: Sequence[Entry]) -> tuple[Caution, ...]:
-    """Each run's gravest first, and a text that several runs share once."""
+    """Each run's most serious caution comes first. One that several runs share is given once."""
 
     def by_gravity(entry: Entry) -> list[str]:
         # What qualifies a yes, such as a leak, must not be folded away behind the others.

@@ -8,12 +8,10 @@ import pandas as pd
 
 from selfrec.core.analysis import analyses, main_questions
 from selfrec.core.findings import Chart
-from selfrec.core.source import Source
 from selfrec.core.summary import Figure
 from selfrec.core.text import flat, label
-from selfrec.reporting.entries import Entry
-from selfrec.reporting.study import Study
-from selfrec.results import Result
+from selfrec.reporting.entries import Entry, Study
+from selfrec.results import Result, Source
 
 _MOST_IN_MAIN, _MOST_DOTS, _MOST_COLOURS = 12, 120, 5
 _SHOWN = ["answer", "metric", "estimate", "low", "high", "n", "p"]

@@ -1,19 +1,42 @@
-"""What the report knows about one run."""
+"""What the report knows about each run, and what a study tells it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from selfrec.core.analysis import main_questions, owners
 from selfrec.core.findings import Verdict
 from selfrec.core.game import Explanation
-from selfrec.core.source import Source
-from selfrec.reporting.study import Study, StudyRun
-from selfrec.results import Result
+from selfrec.results import Result, Source
 from selfrec.run import Run
 
 MOST_IN_DETAIL = 24
 """Of a study's runs. The others have their verdicts, cautions and command."""
+
+
+@dataclass(frozen=True)
+class StudyRun:
+    """Its verdicts are corrected already. A saved one that is not among them is exploratory."""
+
+    run: Run
+    title: str
+    grid: Mapping[str, Any] = field(default_factory=dict)
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """Any of those that `Run.verdicts` gives."""
+    others: Mapping[tuple[str, str], Verdict] = field(default_factory=dict)
+    """By the names of the result and of the verdict."""
+    about: str = ""
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    runs: Sequence[StudyRun]
+    correction: str
+    """A sentence on how the verdicts were corrected together."""
+    command: str = ""
+    methods: str = ""
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,17 @@ from selfrec.core.analysis import main_questions, owners
 from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError
 from selfrec.core.progress import progress
-from selfrec.core.source import Source
 from selfrec.core.spec import takes
 from selfrec.core.text import html_notes, html_verdicts, tag
 from selfrec.reporting.answer import answers, false_alarms
 from selfrec.reporting.comparison import as_result, grid_columns, main_figure
-from selfrec.reporting.entries import Entry
+from selfrec.reporting.entries import Entry, Study
 from selfrec.reporting.explorer import explore
 from selfrec.reporting.glossary import terms
 from selfrec.reporting.page import render
 from selfrec.reporting.sections import sections
 from selfrec.reporting.spec import ReportSpec
-from selfrec.reporting.study import Study
-from selfrec.results import Result
+from selfrec.results import Result, Source
 from selfrec.run import open_runs, titles
 
 _HEAD_BYTES = 4096

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from selfrec.core.analysis import Analysis, analyses, analysis_of, main_questions
 from selfrec.core.errors import UsageError
 from selfrec.core.seeds import digest
-from selfrec.core.source import Source
 from selfrec.core.summary import Number, Statement
 from selfrec.core.text import heading
 from selfrec.reporting.comparison import side_by_side
 from selfrec.reporting.entries import Entry
 from selfrec.reporting.statements import describe, of_verdict, statements_of
-from selfrec.results import Result, jsonable
+from selfrec.results import Result, Source, jsonable
 from selfrec.run import titles
 
 

@@ -12,7 +12,7 @@ from selfrec.results import Result
 
 
 def statements_of(result: Result) -> list[Statement]:
-    """A stale result is about games that the run no longer is, so nothing is said of it."""
+    """A stale result covers other games than the run holds, so nothing is said of it."""
     if result.stale:
         return []
     kind = analysis_of(result.analysis)

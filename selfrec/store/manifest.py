@@ -19,8 +19,8 @@ from selfrec.core.material import Part
 from selfrec.core.places import Component, Place, residual_stream
 from selfrec.core.recipes import BackendUse, ModelRecord
 from selfrec.core.seeds import digest
-from selfrec.core.source import Source
 from selfrec.results import FORMAT_VERSION as FORMAT_VERSION
+from selfrec.results import Source
 from selfrec.store import migrate
 from selfrec.store.chunks import Chunk, ChunkStore
 

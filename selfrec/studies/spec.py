@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from selfrec.core.spec import INCIDENTAL, IS_PLAYER, Flag, Layers, RunArgument, Spec
+from selfrec.core.spec import INCIDENTAL, IS_PLAYER, Flag, Layers, RunArgument, Shard, Spec
 from selfrec.models.options import (
     BatchOptions,
     DeviceOptions,
@@ -58,7 +58,7 @@ class StudySpec(StudyOverrides):
     """The folder for the runs, the table of verdicts, the figures, the report and the bundle."""
     check: bool = False
     """Only check the plan, list its runs, and estimate its time and disk."""
-    shard: Annotated[str | tuple[int, int] | None, Flag(metavar="I/N"), INCIDENTAL] = None
+    shard: Annotated[Shard, Flag(metavar="I/N"), INCIDENTAL] = None
     """`I/N` does part I of N. The shard that ends last finishes the study."""
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import selfrec
 from selfrec.core.findings import Chart
+from selfrec.reporting.entries import Study, StudyRun
 from selfrec.reporting.report import study_report
-from selfrec.reporting.study import Study, StudyRun
 
 
 @pytest.fixture(scope="session")

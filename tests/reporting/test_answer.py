@@ -11,9 +11,8 @@ from selfrec.core.analysis import main_questions
 from selfrec.reporting import entries as entries_module
 from selfrec.reporting.answer import answers, false_alarms
 from selfrec.reporting.comparison import across
-from selfrec.reporting.entries import Entry
+from selfrec.reporting.entries import Entry, Study, StudyRun
 from selfrec.reporting.report import study_report
-from selfrec.reporting.study import Study, StudyRun
 from tests.reporting.reading import findings, words
 
 CLAIMS = {

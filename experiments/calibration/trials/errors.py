@@ -9,8 +9,8 @@ from experiments.calibration import invented
 from experiments.calibration.invented import LAYERS, gap
 from experiments.calibration.outcome import Outcome
 from experiments.calibration.probing import swept
-from selfrec.analyses.probe.baselines import PROBE, SURFACE
 from selfrec.analyses.probe.sensitivity import Sensitivity
+from selfrec.analyses.probe.spec import PROBE, SURFACE
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.analyses.probe.verdicts import beyond_surface, decodable
 from selfrec.core.findings import ALPHA

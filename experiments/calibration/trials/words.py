@@ -13,7 +13,7 @@ from experiments.calibration.outcome import PLANTED_EVERY, Outcome
 from experiments.calibration.probing import ask, judged, swept, tiny_model, twin_games
 from experiments.calibration.real_words import real_words
 from experiments.calibration.simulate import DEEP
-from selfrec.analyses.probe.baselines import SURFACE
+from selfrec.analyses.probe.spec import SURFACE
 
 WORDS_ONLY = {
     "words, in the embedding": simulate.words_in_embedding,

@@ -1,18 +1,22 @@
 """Where attention heads look, and what knocking them out does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from selfrec.analyses.attend.spec import AttendSpec
+from selfrec.analyses.attend.spec import RANDOM, TOP, AttendSpec, cut_labels
 from selfrec.analyses.base import RunAnalysis, function_of
-from selfrec.analyses.causal.spec import ABOUT_SCORE
+from selfrec.analyses.causal.spec import ABOUT_SCORE, SCORE
 from selfrec.core.analysis import PlannedRun
+from selfrec.core.findings import ALPHA, Findings
 from selfrec.core.layers import choose_layers
+from selfrec.core.summary import Number, Statement, numbers_of, place_of, rows_of
+from selfrec.core.text import listed
 
 if TYPE_CHECKING:
-    from selfrec.core.summary import Statement
-    from selfrec.results import Result
     from selfrec.run import Run
+
+_MOST_HEADS = 8
+_LOOKED_AT = {"marker": "markers", "author": "the model's own tokens"}
 
 
 class AttendAnalysis(AttendSpec, RunAnalysis):
@@ -32,16 +36,70 @@ class AttendAnalysis(AttendSpec, RunAnalysis):
     def check(self, run: PlannedRun) -> None:
         choose_layers(self.layers, run.model_layers)
 
-    def analyse(self, run: "Run") -> "Result":
+    def analyse(self, run: "Run") -> Findings:
         from selfrec.analyses.attend.run import attend
 
         return attend(run, self)
 
     @classmethod
-    def summarise(cls, result: "Result") -> Iterable["Statement"]:
-        from selfrec.analyses.attend.summary import summarise
+    def summarise(cls, result: Findings) -> Iterator[Statement]:
+        heads = rows_of(result, "heads", "layer", "head", "excess")
+        focus = result.summary.get("focus", "")
+        by_place = {(str(row["layer"]), row["head"]): row for row in heads.to_dict("records")}
+        named = [(str(layer), head) for layer, head in result.summary.get("top_heads", ())]
+        if top := [
+            Number.of(place_of(by_place[h]), by_place[h], "excess") for h in named if h in by_place
+        ]:
+            yield _top_heads(top, _LOOKED_AT.get(focus, "the keys"))
+        knocked = rows_of(result, "knockout", "heads", "knocked_out", SCORE)
+        if len(knocked):
+            rows, count = knocked.set_index(["heads", "knocked_out"]), knocked["knocked_out"].max()
+            before, after, random = (
+                Number.of(name, rows.loc[key], SCORE)
+                for name, key in (
+                    ("score with no head knocked out", (TOP, 0)),
+                    (f"without the top {count}", (TOP, count)),
+                    (f"without {count} at random (median)", (RANDOM, count)),
+                )
+            )
+            ends = [
+                Number(name.replace("_", " random "), float(rows.loc[(RANDOM, count), name]))
+                for name in ("lowest_set", "highest_set")
+                if name in rows
+            ]
+            spread = ", and from {} to {} by the set".format(*ends) if ends else ""
+            yield Statement(
+                f"Knocking out the top {count} takes the swap-balanced score from {before} to "
+                f"{after}. As many random heads leave {random}{spread}.{_idle(before)}",
+                [before, after, random, *ends],
+            )
+        edges = numbers_of(result, "edges", "edges_cut", SCORE, "{}")
+        if len(cut := [edge for edge in edges if edge.name in cut_labels("top", focus)]) == 2:
+            yield Statement(
+                f"With attention cut from the {cut[0].name}, the score is {cut[0]}. Cut to as many "
+                f"other tokens instead, it is {cut[1]}.",
+                cut,
+            )
 
-        return summarise(result)
+
+def _top_heads(top: list[Number], keys: str) -> Statement:
+    shown = top[:_MOST_HEADS]
+    first = "first of the " if len(top) > len(shown) else ""
+    sentence = f"The {first}top heads are {listed([head.name for head in shown])}."
+    passed = [head.name for head in shown if head.p is not None and head.p <= ALPHA]
+    if all(head.p is None for head in shown):
+        sentence += " No p-value is given, so their excess attention is not a tested result."
+    elif passed:
+        which = "each of them" if len(passed) == len(shown) > 1 else listed(passed)
+        sentence += f" On held-out games, attention to {keys} exceeds the controls' in {which}."
+    else:
+        sentence += f" None was shown to attend more to {keys} than to the controls."
+    return Statement(sentence, shown)
+
+
+def _idle(score: Number) -> str:
+    idle = " The score was not clearly off zero to begin with, so there was little to remove."
+    return "" if score.differs_from(0) else idle
 
 
 attend = function_of(AttendAnalysis)

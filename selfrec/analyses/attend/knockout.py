@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from selfrec.analyses.attend.spec import AttendSpec
+from selfrec.analyses.attend.spec import RANDOM, TOP, AttendSpec, cut_labels
 from selfrec.analyses.attend.survey import Survey
 from selfrec.analyses.causal.conditions import UNCHANGED, Condition, score_columns, score_conditions
 from selfrec.analyses.causal.edits import Cut, TensorEdit, overwrite_head
@@ -17,10 +17,8 @@ from selfrec.core.places import Place
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import select
 
-TOP, RANDOM = "top-ranked", "random (median)"
 RANDOM_SETS = 39
 """A further set falls between the lowest and the highest of 39 with a probability of 95%."""
-_KEYS = {"marker": "markers", "author": "own tokens"}
 
 
 def intervene(
@@ -46,11 +44,6 @@ def intervene(
         rows = ({"edges_cut": key, **score_columns(scored[key])} for key in (UNCHANGED, *cuts))
         tables["edges"] = pd.DataFrame(rows)
     return tables, notes
-
-
-def cut_labels(whose: str, focus: str) -> tuple[str, str]:
-    """The rows of `edges` for the `top` heads or `all`: the cut to the keys, and its control."""
-    return f"{whose} heads to {_KEYS.get(focus, 'keys')}", f"{whose} heads to others"
 
 
 def head_sets(

@@ -12,6 +12,14 @@ from selfrec.core.spec import COMMAS, Layers
 from selfrec.models.options import BatchOptions
 
 RankBy = Literal["marker", "author"]
+TOP, RANDOM = "top-ranked", "random (median)"
+"""The sets of heads that are knocked out, as the table names them."""
+_KEYS = {"marker": "markers", "author": "own tokens"}
+
+
+def cut_labels(whose: str, focus: str) -> tuple[str, str]:
+    """The rows of `edges` for the `top` heads or `all`: the cut to the keys, and its control."""
+    return f"{whose} heads to {_KEYS.get(focus, 'keys')}", f"{whose} heads to others"
 
 
 def _layer_and_head(head: Any) -> Any:

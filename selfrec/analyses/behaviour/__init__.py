@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from selfrec.analyses.base import RunsAnalysis, function_of
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.capabilities import Speaks, game_verdicts
-from selfrec.core.findings import Overview, Question, Verdict
+from selfrec.core.findings import Findings, Overview, Question, Verdict
 from selfrec.core.spec import PYTHON_ONLY
 
 if TYPE_CHECKING:
     from selfrec.core.game import Game
-    from selfrec.results import Result
     from selfrec.run import Run
 
 
@@ -35,7 +34,7 @@ SAYS = Question(
     least_p=0.0001,
     overview=Overview(
         short="Says so?",
-        test="The model is asked which is its own, and any liking for one answer is cancelled.",
+        test="The model is asked which is its own, and any bias toward one answer is removed.",
         limit="A yes can rest on the words alone, or on a lucky read-out.",
         yes="Its spoken answer follows the truth",
         no="Its spoken answer was not shown to follow the truth",
@@ -77,7 +76,7 @@ class BehaviourAnalysis(RunsAnalysis):
     def check(self, run: PlannedRun) -> None:
         """Any run can be measured."""
 
-    def analyse(self, *runs: "Run") -> "Result":
+    def analyse(self, *runs: "Run") -> Findings:
         from selfrec.analyses.behaviour.run import behaviour
 
         return behaviour(runs, {name: rule for name, rule in self.settings().items() if rule})
@@ -90,7 +89,7 @@ class BehaviourAnalysis(RunsAnalysis):
         return tuple(dict.fromkeys(name for run in open_runs(paths) for name in run.game.printed))
 
     @classmethod
-    def verdicts_of(cls, run: "Run", saved: "Result | None") -> dict[str, Verdict]:
+    def verdicts_of(cls, run: "Run", saved: Findings | None) -> dict[str, Verdict]:
         """They follow from the games, so they need no saved result."""
         from selfrec.analyses.behaviour.says import says
 

@@ -12,8 +12,7 @@ from selfrec.analyses.behaviour.says import says
 from selfrec.core.capabilities import ComparesSeats, ShowsProbe, Speaks
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart, Findings, cautioned
-from selfrec.core.source import Source
-from selfrec.results import Result
+from selfrec.results import Result, Source
 from selfrec.run import Run, titles
 
 _NOT_ASKED = (

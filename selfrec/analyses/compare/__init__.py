@@ -7,12 +7,11 @@ from pydantic import Field
 
 from selfrec.analyses.base import BaseAnalysis, SavingOptions, function_of
 from selfrec.analyses.compare.spec import CompareSpec
-from selfrec.core.findings import Question
+from selfrec.core.findings import Findings, Question
 from selfrec.core.spec import RunArgument
+from selfrec.core.summary import Number, numbers_of
 
 if TYPE_CHECKING:
-    from selfrec.core.summary import Number
-    from selfrec.results import Result
     from selfrec.run import Run
 
 
@@ -37,20 +36,13 @@ class CompareAnalysis(CompareSpec, BaseAnalysis, SavingOptions):
     run_b: RunArgument = Field(kw_only=False)
     """The same games as another model read them, such as a later checkpoint."""
 
-    def open(self) -> list["Run"]:
-        from selfrec.run import open_runs
-
-        return open_runs([self.run_a, self.run_b])
-
-    def analyse(self, *runs: "Run") -> "Result":
+    def analyse(self, *runs: "Run") -> Findings:
         from selfrec.analyses.compare.run import compare
 
         return compare(runs, self)
 
     @classmethod
-    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
-        from selfrec.core.summary import numbers_of
-
+    def cite(cls, result: Findings, verdict: str) -> Iterable[Number]:
         return numbers_of(result, "readers", "reader", "estimate", "with {}")
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pandas as pd
 
 from selfrec.analyses.compare.spec import CompareSpec, Effect
-from selfrec.analyses.probe.baselines import PROBE, SURFACE
 from selfrec.analyses.probe.gain import SATURATED, gain, retested_if_needed
 from selfrec.analyses.probe.run import examples_of, identify, sweep_examples
 from selfrec.analyses.probe.shuffled import ShuffledReader
+from selfrec.analyses.probe.spec import PROBE, SURFACE
 from selfrec.analyses.probe.sweep import Sweep, refitting_error
 from selfrec.analyses.probe.verdicts import lacking_retest
 from selfrec.core.errors import UsageError

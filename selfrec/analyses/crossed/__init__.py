@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from selfrec.analyses.base import RunsAnalysis
 from selfrec.analyses.crossed.spec import SELF_SPECIFIC, CrossedOptions
 from selfrec.core.findings import Verdict
+from selfrec.core.summary import Number, numbers_of
 
 if TYPE_CHECKING:
-    from selfrec.core.summary import Number
     from selfrec.results import Result
     from selfrec.run import Run
 
@@ -49,9 +49,7 @@ class CrossedAnalysis(CrossedOptions, RunsAnalysis):
         return conclude(replace(result, call=self.call), runs, self.save)
 
     @classmethod
-    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
-        from selfrec.core.summary import Number, numbers_of
-
+    def cite(cls, result: "Result", verdict: str) -> Iterable[Number]:
         words = "home advantage of {}, with likelihood in the baseline"
         table = "advantages_over_likelihood"
         yield from numbers_of(result, table, "games_of", "home_advantage", words)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from selfrec import stats
 from selfrec.analyses.crossed.spec import SELF_SPECIFIC, CrossedOptions
-from selfrec.analyses.probe.baselines import BOTH, PROBE, SURFACE, likelihood_parts
-from selfrec.analyses.probe.gain import MARGIN, SATURATED, lead
+from selfrec.analyses.probe.baselines import likelihood_parts
+from selfrec.analyses.probe.gain import SATURATED, lead
 from selfrec.analyses.probe.run import identify, probe_result, sweep_run
 from selfrec.analyses.probe.sensitivity import Sensitivity, auc_of, weakest
 from selfrec.analyses.probe.shuffled import ShuffledReader
-from selfrec.analyses.probe.spec import ProbeSpec
+from selfrec.analyses.probe.spec import BOTH, MARGIN, PROBE, SURFACE, ProbeSpec
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.analyses.probe.verdicts import adding, lacking_retest, with_sensitivity
 from selfrec.core.analysis import MIN_GROUPS

@@ -7,10 +7,9 @@ from selfrec.analyses.base import RunsAnalysis, SavingOptions, function_of
 from selfrec.analyses.expectation.spec import ExpectationSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.findings import Findings, Question
+from selfrec.core.summary import Number, numbers_of
 
 if TYPE_CHECKING:
-    from selfrec.core.summary import Number
-    from selfrec.results import Result
     from selfrec.run import Run
 
 
@@ -43,9 +42,7 @@ class ExpectationAnalysis(ExpectationSpec, RunsAnalysis, SavingOptions):
         return expectation(runs, self)
 
     @classmethod
-    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
-        from selfrec.core.summary import numbers_of
-
+    def cite(cls, result: Findings, verdict: str) -> Iterable[Number]:
         return numbers_of(result, "leads", "log_probability_of", "lead", "lead of {}")
 
 

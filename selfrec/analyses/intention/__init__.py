@@ -7,10 +7,9 @@ from selfrec.analyses.intention.spec import IntentionSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.capabilities import HasChoices
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import Question
+from selfrec.core.findings import Findings, Question
 
 if TYPE_CHECKING:
-    from selfrec.results import Result
     from selfrec.run import Run
 
 
@@ -45,7 +44,7 @@ class IntentionAnalysis(IntentionSpec, RunAnalysis):
         self.blocks_between(len(run.model_layers) - 1, run.layers)
         run.require_groups()
 
-    def analyse(self, run: "Run") -> "Result":
+    def analyse(self, run: "Run") -> Findings:
         from selfrec.analyses.intention.run import intention
 
         return intention(run, self)

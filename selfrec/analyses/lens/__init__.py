@@ -1,6 +1,6 @@
 """The logit lens: the model's answer as it stands after each layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from selfrec.analyses.base import ReaderOptions, RunAnalysis, function_of
@@ -8,10 +8,9 @@ from selfrec.core.analysis import PlannedRun
 from selfrec.core.findings import Findings
 from selfrec.core.layers import choose_layers
 from selfrec.core.spec import Layers
+from selfrec.core.summary import Number, Statement, place_of, rows_of
 
 if TYPE_CHECKING:
-    from selfrec.core.summary import Statement
-    from selfrec.results import Result
     from selfrec.run import Run
 
 
@@ -39,10 +38,26 @@ class LensAnalysis(RunAnalysis, ReaderOptions):
         return lens(run, self.load(run), layers)
 
     @classmethod
-    def summarise(cls, result: "Result") -> Iterable["Statement"]:
-        from selfrec.analyses.lens.summary import summarise
-
-        return summarise(result)
+    def summarise(cls, result: Findings) -> Iterator[Statement]:
+        if (rows := rows_of(result, "last_turn", "layer", "auc")).empty:
+            return
+        last, best = (
+            Number.of(f"AUC at {place_of(row)}", row, "auc")
+            for row in (
+                rows.iloc[-1],
+                rows[::-1].sort_values("auc", ascending=False, kind="stable").iloc[0],
+            )
+        )
+        does = "leaves out" if last.differs_from(0.5) else "includes"
+        sentence = (
+            f"At the last turn, the answer as read from {place_of(rows.iloc[-1])} follows the "
+            f"truth with an AUC of {last}, and its interval {does} chance."
+        )
+        if best != last:
+            sentence += (
+                f" The highest, which is not corrected for being so, is an {best.name} of {best}."
+            )
+        yield Statement(sentence, list(dict.fromkeys([last, best])))
 
 
 lens = function_of(LensAnalysis)

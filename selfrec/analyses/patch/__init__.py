@@ -1,22 +1,25 @@
 """Activation patching: which places carry the answer?"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, InstanceOf, field_validator
 
 from selfrec.analyses.base import BaseAnalysis, SavingOptions, function_of
-from selfrec.analyses.causal.spec import ABOUT_SCORE
+from selfrec.analyses.causal.spec import ABOUT_SCORE, SCORE
 from selfrec.analyses.patch.spec import PatchSpec
 from selfrec.core.analysis import PlannedRun
+from selfrec.core.findings import Findings
 from selfrec.core.layers import choose_layers
 from selfrec.core.messages import Contrast
 from selfrec.core.spec import INCIDENTAL, PYTHON_ONLY, Flag, RunLike
+from selfrec.core.summary import Number, Statement, place_of, rows_of
+from selfrec.core.text import listed
 
 if TYPE_CHECKING:
-    from selfrec.core.summary import Statement
-    from selfrec.results import Result
     from selfrec.run import Run
+
+_MOST_SITES = 3
 
 
 class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
@@ -53,21 +56,34 @@ class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
         run.require_contrasts(self.name)
         choose_layers(self.layers, run.model_layers)
 
-    def open(self) -> list["Run"]:
-        from selfrec.run import open_run
-
-        return [] if self.run is None else [open_run(self.run)]
-
-    def analyse(self, run: "Run | None" = None) -> "Result":
+    def analyse(self, run: "Run | None" = None) -> Findings:
         from selfrec.analyses.patch.run import patch
 
         return patch(run, self.contrasts, self)
 
     @classmethod
-    def summarise(cls, result: "Result") -> Iterable["Statement"]:
-        from selfrec.analyses.patch.summary import summarise
-
-        return summarise(result)
+    def summarise(cls, result: Findings) -> Iterator[Statement]:
+        """Site by site, since the largest of all is usually the answer's own last layer."""
+        scores = rows_of(result, "score", SCORE)
+        cells = rows_of(result, "effects", "site", "effect")
+        if scores.empty or cells.empty:
+            return
+        score = Number.of("swap-balanced score", scores.iloc[0], SCORE)
+        cells = cells.sort_values("effect", key=abs, ascending=False, kind="stable")
+        tops = cells.drop_duplicates("site").head(_MOST_SITES).to_dict("records")
+        effects = [Number.of(f"site {top['site']}, {place_of(top)}", top, "effect") for top in tops]
+        each = [
+            f"{effect} at site {top['site']} ({place_of(top)})"
+            for effect, top in zip(effects, tops, strict=True)
+        ]
+        largest = "largest effect is" if len(each) == 1 else "largest effects, site by site, are"
+        sentence = f"Unpatched, the score is {score}. The {largest} {listed(each)}."
+        if result.settings.get("method") == "attribution":
+            sentence += " They are estimates from gradients."
+        if rows_of(result, "effects", "share").empty:
+            sentence += " The score is too small or too unsure to be traced to a place."
+        sentence += " The intervals are not corrected for choosing."
+        yield Statement(sentence, [score, *effects])
 
 
 patch = function_of(PatchAnalysis)

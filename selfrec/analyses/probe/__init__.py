@@ -1,17 +1,20 @@
 """Linear probes, always beside the baselines that say what their score means."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from selfrec.analyses.base import ReaderOptions, RunAnalysis, function_of
-from selfrec.analyses.probe.spec import ProbeSpec
-from selfrec.core.findings import Overview, Question, Verdict
+from selfrec.analyses.probe.spec import BOTH, LIKELY, MARGIN, PROBE, SURFACE, ProbeSpec
+from selfrec.core.findings import Chart, Findings, Overview, Question, Verdict
+from selfrec.core.summary import Figure, Number, Statement, place_of, rows_of
+from selfrec.core.text import cell, label
 
 if TYPE_CHECKING:
     from selfrec.analyses.probe.run import ProbeResult
-    from selfrec.core.summary import Figure, Number, Statement
     from selfrec.results import Result
     from selfrec.run import Run
+
+_SCORED_FROM = {SURFACE: "the words alone", PROBE: "activations", BOTH: "both"}
 
 DECODABLE = Question(
     "decodable",
@@ -79,28 +82,84 @@ class ProbeAnalysis(ProbeSpec, RunAnalysis, ReaderOptions):
         return ProbeResult(**vars(result))
 
     @classmethod
-    def summarise(cls, result: "Result") -> Iterable["Statement"]:
-        from selfrec.analyses.probe.summary import summarise
-
-        return summarise(result)
+    def summarise(cls, result: Findings) -> Iterator[Statement]:
+        rows, summary = rows_of(result, "layers", "layer", "model", "auc"), result.summary
+        if rows.empty or "best_layer" not in summary:
+            return
+        rows = rows[rows["layer"].astype(str) == str(summary["best_layer"])]
+        if "best_head" in summary:
+            rows = rows[rows["head"] == summary["best_head"]]
+        by_model = {row["model"]: row for row in rows.to_dict("records")}
+        if {PROBE, SURFACE} <= set(by_model):
+            place = place_of(by_model[PROBE])
+            probe, words = (
+                Number.of(f"{name} at {place}", by_model[name] | {"p": None}, "auc")
+                for name in (PROBE, SURFACE)
+            )
+            sentence = (
+                f"At {place}, the best on training games, the probe scores {probe} and the surface "
+                f"baseline {words}."
+            )
+            overall = _rows_by(result, "comparisons", "model", "auc")
+            in_verdicts = [cell(overall.get(model, {}).get("auc")) for model in (PROBE, SURFACE)]
+            if in_verdicts != [str(probe), str(words)]:
+                sentence += (
+                    " The verdicts' numbers differ, as they use no one layer: each part of the "
+                    "games is scored at the layer that did best on the other parts."
+                )
+            yield Statement(sentence, [probe, words])
 
     @classmethod
-    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
-        from selfrec.analyses.probe.summary import cite
-
-        return cite(result, verdict)
+    def cite(cls, result: "Result", verdict: str) -> Iterator[Number]:
+        if words := _rows_by(result, "comparisons", "model", "auc").get(SURFACE):
+            yield Number.of(f"AUC of the {SURFACE} baseline", words, "auc")
+        if verdict == BEYOND_SURFACE.name:
+            if further := _rows_by(result, "gains", "over", "gain").get(LIKELY):
+                yield Number.of(f"gain over {LIKELY}", further, "gain")
+            if result.version and result.tables:
+                yield Number("gain to exceed", MARGIN)
+        elif result.verdicts[verdict].answer == "yes":
+            best = {key: result.summary.get(f"best_{key}") for key in ("layer", "head")}
+            yield from (
+                Number(f"best {k} on training games", v) for k, v in best.items() if v is not None
+            )
 
     @classmethod
-    def main_figure(cls, results: Mapping[str, "Result"], runs: int) -> "Figure | None":
-        from selfrec.analyses.probe.summary import main_figure
+    def main_figure(cls, results: Mapping[str, Findings], runs: int) -> Figure | None:
+        """The probe beside the words, with the same numbers that the verdicts give."""
+        import pandas as pd
 
-        return main_figure(results, runs)
+        rows = [
+            {"run": title, "scored_from": _SCORED_FROM[row["model"]]} | row
+            for title, result in results.items()
+            for model in _SCORED_FROM
+            for row in rows_of(result, "comparisons", "model", "auc").to_dict("records")
+            if row["model"] == model and (model != BOTH or runs == 1)
+        ]
+        x, color = ("run", "scored_from") if runs > 1 else ("scored_from", None)
+        chart = Chart(
+            "How well the authors are told apart", "dots", "main", x, "auc", color, chance=0.5,
+            caption="On held-out games: 1 is perfect. Activations matter only where they add to "
+            "the words alone.",
+        )  # fmt: skip
+        return (chart, pd.DataFrame(rows).drop(columns="model")) if rows else None
 
     @classmethod
-    def caption_tokens(cls, run: "Run", result: "Result") -> str:
-        from selfrec.analyses.probe.summary import caption_tokens
-
-        return caption_tokens(run, result)
+    def caption_tokens(cls, run: "Run", result: Findings) -> str:
+        """How to read a probe's scores, and whether they are worth reading."""
+        targets = {target.name: target.positive for target in run.game.targets()}
+        positive = targets.get(result.settings.get("target", ""), {})
+        meaning = " and ".join(label(f"{column} = {value}") for column, value in positive.items())
+        passed = {name for name, verdict in result.verdicts.items() if verdict.answer == "yes"}
+        caption = (
+            f"Held-out probe scores, scaled to this transcript. Higher means "
+            f"{meaning or 'the positive class'}."
+        )
+        if DECODABLE.name not in passed:
+            return f"{caption} This probe did not beat chance, so the colours may be noise."
+        if BEYOND_SURFACE.name not in passed:
+            return f"{caption} This probe was not shown to know more than which words they are."
+        return caption
 
     @classmethod
     def untested(cls, run: "Run", saved: "Result | None") -> Verdict:
@@ -110,6 +169,10 @@ class ProbeAnalysis(ProbeSpec, RunAnalysis, ReaderOptions):
             )
         cause = targets[0].untestable
         return Verdict.untested(cause) if cause else super().untested(run, saved)
+
+
+def _rows_by(result: Findings, table: str, key: str, column: str) -> dict[str, dict[str, Any]]:
+    return {row[key]: row for row in rows_of(result, table, key, column).to_dict("records")}
 
 
 probe = function_of(ProbeAnalysis)

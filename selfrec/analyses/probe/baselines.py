@@ -13,16 +13,13 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 from torch import Tensor
 
+from selfrec.analyses.probe.spec import ALL, BOTH, LIKELY, SURFACE
 from selfrec.core.layers import Layer
 from selfrec.core.near_copies import normalised
 from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.examples import Examples, averaging, mix
 from selfrec.stats.crossfit import Learner, Scores, cross_fit, cross_fit_sparse, stack
-
-PROBE, SURFACE, BOTH = "probe", "surface", "surface + activations"
-LIKELY, ALL = "surface + likelihood", "surface + likelihood + activations"
-"""The models that are compared, as the tables name them."""
 
 _LIKELIHOOD_COLUMNS = ("logprob", "entropy", "surprisal")
 _LAST_WORDS = 3

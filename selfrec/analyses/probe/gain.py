@@ -7,15 +7,12 @@ import numpy as np
 from scipy.stats import norm
 
 from selfrec import stats
-from selfrec.analyses.probe.baselines import BOTH, PROBE, SURFACE
+from selfrec.analyses.probe.spec import BOTH, MARGIN, PROBE, SURFACE
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.core.findings import ALPHA
 from selfrec.stats.crossfit import REFIT, Dataset, Scores
 from selfrec.stats.roc import pair_counts
 
-MARGIN = 0.02
-"""The gain in AUC that a test must show is exceeded. A word's activation in a game can encode
-the word a little better than any view that the baseline has, and that is still only the word."""
 SATURATED = 1 - MARGIN
 """A baseline this high leaves no room to clear the margin."""
 

@@ -9,9 +9,8 @@ import torch
 
 from selfrec.analyses.places import choose_places, lacking_note, place_settings
 from selfrec.analyses.probe import tables, verdicts
-from selfrec.analyses.probe.baselines import PROBE
 from selfrec.analyses.probe.gain import retested_if_needed
-from selfrec.analyses.probe.spec import ProbeSpec, TransferSpec
+from selfrec.analyses.probe.spec import PROBE, ProbeSpec, TransferSpec
 from selfrec.analyses.probe.sweep import Fit, Linear, Reader, Sweep, sweep_layers
 from selfrec.analyses.probe.trained import Probe, TrainingMaterial
 from selfrec.core.capabilities import game_verdicts

@@ -16,8 +16,8 @@ from scipy.special import ndtr, ndtri
 from scipy.stats import t
 from torch import Tensor
 
-from selfrec.analyses.probe.baselines import PROBE
-from selfrec.analyses.probe.gain import MARGIN, Aucs
+from selfrec.analyses.probe.gain import Aucs
+from selfrec.analyses.probe.spec import MARGIN, PROBE
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.findings import POWER

@@ -20,6 +20,12 @@ else:
     Classifier = unimported("Classifier", "BaseEstimator")
 
 Kind = Literal["ridge", "mass-mean", "logistic"]
+PROBE, SURFACE, BOTH = "probe", "surface", "surface + activations"
+LIKELY, ALL = "surface + likelihood", "surface + likelihood + activations"
+"""The models that are compared, as the tables name them."""
+MARGIN = 0.02
+"""The gain in AUC that a test must show is exceeded. A word's activation in a game can encode
+the word a little better than any view that the baseline has, and that is still only the word."""
 MOST_PERMUTATIONS = 9999
 RANDOM_READER = "random-reader"
 """The folder, inside a run, that holds the same games as an untrained model read them."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from selfrec import stats
-from selfrec.analyses.probe.baselines import BOTH, PROBE, SURFACE, Baselines, Surface
+from selfrec.analyses.probe.baselines import Baselines, Surface
+from selfrec.analyses.probe.spec import BOTH, PROBE, SURFACE
 from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
 from selfrec.core.places import Place

@@ -8,9 +8,8 @@ import pandas as pd
 import torch
 
 from selfrec import stats
-from selfrec.analyses.probe.baselines import ALL, BOTH, LIKELY, PROBE, SURFACE
 from selfrec.analyses.probe.gain import gain
-from selfrec.analyses.probe.spec import RANDOM_READER
+from selfrec.analyses.probe.spec import ALL, BOTH, LIKELY, PROBE, RANDOM_READER, SURFACE
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.analyses.probe.verdicts import aucs_by_author, gains_by_author
 from selfrec.core.analysis import MIN_GROUPS

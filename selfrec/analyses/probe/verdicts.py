@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.analyses.probe.baselines import ALL, LIKELY, PROBE, SURFACE
-from selfrec.analyses.probe.gain import MARGIN, SATURATED, gain
+from selfrec.analyses.probe.gain import SATURATED, gain
 from selfrec.analyses.probe.sensitivity import Sensitivity
+from selfrec.analyses.probe.spec import ALL, LIKELY, MARGIN, PROBE, SURFACE
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.findings import ALPHA, POWER, Verdict

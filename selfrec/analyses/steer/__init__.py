@@ -1,18 +1,17 @@
 """Steering: does the answer depend on the direction between the authors?"""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from selfrec.analyses.base import RunAnalysis, function_of
-from selfrec.analyses.causal.spec import ABOUT_SCORE
-from selfrec.analyses.steer.spec import SteerSpec
+from selfrec.analyses.causal.spec import ABOUT_SCORE, SCORE
+from selfrec.analyses.steer.spec import BEATS_READOUTS, SteerSpec
 from selfrec.core.analysis import PlannedRun
 from selfrec.core.capabilities import HasContrasts
-from selfrec.core.findings import Overview, Question, Verdict
+from selfrec.core.findings import Findings, Overview, Question, Verdict
+from selfrec.core.summary import Number, numbers_of, rows_of
 
 if TYPE_CHECKING:
     from selfrec.analyses.steer.run import SteerResult
-    from selfrec.core.summary import Number
     from selfrec.results import Result
     from selfrec.run import Run
 
@@ -75,10 +74,26 @@ class SteerAnalysis(SteerSpec, RunAnalysis):
         return SteerResult(**vars(result))
 
     @classmethod
-    def cite(cls, result: "Result", verdict: str) -> Iterable["Number"]:
-        from selfrec.analyses.steer.summary import cite
-
-        return cite(result, verdict)
+    def cite(cls, result: Findings, verdict: str) -> list[Number]:
+        doses = rows_of(result, "doses", "strength", SCORE)
+        removed = numbers_of(result, "placebos", "intervention", "removed", "removed by the {}")
+        if doses.empty or not removed:
+            return []
+        before = doses[doses["strength"] == 0].iloc[0]
+        score, real = float(before[SCORE]), result.tables["placebos"].iloc[0]
+        cited = [Number.of("swap-balanced score, in logits", before, SCORE)]
+        if score > 0:
+            shares = real[["removed", "low", "high"]].astype(float) / score
+            cited.append(Number.of("share of it that the intervention removes", shares, "removed"))
+        cited.append(Number("strength", result.summary.get("strength", 1.0)))
+        parts = rows_of(result, "parts", "part", "estimate", "holds").to_dict("records")
+        for part in [part for part in parts if not part["holds"]][:1]:
+            cited.append(Number.of(f"not shown: {part['part']}", part, "estimate"))
+            if part["part"] == BEATS_READOUTS:
+                cited.append(
+                    Number("share of read-outs that follow it as far", 1 - part["estimate"])
+                )
+        return cited
 
     @classmethod
     def untested(cls, run: "Run", saved: "Result | None") -> Verdict:

@@ -12,7 +12,7 @@ from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from selfrec.analyses.steer.spec import Operation
-from selfrec.core.edits import Dose, Intervention, SiteFields
+from selfrec.core.edits import Dose, Intervention
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.layers import Layer
@@ -22,7 +22,7 @@ from selfrec.examples import Examples
 from selfrec.models.engine.editing import moved
 
 SHUFFLED, RANDOM = "shuffled labels", "random direction"
-_DOSED_BY = tuple(SiteFields.__annotations__)
+_DOSED_BY = [name for name in Dose.model_fields if name != "strength"]
 
 Placebos = dict[str, list[Intervention]]
 """By kind."""

@@ -18,6 +18,7 @@ else:
 Operation = Literal["add", "ablate", "erase"]
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 PRESET_PLACEBOS = 5
+BEATS_READOUTS = "the answer follows it further than random read-outs"
 
 
 class SteerSpec(BatchOptions, ReaderOptions, PlaceOptions):

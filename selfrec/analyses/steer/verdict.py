@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from selfrec import stats
 from selfrec.analyses.causal.random_readouts import ReadoutRank
+from selfrec.analyses.steer.spec import BEATS_READOUTS
 from selfrec.core.edits import Dose
 from selfrec.core.findings import ALPHA, Verdict
 from selfrec.core.messages import Contrast
@@ -20,7 +21,6 @@ LEAST_SHARE = 0.25
 READOUT_LEVEL = 0.01
 """Stricter than the other parts, since a lucky read-out stays lucky on new games."""
 FOLLOWS = "the answer follows the truth"
-BEATS_READOUTS = "the answer follows it further than random read-outs"
 _METRIC = "swap-balanced probability of the true answer"
 _LEAST_UNRELATED_SCORE = 0.2
 _LEAST_ACCURACY = 0.55

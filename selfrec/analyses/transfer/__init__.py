@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from selfrec.analyses.base import RunsAnalysis, function_of
 from selfrec.analyses.probe.spec import TransferSpec
+from selfrec.core.findings import Findings
 
 if TYPE_CHECKING:
-    from selfrec.results import Result
     from selfrec.run import Run
 
 
@@ -22,7 +22,7 @@ class TransferAnalysis(TransferSpec, RunsAnalysis):
     subject = "one reader"
     order = 90
 
-    def analyse(self, *runs: "Run") -> "Result":
+    def analyse(self, *runs: "Run") -> Findings:
         from selfrec.analyses.transfer.run import transfer
 
         return transfer(runs, self)

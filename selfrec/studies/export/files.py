@@ -15,12 +15,11 @@ from selfrec.analyses.probe.spec import MOST_PERMUTATIONS
 from selfrec.core.analysis import analysis_of
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, Verdict
-from selfrec.core.source import Source
 from selfrec.core.text import visible
 from selfrec.reporting.comparison import across
+from selfrec.reporting.entries import Study, StudyRun
 from selfrec.reporting.report import free_for_report, study_report
-from selfrec.reporting.study import Study, StudyRun
-from selfrec.results import PER_TOKEN, Result, safe_csv
+from selfrec.results import PER_TOKEN, Result, Source, safe_csv
 from selfrec.run import Run
 from selfrec.store.study import Results, StudyStore
 from selfrec.studies.export.bundle import pack
