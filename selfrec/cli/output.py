@@ -131,12 +131,13 @@ def _verdicts(title: str, verdicts: Mapping[str, "Verdict"], notes: Iterable[str
 
 def _overview(runs: list[dict[str, Any]]) -> Iterator[Text]:
     """Each run's name has a line of its own, since the answers fill a narrow terminal."""
+    names = [name for name in runs[0]["verdicts"] if all(name in run["verdicts"] for run in runs)]
 
     def row(parts: Iterable[Text]) -> Text:
-        return Text.assemble("  ", *(part + " " * max(15 - len(part), 1) for part in parts))
+        widths = (max(len(name), len("not_detected")) for name in names)
+        return Text(" ").join(p + " " * (w - len(p)) for p, w in zip(parts, widths, strict=True))
 
     yield Text("Side by side", "bold")
-    names = [name for name in runs[0]["verdicts"] if all(name in run["verdicts"] for run in runs)]
     yield row(map(Text, names))
     for run in runs:
         yield plain(run["title"]) + plain(" (see its notes above)" * bool(run["notes"]), "yellow")

@@ -53,7 +53,7 @@ def test_the_overview_of_several_runs_fits_80_columns(capsys):
     runs = [{"title": "SmolLM2-135M-Instruct, own-neutral", "notes": [], "verdicts": verdicts}] * 2
     print_report(Result(name="report", summary={"runs": runs, "report": "report.html"}))
     overview = capsys.readouterr().out.partition("Side by side")[2]
-    assert overview.count("not_detected") == 10
+    assert overview.count("not_detected") == 12
     assert max(map(len, overview.splitlines())) <= 80
 
 

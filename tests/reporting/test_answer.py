@@ -148,7 +148,7 @@ def test_a_grid_is_drawn_along_its_settings_and_every_run_has_a_verdict_and_a_co
         for i, values in enumerate(grid)
     ]
     result = across(study := Study("Plan", cells, ""))
-    assert result.to_frame("main").query("answer == 'yes'")["runs"].tolist() == [0, 9, 0, 0, 0]
+    assert result.to_frame("main").query("answer == 'yes'")["runs"].tolist() == [0, 0, 9, 0, 0, 0]
     points = {
         (trace.name, panel.text, place): value
         for figure in [result.plot("decodable")]

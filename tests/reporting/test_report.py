@@ -49,7 +49,8 @@ def test_a_probe_of_another_target_does_not_give_the_run_its_verdict(probed):
     yes = {"decodable": selfrec.Verdict("yes", "It was found.")}
     probed.conclude(selfrec.Result(name="probe-guess", analysis="probe", verdicts=yes))
     result = selfrec.report(probed)
-    assert "Not tested yet." in words(result)
+    assert result.verdicts["decodable"].answer == "not_tested"
+    assert "Not tested: whether its activations" in words(result)
     assert "They are not the run's" in words(result, "analysis-probe")
 
 
