@@ -102,7 +102,7 @@ class Run(RunContents):
         seat: str | None = None,
         round: int | None = None,
         reply: Literal["own", "other"] | None = None,
-        **changes: Any,
+        **changes: object,
     ) -> Contrast:
         """A game beside a changed one, as a contrast for `selfrec.patch`.
 
