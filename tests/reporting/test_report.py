@@ -11,7 +11,7 @@ from selfrec.reporting.entries import Entry
 from tests.reporting.reading import words
 
 
-def test_one_run_gives_its_five_verdicts_in_json_and_in_sentences(cli, probed):
+def test_one_run_gives_its_main_verdicts_in_json_and_in_sentences(cli, probed):
     printed = cli("report", probed.path, "--json")
     assert printed["report"] == str(probed.path / "report.html")
     assert list(printed["verdicts"]) == list(main_questions())

@@ -149,7 +149,9 @@ def test_the_last_shard_finishes_the_study(tmp_path):
     early = selfrec.study(plan, out=tmp_path / "shared", shard="1/2")
     assert "not final" in early.notes[0]
     assert "report" not in early.summary
-    assert rows_of(early)["p_corrected"].dropna().tolist() == [3 * 2**-12] * 2
+    available = rows_of(early).query("verdict == 'available'")
+    # The family is `available` and `says` for each of the three runs, finished or not.
+    assert available["p_corrected"].dropna().tolist() == [6 * 2**-12] * 2
     assert not (tmp_path / "shared/verdicts.csv").exists()
     selfrec.study(plan, out=tmp_path / "shared", shard="0/2")
     selfrec.study(plan, out=tmp_path / "alone")

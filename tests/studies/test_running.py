@@ -40,7 +40,7 @@ def table_in(folder):
 def test_the_table_holds_what_each_run_gives_with_enough_permutations(whole, cli, models):
     said = cli("study", whole / "plans" / "1.toml", "--out", whole, "--json")
     rows = pd.DataFrame(said["tables"]["verdicts"])
-    assert len(rows) == 4 * 5
+    assert len(rows) == 4 * 6
     assert set(rows["model"]) == set(models)
     for row in rows.dropna(subset="family").itertuples():
         run = selfrec.open_run(whole / row.run)
