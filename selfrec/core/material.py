@@ -56,6 +56,8 @@ class Groups(NamedTuple):
 def group(materials: Materials, groups: Sequence[int] | None = None) -> Groups:
     """Join the groups, by default single games, that share material."""
     given = pd.Series(range(len(materials)) if groups is None else groups, dtype=int)
+    if _are_distinct_names(materials, given.tolist()):  # The usual case, which needs no search.
+        return Groups(given.to_numpy(copy=True), np.zeros(len(given), dtype=bool))
     items = _items(materials, given.to_numpy())
     is_reply = items["kind"] == "reply"
     copied = (items["family"] >= 0)[is_reply].groupby(items["group"]).transform("mean")
@@ -100,6 +102,16 @@ class Allowed:
             new = " that the earlier run did not use" * bool(self.seen)
             raise UsageError(f"There is no material {left}{new}, of {len(set(ids))} groups in all.")
         return np.flatnonzero(kept).tolist()
+
+
+def _are_distinct_names(materials: Materials, groups: Sequence[int]) -> bool:
+    """Whether all the material is names, and no two groups have the same one."""
+    owners: dict[str, int] = {}
+    return all(
+        kind == "name" and owners.setdefault(normalised(text), owner) == owner
+        for owner, material in zip(groups, materials, strict=True)
+        for text, kind in material
+    )
 
 
 def _is_test(materials: Materials, ids: np.ndarray) -> np.ndarray:

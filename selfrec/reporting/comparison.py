@@ -19,7 +19,7 @@ _SHOWN = ["answer", "metric", "estimate", "low", "high", "n", "p"]
 
 def across(study: Study) -> Result:
     """A study's figures, for `save_figure`: the main one, then each verdict's statistic."""
-    entries = Entry.all_of(study)
+    entries = study.entries
     found = [*filter(None, [main_figure(entries)]), *_statistics(entries)]
     source = replace(Source.of([entry.source for entry in entries]), name=f"{study.title}.")
     return as_result("across", found, source)

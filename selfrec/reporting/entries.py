@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from selfrec.core.analysis import main_questions, owners
@@ -38,6 +39,10 @@ class Study:
     methods: str = ""
     notes: Sequence[str] = ()
 
+    @cached_property
+    def entries(self) -> list["Entry"]:
+        return [Entry.in_study(cell, i < MOST_IN_DETAIL) for i, cell in enumerate(self.runs)]
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -61,11 +66,7 @@ class Entry:
         return cls(run, title, saved, found, *_notes(run, saved, found), shared=_shared(saved))
 
     @classmethod
-    def all_of(cls, study: Study) -> list[Self]:
-        return [cls._in_study(cell, i < MOST_IN_DETAIL) for i, cell in enumerate(study.runs)]
-
-    @classmethod
-    def _in_study(cls, cell: StudyRun, in_detail: bool) -> Self:
+    def in_study(cls, cell: StudyRun, in_detail: bool) -> Self:
         run = cell.run
         found = {name: _unplanned(own) for name, own in run.verdicts.items()} | dict(cell.verdicts)
         corrected = {(kind.name, n): found[n] for n, kind in owners().items() if n in found}

@@ -48,7 +48,7 @@ def report(spec: ReportSpec) -> Result:
 def study_report(study: Study, out: str | Path) -> Result:
     """The page of a study, which shows its corrected verdicts in place of the saved ones."""
     path = free_for_report(out)
-    return _write(Entry.all_of(study), path, study)
+    return _write(study.entries, path, study)
 
 
 def _write(entries: list[Entry], path: Path, study: Study | None = None) -> Report:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal, Self
 
 import numpy as np
@@ -190,8 +190,13 @@ def sign_flip_p(values: ArrayLike, groups: ArrayLike | None = None) -> float:
 
 def _random_bits(count: int) -> Iterator[np.ndarray]:
     """Random bits `[draw, count]`, in blocks. They are the same on every call."""
+    return (np.unpackbits(block, axis=1, count=count).view(np.int8) for block in _packed(count))
+
+
+@lru_cache(maxsize=4)  # Drawing the bits takes longer than testing with them.
+def _packed(count: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-    return (rng.integers(2, size=(99, count)) for _ in range(_SIGN_FLIPS // 99))
+    return [np.packbits(rng.integers(2, size=(99, count)), 1) for _ in range(_SIGN_FLIPS // 99)]
 
 
 def permutation_p(observed: float, null: ArrayLike) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from selfrec.store.chunks import Chunk, ChunkStore
 FILE_NAME = "manifest.json"
 _LOCK_NAME = ".manifest.lock"
 _LIBRARIES = ("selfrec", "torch", "transformers", "transformer-lens", "tokenizers")
+_version = cache(version)  # Each call would search the installed packages again.
 
 
 class Reader(BaseModel):
@@ -101,7 +103,7 @@ class Manifest(BaseModel):
     """The folders' names of the runs whose material it leaves out."""
     call: Call | None = None
     """The call that made it, less `games` and `out`, which can change. Formats 1 and 2 lack it."""
-    versions: dict[str, str] = Field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
+    versions: dict[str, str] = Field(default_factory=lambda: {n: _version(n) for n in _LIBRARIES})
 
     @property
     def reader_played(self) -> bool:
