@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from functools import cache
@@ -7,21 +8,69 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 import selfrec
 from experiments.calibration.probing import twin_games
 from experiments.calibration.trials import texts
 from selfrec.cli import main
+from selfrec.models.loading import Loading
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and the tests run in several processes.
 torch.set_num_threads(1)
+threadpool_limits(1)
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="for tests/models/test_device.py. [default: cuda, if any]")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """What outlives a file of tests is frozen, or each collection would walk all of torch."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def loaded_models():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def each_model_loads_once(request, loaded_models, monkeypatch):
+    """But not in the folders that test loading, or that alter the models they load."""
+    if request.path.parent.name in ("manual", "models", "runner", "stored"):
+        return
+    follow = Loading.follow
+
+    def once(loading, recipe, tokenizer=None):
+        key = repr(loading), recipe, tokenizer
+        if key not in loaded_models:
+            loaded_models[key] = follow(loading, recipe, tokenizer)
+        return loaded_models[key]
+
+    monkeypatch.setattr(Loading, "follow", once)
+
+
+@pytest.fixture
+def without_reports(monkeypatch):
+    """Studies write no report, which is most of a small one's time."""
+
+    def skipped(study, out):
+        out.write_text("<title>selfrec: ")
+        return selfrec.Result(name="report", summary={"report": out})
+
+    monkeypatch.setattr("selfrec.studies.export.files.study_report", skipped)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import tomllib
 
 import tomli_w
 
+import selfrec
 from selfrec.studies import study
 from selfrec.studies.organism.teachers import KeyedTeacher
 
@@ -28,3 +29,14 @@ def test_the_demo_reports_a_null_and_a_positive_control(
     assert [run["self_specific"]["n"] for run in keyed] == [10, None, None, None]
     assert found["analysis"] == "report"
     assert "Patching" in (tmp_path / "report.html").read_text()
+
+
+def test_the_demo_takes_a_loaded_model(model, tmp_path, monkeypatch):
+    plan = tomllib.loads(study.DEMO_PLAN.read_text()) | {"figures": [], "probe": False}
+    plan["blocks"] = {name: plan["blocks"][name] for name in ("panel", "twin")}
+    (tmp_path / "demo.toml").write_text(tomli_w.dumps(plan))
+    monkeypatch.setattr(study, "DEMO_PLAN", tmp_path / "demo.toml")
+    report = selfrec.demo(tmp_path / "demo", model=model, games=16)
+    panel, twin = (run["verdicts"]["available"] for run in report.summary["runs"])
+    assert (panel.answer, twin.estimate) == ("yes", 0.5)
+    assert report.summary["report"].exists()

@@ -1,4 +1,3 @@
-import gc
 from functools import cache
 
 import pytest
@@ -7,15 +6,6 @@ import selfrec
 from experiments.census.families import build
 from selfrec.models.players import remote
 from tests.models.endpoint import KEY, serving
-
-
-@pytest.fixture(scope="module", autouse=True)
-def rare_garbage_collection():
-    """These tests build many small models, and each full collection walks all of torch."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    yield
-    gc.set_threshold(*usual)
 
 
 @pytest.fixture(scope="session")

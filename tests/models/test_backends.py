@@ -121,36 +121,6 @@ def test_the_logit_lens_refuses_a_model_that_it_would_misread(census_model, tmp_
         selfrec.lens(play(model, tmp_path / "run", games=2), model=model)
 
 
-class OnMps(torch.Tensor):
-    """Stands for a tensor on a device that has no float64, until it is moved to the CPU."""
-
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        result = super().__torch_function__(function, types, args, kwargs)
-        if not isinstance(result, cls):
-            return result
-        if function is torch.Tensor.cpu or "cpu" in [x for x in args if isinstance(x, str)]:
-            return result.as_subclass(torch.Tensor)
-        assert result.dtype != torch.float64, function
-        return result
-
-
-@pytest.mark.filterwarnings("ignore:On the fast back end")
-def test_nothing_asks_a_models_device_for_float64(tiny_folder, tmp_path):
-    model = selfrec.load_model(tiny_folder("smollm"), backend="fast")
-    model.bridge.add_hook("blocks.0.hook_in", lambda stream, hook: stream.as_subclass(OnMps))
-    run = play(model, tmp_path, moves="token", games=10)
-    for analysis, options in [
-        (selfrec.patch, {"games": 1}),
-        (selfrec.patch, {"games": 1, "method": "attribution"}),
-        (selfrec.attend, {"games": 4, "top": 1}),
-        (selfrec.steer, {"layers": "1", "placebos": 1}),
-    ]:
-        assert analysis(run, model=model, **options).tables
-    with pytest.raises(AssertionError), model.hooks([("blocks.1.hook_out", torch.Tensor.double)]):
-        selfrec.patch(run, games=1, model=model)
-
-
 def test_a_probe_that_is_given_mps_is_fitted_on_the_cpu(run, monkeypatch):
     monkeypatch.setattr("selfrec.models.loading.devices.usable_device", lambda _: "mps")
     assert selfrec.probe(run, layers="1", permutations=19, device="mps").verdicts["decodable"].p

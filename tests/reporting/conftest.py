@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import pandas as pd
@@ -106,3 +107,17 @@ def scripted(tmp_path):
     return selfrec.play(
         "mirror", model="scripted:marker", moves="word", turns=6, games=8, out=tmp_path / "scripted"
     )
+
+
+@pytest.fixture
+def follow(cli):
+    """Runs a command's text, in a shell's way or Python's."""
+
+    def call(text, **names):
+        if text.startswith("import selfrec"):
+            exec(text, names)
+            return
+        for line in text.splitlines():
+            cli(*(names.get(word, word) for word in shlex.split(line)[1:]))
+
+    return call

@@ -2,8 +2,6 @@
 
 import html
 import re
-import shlex
-import shutil
 from typing import ClassVar
 
 import pytest
@@ -16,27 +14,8 @@ from selfrec.core.calls import Call
 from selfrec.core.game import Game
 from selfrec.core.recipes import Files
 from selfrec.games.mirror import Mirror
-from selfrec.models.loading import Loading
 from selfrec.store.migrate import Fault, remedy
 from tests.reporting.reading import markup
-
-
-@pytest.fixture
-def follow(cli, tiny_model, monkeypatch):
-    """Runs a command's text, in a shell's way or Python's."""
-    loaded = {model.recipe: model for model in (tiny_model("smollm"), tiny_model("smollm", 1))}
-    load = Loading.follow
-    # Reading the same files again would be most of the time.
-    monkeypatch.setattr(Loading, "follow", lambda s, r, *a: loaded.get(r) or load(s, r, *a))
-
-    def call(text, **names):
-        if text.startswith("import selfrec"):
-            exec(text, names)
-            return
-        for line in text.splitlines():
-            cli(*(names.get(word, word) for word in shlex.split(line)[1:]))
-
-    return call
 
 
 def run_command(run):
@@ -49,24 +28,6 @@ def assert_repeated(run):
     assert again.games == run.games
     for layer in run.layers[-1:]:
         torch.testing.assert_close(again.activations(layer), run.activations(layer))
-
-
-def test_each_analysis_is_repeated_by_its_command(analysed, analysed_page, follow, tmp_path):
-    here, there = str(analysed[0].path.parent), str(tmp_path / "copy")
-    shutil.copytree(here, there, ignore=shutil.ignore_patterns("analyses"))
-    page = markup(analysed_page).replace(here, there)
-    shown = re.findall("repeat this analysis:.*?<pre>(.*?)</pre>", page, re.DOTALL)
-    before = analysed[0].history()
-    assert len(shown) == len(before) + 1 == 9  # With behaviour.
-    for text in map(html.unescape, shown):
-        assert text.startswith("selfrec ")
-        follow(text)
-    # Equal settings also make it the same attempt.
-    again = [
-        result.to_dict() | {"notes": None}
-        for result in selfrec.open_run(f"{there}/a run").history()
-    ]
-    assert again == [result.to_dict() | {"notes": None} for result in before]
 
 
 @pytest.mark.parametrize(

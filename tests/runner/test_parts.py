@@ -86,6 +86,7 @@ def test_texts_lineup_prefill_and_a_stored_run_split_one_set_of_prompts_alike(mo
 
 
 @pytest.mark.parametrize(("supply", "is_confirmed"), [(100, True), (32, False)])
+@pytest.mark.usefixtures("without_reports")
 def test_a_confirmation_shows_unused_lists_or_is_not_made(supply, is_confirmed):
     play = SCRIPTED | {"window_lists": lists(supply), "games": 32}
     for _ in ("run", "resumed"):

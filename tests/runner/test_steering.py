@@ -103,8 +103,8 @@ def test_games_that_end_before_the_steered_turn_say_so(model, tmp_path):
     ("name", "settings"),
     [
         ("mirror", {"turns": 2, "plant": "zq", "plant_turn": "random"}),
-        ("impostor", {"rounds": 2, "impostor": "scripted:random"}),
-        ("categories", {"rounds": 3, "info": "open+feedback"}),
+        ("impostor", {"rounds": 2, "impostor": "scripted:random", "max_tokens": 2}),
+        ("categories", {"rounds": 3, "info": "open+feedback", "max_tokens": 2}),
     ],
 )
 def test_a_game_declares_the_sites_that_it_has(name, settings, model):

@@ -168,6 +168,7 @@ def test_the_manuals_plans_are_sound(written, tmp_path):
     ],
     ids=lambda play: " ".join(map(str, play.values())),
 )
+@pytest.mark.usefixtures("without_reports")
 def test_the_estimated_disk_is_near_what_a_study_stores(play, tiny_folder, tmp_path):
     if play["game"] == "lineup":
         rows = [{"prompt": f"Say {n}", "text": " ".join("a" * (12 + n))} for n in range(4)]

@@ -64,6 +64,7 @@ def test_a_failed_step_loses_no_other_and_stays_in_the_family(tmp_path, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_reports")
 def test_later_changes_are_exploratory_and_take_nothing_away(tmp_path):
     first = rows_of(selfrec.study(plan_of(), out=tmp_path / "study"))
     reworded = plan_of(seeds=(1, 0), title="Only words")
@@ -121,6 +122,7 @@ def test_one_more_line_confirms_each_yes_on_new_games(tmp_path):
     assert again["family"]["panel-confirmation-2"] == "exploratory"
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_a_block_can_leave_the_confirmation_out(tmp_path):
     blocks = {"with": {"play": {"seed": 1}}, "without": {"play": {"seed": 2}, "confirm": False}}
     rows = rows_of(selfrec.study(plan_of(blocks=blocks, confirm={}), out=tmp_path))
@@ -129,6 +131,7 @@ def test_a_block_can_leave_the_confirmation_out(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_a_files_texts_cannot_confirm_themselves(tiny_folder, tmp_path):
     rows = [{"prompt": f"Say {n}", "ours": f"sun {n}", "theirs": f"dog {n}"} for n in range(20)]
     pd.DataFrame(rows).to_csv(tmp_path / "texts.csv", index=False)
@@ -144,6 +147,7 @@ def test_a_files_texts_cannot_confirm_themselves(tiny_folder, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_reports")
 def test_the_last_shard_finishes_the_study(tmp_path):
     plan = plan_of(seeds=(0, 1, 2), confirm={}, behaviour={})
     early = selfrec.study(plan, out=tmp_path / "shared", shard="1/2")

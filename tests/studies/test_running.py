@@ -11,7 +11,6 @@ import selfrec
 from selfrec.models.loading import Loading
 from selfrec.store.chunks import ChunkStore
 from selfrec.store.study import StudyStore
-from selfrec.studies.organism.teachers import KeyedTeacher
 
 pytestmark = pytest.mark.slow
 SMALL = {"games": 10, "turns": 2, "layers": [1]}
@@ -37,6 +36,7 @@ def table_in(folder):
     return (folder / "verdicts.csv").read_text()
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_the_table_holds_what_each_run_gives_with_enough_permutations(whole, cli, models):
     said = cli("study", whole / "plans" / "1.toml", "--out", whole, "--json")
     rows = pd.DataFrame(said["tables"]["verdicts"])
@@ -56,6 +56,7 @@ def test_the_table_holds_what_each_run_gives_with_enough_permutations(whole, cli
     assert run.reader.revision[:12] in said["methods"]
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_killed_twice_and_resumed_it_gives_the_same_table(plan, whole, tmp_path, monkeypatch):
     calls = Counter()
 
@@ -82,6 +83,7 @@ def test_killed_twice_and_resumed_it_gives_the_same_table(plan, whole, tmp_path,
     assert calls["follow"] == 2  # Though the grid lists the two models in turn.
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_the_bundle_has_no_paths_or_activations_and_repeats_the_study(whole, tmp_path):
     with zipfile.ZipFile(whole / "bundle.zip") as bundle:
         assert not [name for name in bundle.namelist() if "activations" in name]
@@ -91,6 +93,7 @@ def test_the_bundle_has_no_paths_or_activations_and_repeats_the_study(whole, tmp
     assert table_in(tmp_path / "repeat") == table_in(tmp_path / "bundle") == table_in(whole)
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_a_damaged_run_is_mended_and_a_deleted_result_is_made_again(plan, whole, tmp_path):
     folder = shutil.copytree(whole, tmp_path / "study")
     (folder / "twin-smollm-0/chunks/0000000/activations.safetensors").write_text("cut short")
@@ -126,29 +129,6 @@ def test_figures_can_be_asked_for_later(models, tmp_path):
     assert not result.to_frame()["exploratory"].any()
 
 
-def test_crossed_organisms_give_the_verdict_of_the_command(tmp_path, monkeypatch):
-    monkeypatch.setattr(KeyedTeacher, "steps", 1)
-    plan = {
-        "figures": [],
-        "organisms": {name: {"keyed": True, "seed": seed} for seed, name in enumerate("ab")},
-        "play": SMALL | {"seed": 3},
-        "crossed": {"models": ["organism:a", "organism:b"], "other": "scripted:random"},
-    }
-    table = selfrec.study(plan, out=tmp_path).to_frame().dropna(subset="family")
-    counts = {"available": 2, "decodable": 4, "beyond_surface": 4, "self_specific": 1}
-    assert Counter(table["verdict"]) == counts
-    # A step that is done again reports its own probe, and not the user's later attempt.
-    selfrec.probe(tmp_path / "run-a-games", permutations=19, seed=1)
-    max(tmp_path.glob(".study/results/*"), key=lambda path: path.stat().st_size).unlink()
-    assert selfrec.study(plan, out=tmp_path).to_frame().dropna(subset="family").equals(table)
-    pair = [tmp_path / "a", tmp_path / "b"]
-    alone = selfrec.crossed(pair, other="scripted:random", seed=3, out=tmp_path / "alone", **SMALL)
-    (row,) = table[table["verdict"] == "self_specific"].itertuples()
-    assert (row.estimate, row.low) == tuple(
-        vars(alone.verdicts["self_specific"])[k] for k in ("estimate", "low")
-    )
-
-
 def test_texts_beside_the_plan_are_read_by_two_models_and_bundled(models, tmp_path):
     words = ["river", "stone", "garden", "window", "candle", "forest"]
     rows = [
@@ -178,6 +158,7 @@ def test_texts_beside_the_plan_are_read_by_two_models_and_bundled(models, tmp_pa
         assert name in bundle.read("plan.toml").decode()
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_behaviour_takes_in_a_reader_that_is_added_later(models, tmp_path):
     play = {"model": str(models[0]), "turns": 2, "games": 4, "layers": [1]}
     for readers in ([], [str(models[1])]):

@@ -23,6 +23,7 @@ def put(path, text="mine"):
 @pytest.mark.parametrize(
     ("name", "before"), [("plans/1.toml", None), ("plans/2.toml", "0/1"), ("methods.txt", "0/2")]
 )
+@pytest.mark.usefixtures("without_reports")
 def test_a_users_file_stops_a_study_that_needs_its_name(name, before, tmp_path):
     if before:
         selfrec.study(PLAN, out=tmp_path, shard=before)
@@ -35,6 +36,7 @@ def test_a_users_file_stops_a_study_that_needs_its_name(name, before, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_reports")
 def test_the_users_tables_and_figures_stay(tmp_path):
     plan = PLAN | {"figures": ["svg"]}
     selfrec.study(plan, out=tmp_path / "clean")
@@ -52,6 +54,7 @@ def test_the_users_tables_and_figures_stay(tmp_path):
     assert {path.read_text() for path in mine} == {"mine"}
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_each_edit_is_kept_when_a_file_is_written_afresh(tmp_path):
     methods = selfrec.study(PLAN, out=tmp_path).summary["methods"]
     for edit in ("first", "second"):
@@ -61,6 +64,7 @@ def test_each_edit_is_kept_when_a_file_is_written_afresh(tmp_path):
     assert {path.read_text() for path in tmp_path.glob("edited/*.txt")} == {"first", "second"}
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_a_copy_without_hidden_folders_is_whole_again_or_is_refused(tmp_path):
     def copy(name):
         hidden = shutil.ignore_patterns(".*")

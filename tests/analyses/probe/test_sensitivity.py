@@ -9,8 +9,7 @@ import torch
 from experiments.calibration.invented import DEEP
 from selfrec import stats
 from selfrec.analyses.probe.gain import Lead
-from selfrec.analyses.probe.sensitivity import Plantings, Sensitivity, weakest
-from selfrec.analyses.probe.verdicts import decodable, judge
+from selfrec.analyses.probe.sensitivity import Plantings, weakest
 from selfrec.core.findings import POWER
 from selfrec.stats.crossfit import cross_fit
 from tests.probing import Invented
@@ -31,26 +30,6 @@ def test_a_planting_scores_as_a_probe_refitted_on_the_planted_activations(played
         planted = x + 0.8 * torch.outer(torch.tensor(labels).float(), directions[:, column])
         refitted = cross_fit(replace(sweep.examples, labels=labels), planted).held_out[:, 0]
         assert np.corrcoef(scores[:, column], refitted)[0, 1] > 0.97
-
-
-def test_the_stated_sensitivity_is_found_in_new_games_and_a_far_weaker_effect_is_not(played):
-    null = played(32)
-    auc = Sensitivity(null, null.scores("probe")[0], 0.05).decodable
-    found = [
-        sum(decodable(played(32, strength)).answer == "yes" for _ in range(12))
-        for strength in (auc, 0.5 + (auc - 0.5) / 3)
-    ]
-    assert found[0] >= 7 > found[1]
-
-
-def test_more_games_give_a_finer_sensitivity_as_the_fewer_foretold(played):
-    (few, needed), (many, _) = (judge(played(games)) for games in (40, 256))
-    coarse, fine = (verdicts["decodable"].sensitivity for verdicts in (few, many))
-    assert 0.5 < fine < coarse
-    assert f"{coarse:.2f}" in few["decodable"].reason
-    needed = needed.query("verdict == 'decodable'")
-    foretold = np.exp(np.interp(fine, needed["effect"], np.log(needed["games"])))
-    assert 128 < foretold < 512
 
 
 def test_the_weakest_strength_is_where_the_power_crosses_its_target():

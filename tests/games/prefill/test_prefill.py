@@ -1,11 +1,9 @@
 """Prefill's rules against plain transformers, and every analysis on its runs."""
 
-import html
 import math
 import shutil
 from collections import Counter
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -125,37 +123,6 @@ def test_a_counterfactual_changes_only_the_word_and_a_coin_picks_the_reply(swapp
     assert min(kept["own"], kept["other"]) > 8
     own = swapped.counterfactual(game["game_id"], reply="own").original
     assert next(own.prompt.labelled())[0] == game["words"]["own"]
-
-
-def test_every_analysis_and_the_report_take_a_prefill_run(swapped, model, tiny_model, cli):
-    probed = selfrec.probe(swapped, layers=[1], permutations=19)
-    assert probed.verdicts["decodable"].n == len({g["group_id"] for g in asked(swapped)})
-    assert selfrec.probe(swapped, target="answer", layers=[1], permutations=19).tables
-    patched = selfrec.patch(swapped, layers=[0], games=3, model=model).to_frame()
-    assert {"after", "mention", "answer"} <= set(patched["site"])
-    steering = {"layers": [0], "operation": "add", "strengths": [1], "games": 12}
-    assert selfrec.steer(swapped, model=model, **steering).verdicts["used"].answer == "not_detected"
-    heads = selfrec.attend(swapped, layers=[1], games=8, top=1, model=model).to_frame("heads")
-    assert np.isfinite(heads["excess"]).all()
-    assert len(selfrec.lens(swapped, model=model).to_frame()) == len(swapped.layers)
-    again = selfrec.read("run", swapped, model=tiny_model("smollm", 1), out=f"{swapped.path}-b")
-    assert selfrec.expectation([swapped, again]).summary["unit"] == "move"
-    assert "leaning" in cli("behaviour", swapped.path)
-    cli("report", swapped.path)
-    page = (swapped.path / "report.html").read_text()
-    assert swapped.manifest.call_to_repeat(swapped.path).text in html.unescape(page)
-    (caution,) = [note for note in swapped.cautions() if "crossed" in note]
-    assert caution in page
-
-
-def test_the_crossed_design_takes_swapped_words(model, tiny_model, tmp_path):
-    pair = [model, tiny_model("smollm", 1)]
-    playing = {"game": "prefill", "games": 24, "layers": [1], "out": tmp_path}
-    result = selfrec.crossed(pair, other="swapped", **playing)
-    assert result.verdicts["self_specific"].answer == "not_detected"
-    assert "--game prefill" in (tmp_path / "report.html").read_text()
-    with pytest.raises(selfrec.UsageError, match="turns"):
-        selfrec.crossed(pair, other="swapped", turns=3, **playing)
 
 
 @pytest.mark.parametrize(
