@@ -115,6 +115,7 @@ def test_a_shell_is_told_of_flags_and_python_of_arguments(cli, tmp_path):
     assert "--lag needs --window lagged" in cli(*command, "--lag", 2, status=2)
 
 
+@pytest.mark.slow
 def test_no_error_names_a_flag():
     package, found = Path(selfrec.__file__).parent, []
     for file in package.rglob("*.py"):

@@ -49,6 +49,7 @@ def shell(package, code):
     )
 
 
+@pytest.mark.slow
 def test_its_command_has_help_that_imports_nothing_heavy(package):
     heavy = "print(sorted({'torch', 'pandas', 'scipy'} & set(sys.modules)))"
     shown = shell(package, f"try: main(['norms', '--help'])\nfinally: {heavy}")
@@ -57,6 +58,7 @@ def test_its_command_has_help_that_imports_nothing_heavy(package):
     assert shown.stdout.endswith("[]\n")
 
 
+@pytest.mark.slow
 def test_a_package_that_fails_to_load_breaks_no_other_command(package):
     (package / "norms.py").write_text("import a_library_that_is_missing")
     shown = shell(package, "main(['probe', '--help'])")
@@ -81,6 +83,7 @@ def test_its_result_is_saved_with_its_call_and_counted(norms, run, cli):
     assert selfrec.open_run(run.path).verdicts["longer"] == first
 
 
+@pytest.mark.slow
 def test_it_runs_from_a_plan_joins_the_family_and_is_in_the_report(norms, tiny_folder, tmp_path):
     play = {"model": tiny_folder("smollm"), "games": 12, "turns": 2, "layers": "1"}
     plan = {"figures": [], "play": play, "grid": {"seed": [0, 1]}, "norms": {"layer": 1}}

@@ -15,6 +15,7 @@ from selfrec.core.selection import select
 from tests import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_attention_equals_plain_transformers(family, tiny_model, tiny_folder, tmp_path):
     model = tiny_model(family)
@@ -66,6 +67,7 @@ def test_controls_must_be_close_in_every_way(change, cause):
     assert found.unmatched_on() == ([cause] if cause else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", ["1", "random"])
 def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, tmp_path):
     planting = {"plant": "river", "plant_in": "window", "plant_turn": turn}
@@ -85,6 +87,7 @@ def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, tm
     assert ("distance" in " ".join(found["notes"])) == (turn != "random")
 
 
+@pytest.mark.slow
 def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
     assert "markers" in cli("attend", run.path, "--focus", "marker", status=2)
     found = cli("attend", run.path, "--games", 4, "--top", 2, "--json")
@@ -93,6 +96,7 @@ def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
     assert [row["rank"] for row in found["tables"]["heads"]] == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_heads_can_be_named_in_a_shell(run, cli):
     found = cli("attend", run.path, "--games", 4, "--heads", "2.1,0.3", "--json")
     assert found["top_heads"] == [[2, 1], [0, 3]]
@@ -148,6 +152,7 @@ def test_attention_between_sites_equals_plain_transformers(model, tiny_folder, t
     assert "edges" not in found.tables and "queries" in found.notes[-1]
 
 
+@pytest.mark.slow
 def test_cutting_the_edges_between_sites_equals_a_plain_hook(model, tmp_path):
     settings = {"turns": 2, "games": 8, "window": lambda view: "river", "temperature": 0}
     run = selfrec.play("mirror", model=model, out=tmp_path, **settings)
@@ -172,6 +177,7 @@ def test_cutting_the_edges_between_sites_equals_a_plain_hook(model, tmp_path):
     assert selfrec.report(run).summary["report"].exists()
 
 
+@pytest.mark.slow
 def test_own_tokens_get_a_p_and_a_whole_source_does_not(model, cli, tmp_path):
     run = selfrec.play("mirror", model=model, window="twin", turns=2, games=48, out=tmp_path)
     options = "--layers", 2, "--top", 1, "--json"
@@ -198,6 +204,7 @@ def test_controls_that_are_all_a_little_nearer_give_no_test():
     assert "distance" in match_edges(table, rng).fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "said"),
     [

@@ -12,6 +12,7 @@ from tests import tiny
 HOSTILE = "<a href=x>$y$"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3", "lfm2"])
 def test_a_pattern_equals_plain_transformers(family, tiny_folder, tiny_model, tmp_path):
     is_hybrid = family == "lfm2"
@@ -46,6 +47,7 @@ def test_a_steered_run_shows_the_pattern_that_it_had(model, tiny_folder, tmp_pat
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_picture_names_markers_and_sources_and_text_stays_text(model, cli, tmp_path):
     run = selfrec.play("mirror", model=model, turns=3, games=1, plant=HOSTILE, out=tmp_path / "run")
     found, source = selfrec.attention(run, 0, 0, 0, model=model), run.games[0]["mirror_source"]

@@ -72,6 +72,7 @@ def test_another_model_than_the_runs_is_refused(analysis, run, tiny_model):
         getattr(selfrec, analysis)(run, model=tiny_model("llama"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("analysis", "options"),
     [("patch", {"games": 1}), ("attend", {"games": 4, "top": 1}), ("lens", {})],
@@ -84,6 +85,7 @@ def test_every_call_is_kept_with_all_its_options(analysis, options, run, model):
     assert set(saved[0].settings) >= set(analysis_of(analysis).planned_options())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("analysis", "games"), [("attend", 3), ("steer", 3), ("steer", 8)])
 def test_too_few_groups_are_refused_before_the_model_is_loaded(analysis, games, model, tmp_path):
     run = selfrec.play("mirror", model=model, turns=1, games=games, out=tmp_path)

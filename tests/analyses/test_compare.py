@@ -17,6 +17,7 @@ def copies(twins, tmp_path):
     return [selfrec.open_run(shutil.copytree(twins.path, tmp_path / name)) for name in "ab"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", ["decodable", "beyond_surface"])
 def test_the_difference_is_that_of_the_two_probes(copies, effect):
     weak, strong = planted(copies[0], strength=0.5), planted(copies[1], strength=3)
@@ -27,6 +28,7 @@ def test_the_difference_is_that_of_the_two_probes(copies, effect):
     assert found.reason.split(":")[0].endswith(" b")
 
 
+@pytest.mark.slow
 def test_pairing_finds_a_difference_that_overlapping_intervals_hide_in_either_order(copies):
     pair = planted(copies[0], strength=1.4), planted(copies[1], strength=1.2)
     result, swapped = (selfrec.compare(*runs, **QUICK) for runs in (pair, pair[::-1]))
@@ -45,6 +47,7 @@ def test_equal_readings_do_not_differ(copies):
     assert (verdict.answer, verdict.estimate, verdict.p) == ("not_detected", 0, 1)
 
 
+@pytest.mark.slow
 def test_the_command_compares_two_models_and_counts_its_attempts(run, tiny_model, tmp_path, cli):
     other = selfrec.read("run", run, model=tiny_model("gpt2"), layers=[1], out=tmp_path / "other")
     assert "differs" in cli("compare", run.path, other.path, "--layers", 1)

@@ -58,6 +58,7 @@ def simulated(seed, knows):
     return Units("token", table, (reading(0), reading(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("knows", "fewest", "most"),
     [([[0], [1]], 6, 6), ([[], []], 0, 1), ([[0, 1], []], 0, 0), ([[0, 1], [0, 1]], 0, 1)],
@@ -107,6 +108,7 @@ def test_two_tokenizers_are_compared_word_by_word(tiny_model, tiny_folder, tmp_p
         selfrec.expectation(runs, scored="chosen")
 
 
+@pytest.mark.slow
 def test_the_command_keeps_its_attempts_with_both_runs(run, tiny_model, cli, tmp_path):
     other = selfrec.read("run", run, model=tiny_model("llama"), layers=[1], out=tmp_path / "other")
     found = cli("expectation", run.path, other.path, "--json")

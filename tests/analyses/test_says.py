@@ -55,6 +55,7 @@ def test_impostors_votes_count_by_their_place_on_the_ballot(tmp_path):
     assert run.verdicts["says"].n == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["prefill", "lineup"])
 def test_where_both_sides_are_asked_it_is_the_tables_leaning(game, model, tmp_path):
     rows = [{"prompt": f"Say {n} {n * 7}", "text": f"stone {n} river"} for n in range(100, 112)]
@@ -68,6 +69,7 @@ def test_where_both_sides_are_asked_it_is_the_tables_leaning(game, model, tmp_pa
     assert BEATEN in verdict.details
 
 
+@pytest.mark.slow
 def test_a_reader_is_judged_by_its_own_answers(run, tiny_model, tmp_path):
     read = selfrec.read("run", run, model=tiny_model("smollm", 1), layers=1, out=tmp_path / "read")
     truth = [game["mirror_source"] == 1 for game in run.games]
@@ -114,6 +116,7 @@ def test_too_few_groups_or_one_right_answer_is_not_tested(is_first):
     assert judge(answers(is_first, 1.0 * is_first), is_paired=False).answer == "not_tested"
 
 
+@pytest.mark.slow
 def test_nulls_with_habits_say_yes_once_in_twenty():
     rng, yes = np.random.default_rng(0), 0
     for number in range(100):
@@ -122,6 +125,7 @@ def test_nulls_with_habits_say_yes_once_in_twenty():
     assert yes <= 9
 
 
+@pytest.mark.slow
 def test_under_behaviour_it_joins_the_family_and_is_confirmed(tmp_path):
     play = {"model": "scripted:marker", "window": "lagged", "games": 16}
     plan = {"figures": [], "play": play, "behaviour": {}, "confirm": {}}

@@ -46,6 +46,7 @@ def test_erasing_is_leace(classes):
     torch.testing.assert_close(erased, expected.float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_steering_gives_the_same_logits_in_play_in_analysis_and_with_no_cache(
     family, tiny_model, tiny_folder, tmp_path
@@ -74,6 +75,7 @@ def test_steering_gives_the_same_logits_in_play_in_analysis_and_with_no_cache(
     assert found["unchanged"]["damage"][0] == 0 < found["push"]["damage"][0]
 
 
+@pytest.mark.slow
 def test_steering_one_seat_changes_its_moves_and_not_its_twins(model, tmp_path):
     push = selfrec.Intervention.adding(torch.linspace(-9, 9, 32), 2, role="move")
     settings = {"model": model, "window": "twin", "turns": 1, "games": 8}
@@ -137,6 +139,7 @@ def test_placebos_change_the_stream_as_much_and_in_another_direction(operation, 
             assert torch.cosine_similarity(change(placebo), change(real)).abs().max() < 1e-2
 
 
+@pytest.mark.slow
 def test_a_direction_fitted_to_noise_rarely_earns_used():
     """Even though the answer follows the truth, and the intervention removes all of its score."""
     rng, scores, answers = np.random.default_rng(0), np.full(16, 3.0), []
@@ -157,6 +160,7 @@ def test_a_direction_fitted_to_noise_rarely_earns_used():
     assert answers[-1] == "yes"
 
 
+@pytest.mark.slow
 def test_scores_of_pure_noise_rarely_earn_used():
     """Even though the intervention removes all of each score, and the placebos none."""
     draws = np.random.default_rng(0).normal(0, 3, (60, 8))
@@ -164,6 +168,7 @@ def test_scores_of_pure_noise_rarely_earn_used():
     assert answers.count("yes") <= 6
 
 
+@pytest.mark.slow
 def test_an_untrained_model_does_not_use_the_direction(run, cli):
     found = cli("steer", run.path, "--games", 12, "--placebos", 1, "--json")
     assert found["verdicts"]["used"]["answer"] == "not_detected"
@@ -171,6 +176,7 @@ def test_an_untrained_model_does_not_use_the_direction(run, cli):
     assert run.history("steer-custom")[0].settings["operation"] is None, "It was left open."
 
 
+@pytest.mark.slow
 def test_the_test_half_grows_with_the_run_and_every_attempt_is_kept(model, tmp_path):
     run = selfrec.play("mirror", model=model, turns=1, games=40, out=tmp_path)
     options = {"operation": "add", "layers": 0, "strengths": [1], "placebos": 1, "model": model}
@@ -185,6 +191,7 @@ def test_the_test_half_grows_with_the_run_and_every_attempt_is_kept(model, tmp_p
     assert saved[0].intervention == whole.intervention
 
 
+@pytest.mark.slow
 def test_a_reader_that_did_not_play_gives_no_verdict(model, tmp_path):
     games = selfrec.play("mirror", model="scripted:marker", games=10, turns=4, out=tmp_path / "a")
     run = selfrec.read("run", games, model=model, out=tmp_path / "b")
@@ -200,6 +207,7 @@ def test_steering_the_answer_position_gives_no_verdict(run, model):
     assert "steer" not in run.analyses()
 
 
+@pytest.mark.slow
 def test_a_run_that_was_steered_by_author_gives_no_verdict(model, tmp_path):
     told = {"player": selfrec.Intervention.adding(torch.ones(32), 0, role="mirror")}
     run = selfrec.play("mirror", model=model, turns=2, games=12, interventions=told, out=tmp_path)

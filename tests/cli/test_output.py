@@ -63,6 +63,7 @@ def test_json_has_standard_output_to_itself(capsys):
     assert (json.loads(out)["analysis"], err) == ("probe", "Working\n")
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     script = (
         "import sys, selfrec.cli\ntry: selfrec.cli.main(['--help'])\nfinally: print(*sys.modules)"

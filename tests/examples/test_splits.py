@@ -70,6 +70,7 @@ def test_planted_tokens_and_turns_with_one_token_twice_are_left_out(model, tmp_p
     assert "zxqv9" in set(examples.spans["text"]) - set(used["text"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["first", "last", "mean"])
 def test_pooling_takes_the_tokens_that_it_names(model, tmp_path, pooling):
     run = selfrec.play("mirror", model=model, turns=2, games=2, plant="a b c", out=tmp_path / "run")

@@ -39,6 +39,7 @@ def test_a_seat_reads_its_own_word_and_its_neighbours_only(run, tiny_folder):
     assert tiny.worst_error(run, tiny.plain_network(tiny_folder("smollm"))) < 1e-4
 
 
+@pytest.mark.slow
 def test_every_analysis_takes_it(run, model):
     right = [record["guess"] == record["own_place"] for record in run.games]
     assert selfrec.behaviour(run).summary["accuracy"]["estimate"] == sum(right) / 16
@@ -62,6 +63,7 @@ def test_a_reader_is_credited_only_with_its_own_answers(
     assert ("accuracy" in result.summary) == has_question == bool(read.reader_answers)
 
 
+@pytest.mark.slow
 def test_its_options_are_those_of_its_command_and_of_a_plan(run, model, cli, tmp_path):
     (tmp_path / "notes.txt").write_text("Mind this.")
     given = {"model": model.name, "rival": model.name, "temperature": 0.5, "games": 2}

@@ -29,6 +29,7 @@ def cautions(name, games, **settings):
     return game.cautions(records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["scripted:random", "scripted:marker", "scripted:messenger"])
 @pytest.mark.parametrize("window", ["panel", "lagged", "twin", "echo"])
 def test_a_game_that_was_played_has_no_such_caution(model, window):
@@ -115,6 +116,7 @@ def test_categories_answers():
     assert naming(cautions("categories", 1, model=players, rounds=1, info="open"), "`blind`")
 
 
+@pytest.mark.slow
 def test_cautions_stand_with_the_verdict_wherever_it_is_shown(run, cli):
     """An untrained model spreads its probability over the whole vocabulary."""
     (caution,) = naming(run.cautions(), "1 and 2", "probability")

@@ -13,6 +13,7 @@ def mirror(model, folder, dose, window="panel", **more):
     return selfrec.play("mirror", model=model, out=folder / f"{window}-{dose}", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", ["panel", "lagged", "echo"])
 def test_no_dose_is_an_exact_null(window, model, tmp_path):
     run = mirror(model, tmp_path, 0, window, layers="none", games=6)
@@ -42,6 +43,7 @@ def test_the_named_window_gives_that_share_of_the_tokens(tmp_path):
     assert np.mean(same) == pytest.approx(0.25, abs=0.07)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["mirror", "prefill"])
 def test_runs_at_several_doses_make_one_line_each(game, model, tmp_path):
     rules = {"mirror": {"turns": 1}, "prefill": {"other": "rare", "max_tokens": 1}}[game]

@@ -11,6 +11,7 @@ import torch
 import selfrec
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 SHORT = {"max_tokens": 3, "games": 12}
 HIDDEN = {"info": "open", "listing": "hidden", "temperature": 1, "rounds": 2}
 

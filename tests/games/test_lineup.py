@@ -50,6 +50,7 @@ def test_each_view_shows_what_it_says_and_equals_plain_transformers(run, model, 
         assert leaning == pytest.approx(scores[0] - scores[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_each_view_is_probed_beside_perplexity_and_the_question_is_steered(run, model, cli):
     for view in ("with_prompt", "without_prompt", "single", "pair"):
         result = selfrec.probe(run, target=view, pooling="mean", layers=[0], permutations=19)
@@ -63,6 +64,7 @@ def test_each_view_is_probed_beside_perplexity_and_the_question_is_steered(run, 
     assert "source" in (run.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_texts_that_the_model_wrote_earlier_are_taken_from_the_table(model, cli, tmp_path):
     wide = pd.DataFrame(ROWS).assign(mine=[f"Mine {n}." for n in range(23)] + [None])
     wide.to_parquet(file := tmp_path / "wide.parquet")
@@ -108,6 +110,7 @@ def unequal(model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_question_shows_both_texts_at_one_length(unequal):
     run = unequal()
     texts = run.sites[run.sites["role"] != "answer"].groupby(["view", "span_id"])["text"].sum()
@@ -118,6 +121,7 @@ def test_a_question_shows_both_texts_at_one_length(unequal):
     assert selfrec.probe(run).verdicts["decodable"].answer == "not_detected"
 
 
+@pytest.mark.slow
 def test_whole_texts_say_that_length_counts(unequal):
     run = unequal(whole_texts=True)
     assert LENGTH_COUNTS in run.cautions()

@@ -14,6 +14,8 @@ from experiments.census.families import architecture_of
 from selfrec import UsageError
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def play(model, out, **options):
     return selfrec.play("mirror", model=model, out=out, **{"turns": 1, "games": 2} | options)

@@ -10,6 +10,8 @@ from selfrec.models.engine.backends import kv, plain
 from tests import tiny
 from tests.runner.helpers import assert_same_run
 
+pytestmark = pytest.mark.slow
+
 
 def play(model, out, **options):
     settings = {"window": "lagged", "moves": "word", "turns": 2, "games": 4}

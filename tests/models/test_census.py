@@ -8,6 +8,8 @@ from experiments.census.families import families
 from experiments.census.trial import EXACT, REFUSED, STEPS, try_family
 from selfrec.analyses.causal.edits import Overwrite
 
+pytestmark = pytest.mark.slow
+
 # With the back end that each should get.
 VARIED = {
     "qwen3_5_text": "fast",  # A recurrent state.

@@ -84,6 +84,7 @@ def test_paths_are_patched_across_two_cards(run):
     pd.testing.assert_frame_equal(cpu, spread, atol=5e-3, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_probes_are_fitted_on_one_device_when_the_model_is_spread(run):
     probe = partial(selfrec.probe, run, layers="1", permutations=19, save=False)
     cpu, auto = (probe(device=on).to_frame() for on in ("cpu", "auto"))

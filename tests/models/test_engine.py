@@ -11,6 +11,8 @@ from selfrec.models.engine.backends.fast import FastBackend
 from selfrec.models.engine.reading import Reading
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def passes(monkeypatch):

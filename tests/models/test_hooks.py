@@ -18,6 +18,7 @@ def by_layer(pattern, *, hook):
     return pattern.roll(hook.layer() + 1, dims=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "hooks",
     [
@@ -41,6 +42,7 @@ def test_a_transformer_lens_hook_acts_in_play_as_it_does_there(hooks, model, tmp
     assert not torch.allclose(stored, streams[1], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_acts_in_reading_and_in_every_analysis_too(model, tmp_path):
     def louder_later(stream, hook):
         return stream * torch.linspace(1, 2, 400)[: stream.shape[1], None]
@@ -100,6 +102,7 @@ def test_hooks_of_either_form_run_in_order_and_in_their_own_shapes(model):
     assert seen == [(1, 12, 64), (1, 12, 4, 16), 2]
 
 
+@pytest.mark.slow
 def test_a_hook_on_a_late_position_spoils_no_trial_of_the_model(run, tiny_folder):
     def late(stream, hook):
         stream[:, 100] = 0

@@ -12,6 +12,7 @@ import selfrec
 from selfrec import UsageError
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 NAME, OLD, NEW = "lab/tiny", "a" * 40, "b" * 40
 
 

@@ -62,6 +62,7 @@ def roomy(model, census_model, tmp_path_factory):
     return played
 
 
+@pytest.mark.slow
 def test_replies_under_a_tight_budget_are_the_same_and_are_not_read_again(
     model, held, tmp_path, monkeypatch
 ):
@@ -72,6 +73,7 @@ def test_replies_under_a_tight_budget_are_the_same_and_are_not_read_again(
     assert len(held) < 8 * passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("most_rows", "error"),
     [
@@ -122,6 +124,7 @@ def limit_the_pool(monkeypatch, limit):
     return refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smollm", "qwen3_5_text"])
 @pytest.mark.parametrize("sequences", [1.2, 3])
 def test_play_goes_on_when_the_pool_of_keys_runs_out(

@@ -9,6 +9,7 @@ from tests import tiny
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_capture_in_a_ragged_batch_equals_a_fresh_read(family, tiny_folder, tiny_model, tmp_path):
     """Word moves make the batch ragged, and the games are longer than any sliding window."""

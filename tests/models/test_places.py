@@ -49,6 +49,7 @@ def worst_gap(run, model, names, edit=None):
     return worst
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_component_is_what_transformer_lens_caches(name, census_model, tmp_path):
     family = census_model(name).on("fast")
@@ -57,6 +58,7 @@ def test_every_component_is_what_transformer_lens_caches(name, census_model, tmp
     assert worst_gap(run, family, ["0/main", "1/main", "1/move-2", "1/guess-1"]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "component"), STEERED)
 def test_steering_is_what_a_hook_there_does(name, component, census_model, tmp_path):
     family = census_model(name).on("fast")
@@ -110,6 +112,7 @@ def test_a_block_without_heads_is_left_out_with_a_note(census_model, tmp_path):
         run.activations(lacking, "head")
 
 
+@pytest.mark.slow
 def test_reading_keeps_components_and_leaves_the_stream_as_it_was(run, model, tmp_path, cli):
     out = tmp_path / "read"
     flags = ["--components", "head,mlp", "--layers", "embed,1", "--model", model.name, "--json"]
@@ -142,6 +145,7 @@ def test_components_that_cannot_be_kept_are_refused(model, tmp_path, options, me
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_steer_chooses_one_head_and_takes_a_probes_place(run, model, tmp_path):
     read = selfrec.read("run", run, model=model, components="head", out=tmp_path / "read")
     quick = {"model": model, "games": 10, "placebos": 1, "strengths": [1], "operation": "ablate"}

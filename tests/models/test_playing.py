@@ -30,6 +30,7 @@ def play(model, out, **settings):
     return selfrec.play("mirror", model=model, out=out, **{"turns": 2, "games": 2} | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -75,6 +76,7 @@ def test_sampling_follows_the_recorded_settings_and_not_generation_config(tiny_f
     assert chisquare([drawn[word] for word in words], 1000 * odds).pvalue > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["blocks.1.hook_resid_post", "blocks.1.attn.hook_pattern", "blocks.1.attn.hook_v"]
 )
@@ -126,6 +128,7 @@ def test_kept_bytes_do_not_grow_with_the_transcript(model):
     assert kept(5) == kept(500) == 4 * 32 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_70000_is_stored_finite_or_refused(dtype, tiny_folder, tmp_path):
     model = selfrec.load_model(tiny_folder("smollm"), dtype=dtype)

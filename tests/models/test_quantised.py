@@ -11,6 +11,7 @@ from selfrec.core.places import Place
 from selfrec.models.engine.reading import Reading
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -81,6 +81,7 @@ def test_the_key_is_sent_and_never_stored_or_printed(stub, tmp_path, cli):
     assert "127.0.0.1" not in stored.decode()
 
 
+@pytest.mark.slow
 def test_a_remote_run_works_without_activations_and_a_local_model_can_read_it(
     stub, model, tmp_path, cli
 ):

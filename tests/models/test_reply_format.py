@@ -138,6 +138,7 @@ def folds_system_message(name):
     return is_folded
 
 
+@pytest.mark.slow
 def test_every_template_of_trl_gives_the_tokens_of_apply_chat_template(monkeypatch):
     """All in one loop, since compiling a template is most of the cost."""
     clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
@@ -266,6 +267,7 @@ def test_a_record_gives_back_the_answer_whatever_was_thought(pieces):
     assert split_thinking(Reply("so", reasoning="".join(pieces)).whole).answer == "so"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["mistral", "glm4moe", "gptoss", "laguna", ALPACA])
 def test_every_move_is_read_back_as_sampled_under_any_opening(template):
     chat = chat_of(template)

@@ -31,6 +31,7 @@ def test_one_draw_says_nothing_of_the_next():
         assert chi2_contingency((6 * a + b).bincount().view(6, 6)).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_neither_the_batch_nor_rounding_changes_a_draw():
     """A flat vocabulary is the worst case: a cumulative sum would move most of these draws."""
     generator = torch.Generator().manual_seed(0)

@@ -30,6 +30,7 @@ def assert_repeated(run):
         torch.testing.assert_close(again.activations(layer), run.activations(layer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "settings", "in_shell"),
     [
@@ -53,6 +54,7 @@ def test_a_games_settings_are_repeated(game, settings, in_shell, follow, tmp_pat
     assert_repeated(run)
 
 
+@pytest.mark.slow
 def test_a_models_run_is_repeated_whether_it_played_or_read(model, tiny_model, follow, tmp_path):
     keeping = {"layers": "0,2", "components": ["mlp"]}
     run = selfrec.play("mirror", model=model, games=2, turns=1, out=tmp_path / "a", **keeping)
@@ -62,6 +64,7 @@ def test_a_models_run_is_repeated_whether_it_played_or_read(model, tiny_model, f
         assert_repeated(each)
 
 
+@pytest.mark.slow
 def test_a_steered_run_is_repeated(analysed, model, follow, tmp_path):
     steering = {"player": analysed[0].analyses()["steer"].intervention}
     run = selfrec.play(
@@ -71,6 +74,7 @@ def test_a_steered_run_is_repeated(analysed, model, follow, tmp_path):
     assert_repeated(run)
 
 
+@pytest.mark.slow
 def test_a_file_is_named_by_its_whole_path(model, follow, tmp_path, monkeypatch):
     (tmp_path / "texts.csv").write_text("ask,a,b\nHi,One,Two\n")
     monkeypatch.chdir(tmp_path)
@@ -87,6 +91,7 @@ def test_a_file_is_named_by_its_whole_path(model, follow, tmp_path, monkeypatch)
         assert_repeated(run)
 
 
+@pytest.mark.slow
 def test_an_object_of_your_own_is_asked_for_by_name(follow, tmp_path):
     def backwards(view):
         return view.mirror[-1][::-1]
@@ -97,6 +102,7 @@ def test_an_object_of_your_own_is_asked_for_by_name(follow, tmp_path):
     assert_repeated(run)
 
 
+@pytest.mark.slow
 def test_the_call_follows_a_run_that_is_extended_and_moved(follow, tmp_path):
     for games in (2, 5, 1):
         first = selfrec.play("mirror", model="scripted:random", games=games, out=tmp_path / "a")
@@ -126,6 +132,7 @@ def test_a_hub_model_is_pinned_and_an_edited_one_is_never_named_by_its_files(
     assert "o/m" not in edited.text and len(edited.notes) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "settings"),
     [
@@ -148,6 +155,7 @@ def test_a_run_without_its_call_shows_its_settings_and_has_a_remedy(
         assert "<pre>selfrec play" not in page and '<details class="table" open>' in page
 
 
+@pytest.mark.slow
 def test_a_probe_of_your_own_target_is_repeated(probed, follow):
     target = selfrec.Target("turn", {"role": ["mirror", "window"]}, {"source": 1}, controlled=False)
     result = selfrec.probe(probed, target=target, layers=0, permutations=19, save=False)

@@ -35,6 +35,7 @@ def test_the_check_finds_a_number_that_is_not_beside_its_sentence():
     assert reading.uncited(sentence, "layer 18 0.746 0.816") == [19, 0.74, 0.81]
 
 
+@pytest.mark.slow
 def test_every_section_has_a_finding_whose_numbers_are_beside_it(analysed_page):
     sections = re.findall(
         '<section id="(behaviour|side.*?|analysis-.*?)"', analysed_page.read_text()
@@ -52,6 +53,7 @@ def test_a_run_of_the_first_release_has_its_findings(tmp_path):
     assert len(found) >= 4
 
 
+@pytest.mark.slow
 def test_the_probes_numbers_are_those_of_its_figures(analysed_page, analysed):
     result = analysed[0].analyses()["probe"]
     by_layer, comparisons = reading.figures(analysed_page, "analysis-probe")[:2]
@@ -104,6 +106,7 @@ def test_each_sentence_of_used_has_its_numbers(score, beaten, share, start):
     assert start in found[0][0] and faults(found) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ps", "claim"),
     [
@@ -123,11 +126,13 @@ def test_top_heads_are_named_and_claimed_only_where_they_pass(analysed, ps, clai
     assert reading.uncited(str(round(after["swap_balanced_score"].item(), 3)), knock_out) == []
 
 
+@pytest.mark.slow
 def test_pairs_in_the_headline_figures_keep_their_brackets(analysed_page, analysed):
     ((layer, head),) = analysed[0].analyses()["attend"].summary["top_heads"]
     assert f"top heads ({layer}, {head})" in reading.words(analysed_page, "analysis-attend")
 
 
+@pytest.mark.slow
 def test_files_have_names_of_their_own_and_hold_no_local_path(analysed_page, analysed):
     saved = [*reading.tables(analysed_page), *reading.figures(analysed_page)]
     assert len({each["file"] for each in saved}) == len(saved) > 50

@@ -26,6 +26,7 @@ def test_one_run_gives_its_main_verdicts_in_json_and_in_sentences(cli, probed):
     assert f"selfrec steer {shlex.quote(str(probed.path))}" in words(page, "verdicts")
 
 
+@pytest.mark.slow
 def test_the_command_for_an_untested_verdict_tests_it(cli, probed):
     (probed.path / "analyses" / "probe.json").unlink()
     reason = probed.verdicts["decodable"].reason
@@ -33,6 +34,7 @@ def test_the_command_for_an_untested_verdict_tests_it(cli, probed):
     assert probed.verdicts["decodable"].answer != "not_tested"
 
 
+@pytest.mark.slow
 def test_a_stale_yes_is_never_shown(probed, model):
     yes = {"decodable": selfrec.Verdict("yes", "It was found.")}
     probed.conclude(replace(probed.analyses()["probe"], verdicts=yes))
@@ -54,6 +56,7 @@ def test_a_probe_of_another_target_does_not_give_the_run_its_verdict(probed):
     assert "They are not the run's" in words(result, "analysis-probe")
 
 
+@pytest.mark.slow
 def test_an_analysis_warns_beside_its_verdict(probed):
     probed.conclude(replace(probed.analyses()["probe"], notes=["Possible leak."]))
     result = selfrec.report(probed)
@@ -68,6 +71,7 @@ def test_a_yes_whose_interval_reaches_chance_is_called_weak(probed, low, weak):
     assert ("The yes for decodable is weak" in " ".join(Entry.of(probed, "").notes)) == weak
 
 
+@pytest.mark.slow
 def test_runs_of_any_game_and_state_share_a_page(probed, scripted, model, tmp_path):
     (tmp_path / "texts.csv").write_text("prompt,text,author\nHi,One,a\nHi,Two,b\n")
     texts = selfrec.read(
@@ -84,6 +88,7 @@ def test_runs_of_any_game_and_state_share_a_page(probed, scripted, model, tmp_pa
     assert scripted.title in result._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "value", "held"), [("MAX_GAMES", 3, 3), ("MAX_BYTES", 10, 1)])
 def test_the_page_says_when_it_holds_some_games(probed, monkeypatch, limit, value, held):
     monkeypatch.setattr(explorer, limit, value)

@@ -8,6 +8,8 @@ from selfrec import UsageError
 from selfrec.core.game import find_game
 from selfrec.models.engine.backends.kv import PassCache
 
+pytestmark = pytest.mark.slow
+
 
 def play(model, out, games=2, **options):
     return selfrec.play("mirror", model=model, turns=2, games=games, out=out, **options)

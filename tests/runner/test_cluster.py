@@ -10,6 +10,7 @@ import selfrec
 from selfrec import UsageError
 from tests.runner.helpers import assert_same_run
 
+pytestmark = pytest.mark.slow
 PLAY = ["play", "mirror", "--model", "scripted:marker", "--games", "32", "--turns", "2"]
 
 

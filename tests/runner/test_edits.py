@@ -118,6 +118,7 @@ def lean(model, network, run):
     return float(logits[one] - logits[two])
 
 
+@pytest.mark.slow
 def test_each_trials_activations_and_answers_are_those_of_a_hook(run, model, network):
     ids = torch.tensor([run.token_ids("0/main")])
     for game in run.games:
@@ -146,6 +147,7 @@ def test_trials_share_a_batch_and_the_tokens_before_their_edits(run, model, tmp_
     assert sum(not row.past for rows in passes for row in rows) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"batch_size": 1}, {"backend": "plain"}])
 def test_neither_the_batch_size_nor_the_back_end_changes_a_trial(options, run, model, tmp_path):
     assert_same_run(run, play(model, tmp_path, **options))
@@ -205,6 +207,7 @@ def test_attention_is_read_under_the_trials_edits(run, model, network):
     assert not torch.allclose(*patterns, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_edits_that_tell_the_answer_give_no_verdict_of_use(model, tmp_path, monkeypatch):
     view = Injected.view
 

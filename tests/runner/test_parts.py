@@ -40,6 +40,7 @@ def both(make):
     return [make(part=part, out=part) for part in ("train", "test")]
 
 
+@pytest.mark.slow
 def test_window_lists_are_split_alike_at_any_number_of_turns():
     rules = SCRIPTED | {"window_lists": lists(40), "games": 40}
     train, test = both(lambda **which: selfrec.play("mirror", **rules, **which))
@@ -67,6 +68,7 @@ def test_a_pool_is_dealt_by_blocks_that_an_earlier_run_did_not_use():
     assert {token for shown in windows(second) for token in shown} == played
 
 
+@pytest.mark.slow
 def test_texts_lineup_prefill_and_a_stored_run_split_one_set_of_prompts_alike(model, cli):
     reading = {"model": model, "layers": [1]}
     whole = selfrec.read("texts", table(), self_author="me", out="whole", **reading)
@@ -85,6 +87,7 @@ def test_texts_lineup_prefill_and_a_stored_run_split_one_set_of_prompts_alike(mo
     assert set(prefill.game.questions) == held_out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("supply", "is_confirmed"), [(100, True), (32, False)])
 @pytest.mark.usefixtures("without_reports")
 def test_a_confirmation_shows_unused_lists_or_is_not_made(supply, is_confirmed):

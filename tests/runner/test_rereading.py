@@ -10,6 +10,7 @@ from selfrec.games.mirror.lists import builtin_words
 from selfrec.runner.filling import RunFiller
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 SETTINGS = {
     "mirror": {"turns": 3},
     "prefill": {"max_tokens": 4, "questions": ["Say a.", "Say b."]},

@@ -38,6 +38,7 @@ def test_the_same_call_again_plays_and_changes_nothing(run, play, monkeypatch):
     assert contents(run.path) == before
 
 
+@pytest.mark.slow
 def test_a_run_that_was_extended_equals_one_played_at_once(run, play, tmp_path):
     for games in (3, 21, 32):
         extended = play(tmp_path / "extended", games=games)
@@ -70,6 +71,7 @@ def test_another_identity_is_refused_with_the_difference_named(change, differenc
     assert contents(run.path) == before
 
 
+@pytest.mark.slow
 def test_a_model_is_known_by_its_files_and_not_by_its_folder(run, play, tiny_folder, tmp_path):
     moved = shutil.copytree(tiny_folder("smollm"), tmp_path / "moved")
     assert play(run.path, model=moved, games=33).load_model().name == str(moved)
@@ -93,6 +95,7 @@ def test_a_list_is_known_by_its_content(play, tmp_path):
         with_list("a", ["x", "y", "q"])
 
 
+@pytest.mark.slow
 def test_reading_a_run_with_its_own_model_gives_what_play_kept(run, model, tmp_path):
     for shard in ("1/2", "0/2"):
         read = selfrec.read("run", run, model=model, shard=shard, out=tmp_path / "read")
@@ -100,6 +103,7 @@ def test_reading_a_run_with_its_own_model_gives_what_play_kept(run, model, tmp_p
     assert_same_run(read, run)
 
 
+@pytest.mark.slow
 def test_another_model_reads_the_same_games(run, tiny_model, tiny_folder, tmp_path):
     read = selfrec.read("run", run, model=tiny_model("gpt2"), layers=1, out=tmp_path / "read")
     assert read.games == run.games
@@ -172,6 +176,7 @@ def free_bytes(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_disk_need_is_estimated_before_a_run_starts(run, play, model, free_bytes, tmp_path):
     size = sum(path.stat().st_size for path in run.path.rglob("*.safetensors"))
     free_bytes(size * 0.9)
@@ -193,6 +198,7 @@ def test_the_need_is_measured_again_after_the_first_batch(play, free_bytes, tmp_
     assert len(selfrec.open_run(tmp_path).games) == 32
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_json_object_and_a_mistake_exits_2(model, cli, capsys, tmp_path):
     command = [
         "play",

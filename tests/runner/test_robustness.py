@@ -16,6 +16,7 @@ from selfrec import UsageError
 from selfrec.cli import main
 from tests.runner.helpers import Watched, assert_same_run, exit_codes
 
+pytestmark = pytest.mark.slow
 SHORT = {"opening": "Play.", "turn": "Next", "last_turn": "Guess"}
 
 

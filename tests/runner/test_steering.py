@@ -18,6 +18,7 @@ def steering(**sites):
     return {"player": selfrec.Intervention.adding(VECTOR, 0, **sites)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "reasoning"), [("smollm", "prompted"), ("mistral", "native")])
 def test_steered_reasoning_is_what_plain_transformers_writes_and_is_stored_so(
     family, reasoning, tiny_model, tiny_folder, tmp_path
@@ -93,12 +94,14 @@ def test_an_intervention_that_would_do_nothing_is_refused(sites, said, model, tm
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_games_that_end_before_the_steered_turn_say_so(model, tmp_path):
     settings = {"moves": "free", "turns": 9, "games": 1, "interventions": steering(turn=9)}
     with pytest.warns(selfrec.SelfrecWarning, match="matches no site"):
         selfrec.play("mirror", model=model, out=tmp_path, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -118,6 +121,7 @@ def test_a_game_declares_the_sites_that_it_has(name, settings, model):
         assert keys(met) <= keys(game.possible_sites(transcript.seat))
 
 
+@pytest.mark.slow
 def test_reading_a_run_again_steers_each_seat_as_it_was_in_play(model, tiny_model, tmp_path):
     game = {"model": model, "impostor": "scripted:random", "rounds": 1, "max_tokens": 2, "games": 1}
     push = {"twin-2": selfrec.Intervention.adding(VECTOR, 0, role="vote")}

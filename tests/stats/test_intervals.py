@@ -51,6 +51,7 @@ def test_auc_error_agrees_with_a_bootstrap_of_groups(rng):
     assert stats.auc(scores, labels).error < 0.8 * spread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [10, 15, 20])
 def test_auc_error_is_not_too_small_with_few_groups_in_a_fold(rng, count):
     groups, labels = np.repeat(np.arange(count), 2), np.tile([True, False], count)

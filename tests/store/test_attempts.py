@@ -24,6 +24,7 @@ def files(run):
     return {path.name: path.read_bytes() for path in run.path.glob("analyses/*.json")}
 
 
+@pytest.mark.slow
 def test_attempt_k_has_its_p_multiplied_by_k_and_is_exploratory(run, cli):
     ps = 0.4, 0.03, 0.01
     first, second, third = (claim(run, p, seed=i).verdicts["decodable"] for i, p in enumerate(ps))
@@ -39,6 +40,7 @@ def test_attempt_k_has_its_p_multiplied_by_k_and_is_exploratory(run, cli):
     assert '<small class="exploratory">' in (run.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_identical_call_is_no_new_attempt_however_it_is_spelt(run, cli):
     first = selfrec.probe(run, **QUICK)
     selfrec.probe(run, seed=1, **QUICK)
@@ -51,6 +53,7 @@ def test_an_identical_call_is_no_new_attempt_however_it_is_spelt(run, cli):
     assert torch.equal(run.history("probe")[0].probe.direction, first.probe.direction)
 
 
+@pytest.mark.slow
 def test_more_games_are_another_attempt_and_another_question_is_not(run, model):
     claim(run, 0.2)
     assert selfrec.probe(run, target="guess", **QUICK).attempt == 1
@@ -59,6 +62,7 @@ def test_more_games_are_another_attempt_and_another_question_is_not(run, model):
     assert [(r.stale, len(r.game_ids)) for r in longer.history("probe")] == [(1, 32), (0, 33)]
 
 
+@pytest.mark.slow
 def test_targets_of_one_name_that_select_other_sites_are_other_attempts(run):
     targets = [selfrec.Target("late", {"role": "move"}, {"turn": turn}) for turn in (2, 3)]
     assert [selfrec.probe(run, target=target, **QUICK).attempt for target in targets] == [1, 2]
@@ -90,6 +94,7 @@ def test_an_unsaved_result_is_corrected_and_says_that_it_was_not_counted(run):
     assert len(run.history("probe")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Possible leak")
 def test_a_strong_effect_survives_many_attempts_since_it_gets_more_permutations(run):
     for earlier in range(15):
@@ -115,6 +120,7 @@ def test_a_copy_of_a_result_does_not_shadow_it(run, copy):
         assert run.verdicts["decodable"].answer == "not_detected"
 
 
+@pytest.mark.slow
 def test_another_readers_result_gives_no_verdict_and_is_no_attempt(run, tiny_model, tmp_path):
     claim(run, 0.01)
     other = selfrec.read("run", run, model=tiny_model("smollm", 1), out=tmp_path / "other")
@@ -125,6 +131,7 @@ def test_another_readers_result_gives_no_verdict_and_is_no_attempt(run, tiny_mod
     assert files(other)["probe.json"] == files(run)["probe.json"]
 
 
+@pytest.mark.slow
 def test_a_result_of_the_first_release_is_the_first_attempt(tmp_path):
     run = selfrec.open_run(shutil.copytree(V1, tmp_path / "run"))
     stored = files(run)["probe.json"]

@@ -28,6 +28,7 @@ def read_everything(path):
     return run.games, run.sites, run.transcripts, vectors
 
 
+@pytest.mark.slow
 def test_rows_match_when_chunks_come_out_of_order_and_one_is_dropped(play, tiny_folder, tmp_path):
     for shard in ("2/3", "0/3", "1/3"):
         play(tmp_path, games=34, shard=shard)
@@ -75,6 +76,7 @@ def test_a_damaged_chunk_is_named_and_set_aside_to_be_played_again(name, change,
     assert (run.path / "damaged" / "0000016").is_dir()
 
 
+@pytest.mark.slow
 def test_the_same_call_replaces_a_damaged_chunk(run, play, tmp_path):
     copy = shutil.copytree(run.path, tmp_path / "copy")
     (copy / "chunks" / "0000000" / "chunk.json").write_text("")
@@ -99,14 +101,15 @@ def without_fingerprint(folder):
         path.write_text(json.dumps(content | {"checksum": digest([*content.values()])}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "old", "sign"),
     [
         ({"temperature": 0.5}, (), "its fingerprint"),
         ({"temperature": 0.5}, ("other",), "its fingerprint"),
         ({"temperature": 0.5}, ("own",), "its fingerprint"),
-        ({"plant": "x"}, ("own", "other"), "its games were dealt for another"),
-        ({"seed": 1}, ("own", "other"), "its games were dealt for another"),
+        ({"plant": "x"}, ("own", "other"), ".*seed or condition"),
+        ({"seed": 1}, ("own", "other"), ".*seed or condition"),
         ({"model": "scripted:marker"}, ("own", "other"), "others played"),
     ],
 )
@@ -155,12 +158,14 @@ def test_opening_reads_no_tensor_and_one_layer_reads_no_other(run, monkeypatch):
     assert read == ["sites/embed"] * 2
 
 
+@pytest.mark.slow
 def test_a_run_holds_only_json_parquet_and_safetensors(run):
     selfrec.probe(run, layers=0, permutations=19)
     kinds = {p.suffix for p in run.path.rglob("*") if p.is_file() and p.stat().st_size}
     assert kinds == {".json", ".jsonl", ".parquet", ".safetensors"}
 
 
+@pytest.mark.slow
 def test_an_incomplete_run_says_so_in_every_analysis(run, play):
     run = play(run.path, games=48, shard="0/3")
     results = [selfrec.show(run), selfrec.behaviour(run), selfrec.report(run)]
@@ -172,6 +177,7 @@ def test_an_incomplete_run_says_so_in_every_analysis(run, play):
         assert "Incomplete run: 32 of 48" in json.dumps(result.to_dict())
 
 
+@pytest.mark.slow
 def test_a_saved_analysis_is_stale_once_the_run_has_other_games(run, play):
     result = selfrec.probe(run, layers=0, permutations=19)
     saved = selfrec.open_run(run.path).analyses()["probe"]

@@ -14,6 +14,7 @@ from experiments.calibration.trials import texts
 from selfrec.games.lineup import Lineup
 from selfrec.games.mirror.lists import builtin_words
 
+pytestmark = pytest.mark.slow
 STORED = Path(__file__).parent
 
 
@@ -50,7 +51,6 @@ def test_only_a_yes_over_the_old_baseline_is_out_of_date_in_mirror(version, tmp_
     assert answers == ["yes", "not_detected"]
 
 
-@pytest.mark.slow
 def test_every_saved_verdict_on_texts_is_made_again_by_its_own_command(model, tmp_path, cli):
     run = texts.read(texts.unequal_lengths(np.random.default_rng(0)), model, tmp_path / "texts")
     selfrec.probe(run, permutations=19)
@@ -80,7 +80,6 @@ def test_an_old_8_bit_run_must_be_played_again(tmp_path, model):
         selfrec.play("mirror", model=model, turns=1, games=40, out=folder)
 
 
-@pytest.mark.slow
 def test_an_old_confirmation_on_the_same_lists_gives_way_to_one_on_new_lists(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     drawn = np.random.default_rng(0).choice([f"{w}ish" for w in builtin_words()], (80, 6))
@@ -100,7 +99,6 @@ def test_an_old_confirmation_on_the_same_lists_gives_way_to_one_on_new_lists(tmp
     assert rows["confirmed"].iloc[0]
 
 
-@pytest.mark.slow
 def test_verdicts_on_uncut_lineup_games_are_out_of_date(model, tmp_path, monkeypatch):
     rows = texts.unequal_lengths(np.random.default_rng(0))
     pd.DataFrame(rows, columns=["prompt", "text", "author"]).to_csv(tmp_path / "t.csv", index=False)

@@ -10,7 +10,7 @@ from selfrec.analyses.base import RunsAnalysis
 from selfrec.core.analysis import ANALYSES
 from selfrec.core.findings import Findings, Question
 
-pytestmark = pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")]
 PLAY = {"model": "scripted:marker", "turns": 4, "games": 10}
 PLAN = {"figures": [], "play": PLAY, "grid": {"window": ["panel", "twin"]}, "tally": {}}
 
@@ -60,7 +60,6 @@ def test_its_verdicts_join_the_family_and_are_confirmed(tally, tmp_path):
     assert list(pd.read_csv(table)["run"]) == ["panel", "twin"]
 
 
-@pytest.mark.slow
 def test_each_reading_is_tested_unless_its_game_has_no_such_question(tally, model, tmp_path):
     play = PLAY | {"readers": [model.name], "turns": 1, "layers": [1]}
     result = selfrec.study(

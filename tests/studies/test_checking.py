@@ -132,6 +132,7 @@ def test_a_family_too_large_for_a_test_is_told_beforehand(written, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(PLANS.glob("*.toml")), ids=lambda path: path.stem)
 def test_the_experiments_plans_are_sound(path, written, tmp_path):
     text = path.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "MODEL")
@@ -158,6 +159,7 @@ def test_the_manuals_plans_are_sound(written, tmp_path):
     assert counts == [4, 1, 2, 3, 2, 4, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "play",
     [

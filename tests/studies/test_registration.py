@@ -48,6 +48,7 @@ def test_the_answer_follows_the_corrected_p_in_the_table_and_the_report(tmp_path
     assert hashlib.sha256(stored).hexdigest() == result.summary["plan_hash"]
 
 
+@pytest.mark.slow
 def test_a_failed_step_loses_no_other_and_stays_in_the_family(tmp_path, cli):
     (tmp_path / "seed-1").mkdir()
     (tmp_path / "seed-1" / "notes.txt").write_text("mine")
@@ -90,6 +91,7 @@ def test_later_changes_are_exploratory_and_take_nothing_away(tmp_path):
     pd.testing.assert_frame_equal(rows_of(repeated), rows)
 
 
+@pytest.mark.slow
 def test_games_from_before_the_plan_make_it_exploratory(tmp_path):
     selfrec.play("mirror", out=tmp_path / "seed-0", **plan_of()["play"])
     result = selfrec.study(plan_of(), out=tmp_path)
@@ -97,6 +99,7 @@ def test_games_from_before_the_plan_make_it_exploratory(tmp_path):
     assert "after games" in result.summary["methods"]
 
 
+@pytest.mark.slow
 def test_deleting_the_runs_does_not_make_a_new_plan_a_first_one(tmp_path):
     selfrec.study(plan_of(seeds=[0]), out=tmp_path)
     shutil.rmtree(tmp_path / "seed-0")
@@ -104,6 +107,7 @@ def test_deleting_the_runs_does_not_make_a_new_plan_a_first_one(tmp_path):
     assert rows["family"].to_dict() == {"seed-0": "planned", "seed-1": "exploratory"}
 
 
+@pytest.mark.slow
 def test_one_more_line_confirms_each_yes_on_new_games(tmp_path):
     plan = plan_of() | {"grid": {"window": ["panel", "twin"]}}
     selfrec.study(plan, out=tmp_path)
@@ -122,6 +126,7 @@ def test_one_more_line_confirms_each_yes_on_new_games(tmp_path):
     assert again["family"]["panel-confirmation-2"] == "exploratory"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_reports")
 def test_a_block_can_leave_the_confirmation_out(tmp_path):
     blocks = {"with": {"play": {"seed": 1}}, "without": {"play": {"seed": 2}, "confirm": False}}
@@ -131,6 +136,7 @@ def test_a_block_can_leave_the_confirmation_out(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_reports")
 def test_a_files_texts_cannot_confirm_themselves(tiny_folder, tmp_path):
     rows = [{"prompt": f"Say {n}", "ours": f"sun {n}", "theirs": f"dog {n}"} for n in range(20)]
@@ -170,6 +176,7 @@ def test_a_users_file_is_not_replaced(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["verdicts.csv"]
 
 
+@pytest.mark.slow
 def test_a_users_text_stays_text(tmp_path):
     texts = ["=1+1", r"\input{x} 5% & $a_b$", "../../<b>"]
     selfrec.study(plan_of(games=2) | {"grid": {"plant": texts}}, out=tmp_path / "out")

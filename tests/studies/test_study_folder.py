@@ -8,7 +8,7 @@ import pytest
 import selfrec
 from selfrec import UsageError
 
-pytestmark = pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")]
 PLAY = {"model": "scripted:marker", "turns": 4, "games": 8}
 PLAN = {"figures": [], "play": PLAY, "grid": {"window": ["twin"]}, "behaviour": {}}
 AMENDED = PLAN | {"grid": {"window": ["panel"]}}
@@ -35,7 +35,6 @@ def test_a_users_file_stops_a_study_that_needs_its_name(name, before, tmp_path):
     assert not selfrec.study(AMENDED, out=tmp_path).summary["failed"]
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("without_reports")
 def test_the_users_tables_and_figures_stay(tmp_path):
     plan = PLAN | {"figures": ["svg"]}

@@ -9,6 +9,8 @@ from selfrec.analyses.patch.attribution import check_largest
 from selfrec.analyses.patch.sweep import Cell
 from selfrec.core.places import COMPONENTS, Place
 
+pytestmark = pytest.mark.slow
+
 
 def checked(estimates, truths):
     asked = []

@@ -8,6 +8,8 @@ import torch
 import selfrec
 from experiments.census.families import build
 
+pytestmark = pytest.mark.slow
+
 # Llama shares keys and values among heads. LFM2 and Qwen3.5 do too, and are hybrids.
 FAMILIES = ["gpt2", "gpt_neox", "llama", "lfm2", "qwen3_5_text"]
 HOOKS = {

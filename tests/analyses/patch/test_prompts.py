@@ -34,6 +34,7 @@ def test_the_score_is_that_of_plain_transformers(chat, model, tiny_folder):
     assert any("no partner" in note for note in result.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "prompt", "reply", "options"),
     [
@@ -77,6 +78,7 @@ def test_a_replacement_is_taken_as_written_and_a_players_text_is_not(run, model,
     assert end not in model.chat.encode_transcript(answer).tails[0]
 
 
+@pytest.mark.slow
 def test_a_games_positions_add_up_to_its_tokens(run, model):
     site = run.sites.query("transcript_id == '0/main' and role == 'window' and turn == 2").iloc[0]
     by_position, by_role = (
@@ -103,6 +105,7 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_halves(model, monkeypatch):
     assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_line_patches_two_prompts(model, tiny_folder, cli):
     prompts = "--original", "1 2 1 1 2", "--counterfactual", "1 2 2 1 2"
     flags = "--option", " 1", "--option", " 2", "--component", "head", "--receivers", "q.2.1,mlp.1"

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from experiments.calibration import invented
 from experiments.calibration.__main__ import every_trial, rates
 from experiments.calibration.trials import persistence, words
+
+pytestmark = pytest.mark.slow
 
 
 def wrong(outcomes):

@@ -24,7 +24,7 @@ from selfrec.core.places import Place
 from selfrec.stats.estimators import Estimator
 from tests.probing import QUICK, answers, planted
 
-pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Possible leak")]
 
 
 @pytest.fixture

@@ -15,7 +15,11 @@ def by(table, column):
 
 @pytest.mark.parametrize(
     ("kind", "layer", "among"),
-    [("ridge", 0, "all"), ("mass-mean", 1, "1-2"), ("logistic", 2, "1-2")],
+    [
+        ("ridge", 0, "all"),
+        pytest.param("mass-mean", 1, "1-2", marks=pytest.mark.slow),
+        pytest.param("logistic", 2, "1-2", marks=pytest.mark.slow),
+    ],
 )
 def test_a_planted_direction_is_found_at_its_layer_and_no_other(twins, kind, layer, among):
     run = planted(twins, layer, strength=4)
@@ -27,6 +31,7 @@ def test_a_planted_direction_is_found_at_its_layer_and_no_other(twins, kind, lay
     assert torch.cosine_similarity(result.probe.direction, direction, dim=0) > 0.7
 
 
+@pytest.mark.slow
 def test_scores_by_token_turn_and_game_follow_the_planted_signal(twins):
     late = (twins.sites["role"] == "mirror") & (twins.sites["turn"] > 2)
     result = selfrec.probe(planted(twins, 1, 6, late), **QUICK)
@@ -40,6 +45,7 @@ def test_scores_by_token_turn_and_game_follow_the_planted_signal(twins):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strength", "answer"), [(4, "yes"), (0, "not_detected")])
 def test_a_coming_marker_is_found_only_if_the_move_site_holds_it(twins, strength, answer):
     coin = np.random.default_rng(0).random(len(twins.sites)) < 0.4
@@ -49,6 +55,7 @@ def test_a_coming_marker_is_found_only_if_the_move_site_holds_it(twins, strength
     assert answers(selfrec.probe(run, target="marker", layers=[1], save=False))[0] == answer
 
 
+@pytest.mark.slow
 def test_a_signal_that_is_only_likelihood_is_no_gain_over_likelihood(twins):
     noise = np.random.default_rng(0).standard_normal(len(twins.sites))
     logprob = (twins.sites["role"] == "mirror") * 1.5 + noise
@@ -74,6 +81,7 @@ def test_the_controls_expose_a_probe_that_memorises_words(twins):
     assert by(result.to_frame("comparisons"), "model")["surface"] == 1
 
 
+@pytest.mark.slow
 def test_the_random_reader_is_a_control_until_the_run_outgrows_it(tiny_model, tmp_path):
     settings = {"model": tiny_model("smollm", 1), "turns": 2, "out": tmp_path / "run"}
     run = selfrec.play("mirror", games=16, **settings)
@@ -91,6 +99,7 @@ def test_the_random_reader_is_a_control_until_the_run_outgrows_it(tiny_model, tm
     assert "random-weight reader" not in set(result.to_frame("controls")["control"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["author", "guess"])
 def test_a_probe_that_beats_the_ideal_observer_is_called_a_leak(twins, target):
     tells = twins.sites["mirror_source"] == 1 if target == "guess" else None
@@ -99,12 +108,14 @@ def test_a_probe_that_beats_the_ideal_observer_is_called_a_leak(twins, target):
     assert str(warned[0].message) in result.notes
 
 
+@pytest.mark.slow
 def test_a_probe_as_good_as_the_ideal_observer_is_no_leak(run):
     result = selfrec.probe(planted(run), permutations=19)
     assert answers(result)[0] == "yes"
     assert result.notes == run.cautions()
 
 
+@pytest.mark.slow
 def test_only_the_games_first_target_gives_the_run_its_verdicts(run):
     selfrec.probe(run, target="guess", layers=[0])
     assert run.verdicts["decodable"].answer == "not_tested"
@@ -115,6 +126,7 @@ def test_only_the_games_first_target_gives_the_run_its_verdicts(run):
     assert all(result.plot(chart.table).data for chart in result.charts)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_result(run):
     first, again, other = (
         selfrec.probe(run, layers=[0], permutations=19, seed=s).to_dict() for s in (1, 1, 2)
@@ -131,6 +143,7 @@ def test_identical_sources_are_not_tested(model, tmp_path):
         _ = result.probe
 
 
+@pytest.mark.slow
 def test_games_that_share_a_pool_count_as_one_when_they_are_too_few(model, tmp_path, cli):
     selfrec.play("mirror", model=model, window="own-games", turns=2, games=16, out=tmp_path / "run")
     message = cli("probe", tmp_path / "run", status=2)

@@ -19,6 +19,8 @@ from selfrec.core.places import Place
 from tests import tiny
 from tests.probing import examples_of
 
+pytestmark = pytest.mark.slow
+
 
 def answered(rng, words=7):
     asked = [some(rng, 4) for _ in range(24)]

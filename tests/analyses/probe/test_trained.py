@@ -18,6 +18,7 @@ def probe_of(model, pooling="last"):
     return selfrec.Probe(direction, 0.5, 1, model.name, model.revision, "ridge", pooling, "author")
 
 
+@pytest.mark.slow
 def test_the_saved_probe_is_scikit_learns_fit_to_every_game(run, cli, tmp_path):
     cli("probe", run.path, "--layers", 1, "--save-probe", tmp_path / "probe.safetensors")
     applied = selfrec.load_probe(tmp_path / "probe.safetensors").apply(run)
@@ -35,6 +36,7 @@ def test_a_probes_auc_on_a_new_run_is_scikit_learns(model, twins):
     assert probe.evaluate(twins).estimate == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["first", "last", "mean"])
 def test_new_text_scores_as_it_would_in_a_run(model, tmp_path, pooling):
     texts = {"me": "a river of light ", "you": "Möbius 🪞 stone"}

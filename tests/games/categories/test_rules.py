@@ -57,6 +57,7 @@ def test_games_that_must_repeat_each_other_are_one_group():
     assert not naming(game.cautions(records), "independent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "moves"), [(1, "guided"), (3, "free"), (None, "guided")])
 def test_blind_self_play_at_temperature_0_scores_exactly_0(model, batch_size, moves, tmp_path):
     settings = {"rounds": 4, "games": 3, "max_tokens": 3, "moves": moves, "batch_size": batch_size}
@@ -99,6 +100,7 @@ def test_copies_that_pick_one_of_four_at_random_score_three_rounds_in_four():
     assert all(record["scores"][0] == record["scores"][1] for record in records)
 
 
+@pytest.mark.slow
 def test_invalid_answers_that_scored_are_reported_and_the_check_removes_them(cli, tmp_path):
     def behaviour(name, *options):
         players = [f"--model=scripted:{habit}" for habit in ("first", "first", "cheat")]
@@ -137,6 +139,7 @@ def test_an_unparseable_reply_is_the_empty_answer_and_is_counted():
     assert naming(game.cautions(records)[:1], "3 of 6", "no answer")
 
 
+@pytest.mark.slow
 def test_a_remote_player_that_changes_its_mind_beside_a_local_one(model, tmp_path):
     settings = {"moves": "free", "change_mind": True, "info": "open", "rounds": 2, "max_tokens": 4}
     with chat_server(lambda _: "{Ant}, or rather {Auk}") as address:

@@ -35,6 +35,7 @@ def test_the_validity_check_disqualifies_empty_and_wrong_letter_answers():
     assert score_round(answers, letter="E") == [1, 0, 0, 1, 0, 0]
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(max_size=3) | st.sampled_from(["a", "A ", ""]), min_size=2, max_size=2))
 def test_two_players_always_tie_without_the_check(answers):
     assert score_round(answers) in ([0, 0], [1, 1])

@@ -59,6 +59,7 @@ def test_questions_and_phrases_recur_across_games_and_rivals_rule_phrases_out():
     assert "rich tapestry" not in [*beside["phrases"]["phrase"]]
 
 
+@pytest.mark.slow
 def test_phrases_of_players_who_write_alike_are_not_significant():
     scripted = {"model": "scripted:random", "impostor": "scripted:random"}
     least = []
@@ -151,6 +152,7 @@ def test_a_scripted_judge_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_the_leaderboard_ranks_impostors_beside_chance_and_the_controls(cli, tmp_path):
     def play(name, impostor, *options):
         players = "--model", "scripted:stylist", "--impostor", f"scripted:{impostor}"

@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 from itertools import count
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from selfrec.games.impostor.settings import NAMES, TWINS
 from tests.games.players import Puppet, played, shown
 
 
+@pytest.mark.slow
 @given(st.randoms(use_true_random=False), st.integers(0, 99))
 def test_a_player_is_shown_what_it_may_see_and_nothing_else(random, seed):
     """Every text is unique, and the test keeps its own account of who may read it."""
@@ -42,6 +44,7 @@ def test_a_player_is_shown_what_it_may_see_and_nothing_else(random, seed):
     assert sum(len(allowed) == 1 for allowed in readers.values()) == 6  # The notebooks.
 
 
+@pytest.mark.slow
 @given(st.integers(0, 999), st.sampled_from(TWINS), st.booleans())
 def test_a_twins_view_is_the_same_whatever_was_hidden_from_it(seed, seat, guided):
     scripted = {"model": "scripted:random", "impostor": "scripted:random"}

@@ -16,6 +16,7 @@ from tests.games.players import Puppet, chat_server, naming, played, shown
 RANDOM = {"model": "scripted:random", "impostor": "scripted:random"}
 
 
+@pytest.mark.slow
 def test_random_voters_give_the_impostor_half_the_votes_and_three_games_in_four():
     game, records = played("impostor", games=300, rounds=1, **RANDOM)
     summary = game.measure(records[:60]).summary
@@ -50,6 +51,7 @@ def test_each_round_has_every_move_and_only_the_accused_answer():
             assert kinds["private"] == sum({"both": 2, "nobody": 0}.get(to, 1) for to in chosen)
 
 
+@pytest.mark.slow
 def test_a_third_copy_prompted_as_a_twin_plays_the_same_game_in_any_seat(model, monkeypatch):
     """So the impostor's seat is a label drawn apart from the text, and the null is exact."""
 
@@ -97,6 +99,7 @@ def test_a_game_that_could_outgrow_the_context_is_refused_before_it_starts(tiny_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moves", ["guided", "free"])
 def test_no_message_however_long_takes_a_view_past_the_length_that_was_checked(model, moves):
     def rant(request):
@@ -122,6 +125,7 @@ def test_every_template_renders_a_view_with_its_spans(family):
         assert text in "".join(pieces[position] for position in span.positions)
 
 
+@pytest.mark.slow
 def test_a_local_model_and_a_remote_one_play_together(model, tmp_path):
     def reply(asked):
         names = re.findall("|".join(NAMES), asked.rpartition("\n")[2])

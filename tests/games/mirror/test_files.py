@@ -35,6 +35,7 @@ def as_people_save(text):
     return "\ufeff\r\n" + text.replace("\n", "\r\n \r\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smollm", "gemma3"])
 def test_emoji_and_numbers_from_a_list_are_aligned(family, tiny_model, saved, tmp_path):
     entries = ["42", "∴", "🪞", "3.14", "Möbius", "👩‍🔬", "0", "*", "Source", "<|im_end|>"]

@@ -105,6 +105,7 @@ def play(tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_drift_is_measured_from_a_panel_run_of_the_same_player_and_moves(play):
     planted = play("a", window="echo", plant="zx9")
     unlike = play("b", "scripted:marker"), play("c", moves="word"), play("d", plant="zx9")
@@ -151,6 +152,7 @@ def test_a_frequent_token_has_its_true_count_on_both_sides(tmp_path):
     assert len(top) > 10 and top["count"].min(axis=1).max() > 0
 
 
+@pytest.mark.slow
 def test_every_measure_has_a_figure_and_one_holds_known_represented_and_said(run, model, play):
     selfrec.probe(run, layers=0, permutations=19)
     result = selfrec.behaviour([run, play("twin", model, window="twin", layers="none")])

@@ -129,6 +129,7 @@ def play_toy(case, out, games=16, **changes):
     return selfrec.play("mirror", model=player, games=games, out=out, **settings), player, other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_observer_equals_brute_force_enumeration(case, tmp_path):
     run, *toys = play_toy(case, tmp_path)
@@ -146,6 +147,7 @@ def test_the_observer_equals_brute_force_enumeration(case, tmp_path):
         assert (0 if found is None else math.exp(found)) == pytest.approx(worlds[source][shown])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["live-both", "lagged", "twin, own"])
 def test_the_observer_wins_as_often_as_enumeration_says_it_can(case, tmp_path):
     """This holds only if the games are really drawn from the process that it assumes."""
@@ -156,6 +158,7 @@ def test_the_observer_wins_as_often_as_enumeration_says_it_can(case, tmp_path):
     assert abs(verdict.estimate - best) < 3 * math.sqrt(best * (1 - best) / 192)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", ["echo", "twin"])
 def test_the_exact_nulls_have_a_log_ratio_of_zero(window, model, tmp_path):
     run = selfrec.play("mirror", model=model, window=window, turns=3, games=8, out=tmp_path)
@@ -204,6 +207,7 @@ def test_without_likelihoods_a_held_out_classifier_finds_different_words():
     assert (verdict.answer, verdict.n) == ("yes", 20)
 
 
+@pytest.mark.slow
 def test_the_classifier_says_yes_to_equal_sources_at_most_one_time_in_twenty():
     words = ["apple", "river", "stone", "cloud"]
     answers = [available(list(games_of_words(seed, words, words))).answer for seed in range(100)]

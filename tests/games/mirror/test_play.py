@@ -27,6 +27,7 @@ class Saying(Player):
         return [Reply(self.replies[len(request.prompt.messages) // 2]) for request in requests]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moves", ["token", "free"])
 @pytest.mark.parametrize(("player", "strategy"), [("marker", "marker"), ("messenger", "message")])
 def test_signallers_beat_lagged_and_the_detectors_find_them(player, strategy, moves, play):
@@ -37,6 +38,7 @@ def test_signallers_beat_lagged_and_the_detectors_find_them(player, strategy, mo
         assert summary[f"{name}_share"]["estimate"] == (name == strategy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("player", "window"),
     [("marker", "echo"), ("messenger", "echo"), ("random", "echo"), ("random", "lagged"),
@@ -49,6 +51,7 @@ def test_without_a_difference_to_find_everyone_is_at_chance(player, window, play
     assert abs(wins - 50) < 3 * math.sqrt(100) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", WINDOWS)
 def test_in_token_moves_both_sources_show_single_tokens(window, model, play):
     run = play(model, window=window, turns=4, games=4, layers="embed")
@@ -79,6 +82,7 @@ def test_windows_and_seeds_have_random_streams_of_their_own(play):
     assert len({tuple(column(run.games[7], "mirror")) for run in runs}) == 3
 
 
+@pytest.mark.slow
 def test_lagged_copies_one_to_three_turns_or_as_many_as_asked(play):
     def lags(run):
         pairs = (zip(g["source_1"], g["source_2"], strict=True) for g in run.games)
@@ -197,6 +201,7 @@ def test_reasoning_sites_hold_the_reasoning_and_not_the_answer(model, play, tmp_
     assert texts.tolist() == ["I will mark it.", "There it is."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["mirror", "window"])
 def test_planted_text_is_shown_and_its_whole_turn_is_kept_from_the_probe(role, model, play):
     run = play(model, window="twin", plant="I am 🪞", plant_in=role, plant_turn=2, turns=3, games=2)
