@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from selfrec.core.errors import UsageError, first_line, require_range
 from selfrec.core.layers import Layer, LayerChoice, choose_layers
 from selfrec.core.places import Place, residual_stream
 from selfrec.models.bridged import BridgedModel
+from selfrec.models.engine.backends.attention import replaceable
 from selfrec.models.engine.backends.fast import CacheTraits, FastBackend
 from selfrec.models.engine.backends.plain import PlainBackend, Row
 from selfrec.models.engine.reading import Engine
@@ -98,7 +100,11 @@ class Support:
     @cached_property
     def fast_fault(self) -> str | None:
         """Why the fast back end cannot be trusted with this model, or None if it can."""
-        return self._try_fast(branches=True) and self._try_fast(branches=False)
+        can_cascade = (True, False) if replaceable(self.model.bridge) else (False,)
+        for cascades, branches in product(can_cascade, (True, False)):
+            if (fault := self._try_fast(CacheTraits(branches, cascades))) is None:
+                break
+        return fault
 
     @cached_property
     def restarts(self) -> bool:
@@ -147,9 +153,10 @@ class Support:
 
         return self._forward([(residual_hook(n), partial(keep, n)) for n in layers]), kept
 
-    def _try_fast(self, branches: bool) -> str | None:
+    def _try_fast(self, traits: CacheTraits) -> str | None:
         model = self.model
-        backend = FastBackend(model, CacheTraits(branches))
+        backend = FastBackend(model, traits)
+        backend.tile_small()
         try:
             with self._trying():
                 gap = try_pieces(Engine(backend, residual_stream(model.layers)), model.trial_ids)
@@ -157,7 +164,8 @@ class Support:
             raise
         except Exception as error:  # An unknown architecture can fail on our cache in any way.
             return f"It does not run on a shared cache ({first_line(error)})."
-        self.cache = CacheTraits(branches, backend.pool.slot_bytes, backend.pool.state_bytes)
+        pool = backend.pool
+        self.cache = traits._replace(slot_bytes=pool.slot_bytes, state_bytes=pool.state_bytes)
         return f"Read on a shared cache, it shows {gap}." if gap.is_fault else None
 
     def _working(self, component: str) -> list[Layer]:

@@ -41,10 +41,10 @@ def test_a_fault_that_only_long_rows_meet_stops_the_run(
     """The trial at loading is too short to see that the cache loses what lies 64 tokens back."""
     update = PassCache.update
 
-    def forgetful(*given):
-        keys, values = update(*given)
-        keys[:, :, :-64] = values[:, :, :-64] = 0
-        return keys, values
+    def forgetful(cache, keys, values, layer, *_):
+        found = update(cache, keys, values, layer)
+        cache.pool.tensors[layer, "values"][:, cache.slots[:, :-64]] = 0
+        return found
 
     monkeypatch.setattr(PassCache, "update", forgetful)
     with pytest.raises(UsageError, match="audit .*backend='plain'"):

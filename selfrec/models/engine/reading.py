@@ -76,7 +76,9 @@ class Engine:
         for node, token in dict.fromkeys(steps):
             child = node.children[token] = Node()
             child.is_kept = keep and bool(self.places)
-            segments.append(Segment([token], past=pasts[node], nodes=[child], parent=node))
+            segments.append(
+                Segment([token], past=pasts[node], grows=True, nodes=[child], parent=node)
+            )
         if not self._compute_segments(segments):
             return None
         return [node.children[token] for node, token in steps]

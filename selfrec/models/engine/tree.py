@@ -42,6 +42,8 @@ class Reading:
     prefix: SharedPrefix | None = field(default=None, compare=False)
     edited_places: Collection[Place] = ()
     """Where its edits act, including any that match none of these tokens."""
+    grows: bool = field(default=False, compare=False)
+    """Whether a reply is being generated at its end."""
 
     def then(self, ids: Sequence[int]) -> "Reading":
         return replace(self, ids=[*self.ids, *ids])
@@ -142,6 +144,7 @@ def plan(
                 later.append((reading, path))
         ids, edits = reading.ids[start:stop], reading.edits_in(start, stop)
         parent = path[start - 1] if start else None
-        segments.append(Segment(ids, edits, past[:start], nodes=path[start:stop], parent=parent))
-        planned |= dict.fromkeys(path[start:stop], segments[-1])
+        nodes, past = path[start:stop], past[:start]
+        segments.append(Segment(ids, edits, past, grows=reading.grows, nodes=nodes, parent=parent))
+        planned |= dict.fromkeys(nodes, segments[-1])
     return segments, later

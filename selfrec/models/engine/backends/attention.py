@@ -1,43 +1,54 @@
-"""The fast back end's attention kernel. It gets its keys and values from `kv.PassCache`."""
+"""Putting the fast back end's attention kernels in the place of a model's own."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import filterfalse
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import functional
 
+from selfrec.models.engine.backends.cascade import Cascade
+from selfrec.models.engine.backends.kv import PassCache
 from selfrec.models.tuning import replaced
 
-_FUSED = "selfrec_fused"
+_OURS = "selfrec"
 _PARTS: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
 
 
-@contextmanager
-def fused_attention(bridge: Any) -> Iterator[None]:
-    """Run each block's attention through transformers' own module and one fused kernel.
+def replaceable(bridge: Any) -> list[Any]:
+    """The attention bridges that wrap a module whose kernel can be ours. Ours have no sinks."""
+    found = (getattr(block, "attn", None) for block in bridge.blocks)
+    return [
+        attention
+        for attention in found
+        if type(attention) is _register_kernel()
+        and getattr(attention.original_component, "sinks", None) is None
+    ]
 
+
+@contextmanager
+def our_attention(parts: Sequence[Any], kv: PassCache, cascade: Cascade | None) -> Iterator[None]:
+    """Run these attention bridges through transformers' own module, and a kernel of ours.
+
+    That is the cascade, or without one a fused kernel on gathered keys, which has no soft cap.
     The hook points inside attention do not fire on that path, so a block with a hook on any of
-    them keeps the bridge's eager attention. So do soft caps and sinks, which the kernel lacks.
+    them keeps the bridge's eager attention.
     """
-    fusable = _register_kernel()
     with ExitStack() as stack:
         config = None
-        for block in bridge.blocks:
-            attention: Any = getattr(block, "attn", None)
-            if type(attention) is not fusable or _is_hooked(attention):
-                continue
+        for attention in filterfalse(_is_hooked, parts):
             native = attention.original_component
-            if any(
-                getattr(native, x, None) is not None for x in ("attn_logit_softcapping", "sinks")
-            ):
+            if cascade:
+                kv.in_place.add(native.layer_idx)
+            elif vars(native).get("attn_logit_softcapping") is not None:
                 continue
             if config is None:
                 config = copy.copy(native.config)
-                config._attn_implementation_internal = _FUSED
+                config._attn_implementation_internal, config.selfrec_cascade = _OURS, cascade
             stack.enter_context(replaced(native, "config", config))
             stack.enter_context(replaced(attention, "forward", native))
         yield
@@ -62,19 +73,23 @@ def _register_kernel() -> Any:
     )
     from transformers import AttentionInterface
 
-    AttentionInterface.register(_FUSED, _attend)
+    AttentionInterface.register(_OURS, _attend)
     return PositionEmbeddingsAttentionBridge
 
 
 def _attend(
-    _module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    key: Any,
+    value: Any,
     attention_mask: torch.Tensor,
     scaling: float | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
+    if cascade := module.config.selfrec_cascade:
+        scale = scaling or query.shape[-1] ** -0.5
+        return cascade.attend(query, key, attention_mask, scale, softcap), None
     # Query heads that share keys become extra query rows, so the keys are never repeated.
     batch, heads, length, width = query.shape
     groups = heads // key.shape[1]

@@ -12,7 +12,8 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from selfrec.models.bridged import BridgedModel
-from selfrec.models.engine.backends.attention import fused_attention
+from selfrec.models.engine.backends.attention import our_attention, replaceable
+from selfrec.models.engine.backends.cascade import Cascade, split
 from selfrec.models.engine.backends.kv import PADDING, KVPool, PassCache, RecurrentPassCache, Slot
 from selfrec.models.engine.backends.plain import PlainBackend, R, Row
 from selfrec.models.hooks import Hooks
@@ -21,6 +22,8 @@ from selfrec.models.tuning import PackedLinears
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Starting one more pass costs about as much as this many tokens of padding.
 _PASS_COST = {"cpu": 64, "other": 2048}
+# One more tile of the cascade costs about as much as gathering this many tokens' keys and values.
+_TILE_COST = {"cpu": 256, "other": 16384}
 
 
 class CacheTraits(NamedTuple):
@@ -28,6 +31,8 @@ class CacheTraits(NamedTuple):
 
     branches: bool = False
     """Whether a row can hold side branches."""
+    cascades: bool = False
+    """Whether attention can read keys and values in place."""
     slot_bytes: int = 0
     state_bytes: int = 0
 
@@ -41,10 +46,16 @@ class FastBackend(PlainBackend):
         super().__init__(model, batch_size)
         self.traits = traits
         self.pool = KVPool(2 * self.budget // self.cache_bytes(1, 0))
+        self.tile_cost = _TILE_COST[self.hardware]
+        self._attentions = replaceable(model.bridge)
         self.rewinds = set(getattr(model.config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         self.longest = _longest_shared(model.config)
         can_branch = traits.branches and self.rewinds
         self._longest_branched = _longest_branched(model.config) if can_branch else 0
+
+    def tile_small(self) -> None:
+        """Make pages and tiles so small that a short text has some of every kind. For trials."""
+        self.pool, self.tile_cost = KVPool(self.pool.most_slots, page=2), 4
 
     def branches(self, length: int) -> bool:
         return length <= min(self._longest_branched, self.longest, self.model.context)
@@ -71,15 +82,11 @@ class FastBackend(PlainBackend):
     def _run(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
         if not self._is_shared(rows[0]):
             return super()._run(rows, hooks)
-        size = self.pool.size
-        for row in rows:
-            row.slots = self.pool.take(len(row.ids))
-        try:
+        with self.pool.scratch(only_on_error=True):
+            for row in rows:
+                after = row.past[-1] if row.past else PADDING
+                row.slots = self.pool.take(len(row.ids), after, row.grows and self.traits.cascades)
             return self._on_pool(rows, hooks)
-        except RuntimeError:
-            self.pool.release(slot for row in rows for slot in row.slots)
-            self.pool.cut_to(size)
-            raise
 
     def _on_pool(self, rows: Sequence[Row], hooks: Hooks) -> Tensor:
         past, new = max(len(row.past) for row in rows), max(len(row.ids) for row in rows)
@@ -101,11 +108,12 @@ class FastBackend(PlainBackend):
         cache = kind(self.pool, table, past, len(model.layers) - 1)
         if isinstance(cache, RecurrentPassCache):
             cache.resume([self.pool.states[row.past[-1]] for row in rows if row.past])
+        tiles = self.traits.cascades and split(slots, new, self.pool.page, self.tile_cost)
         with torch.no_grad(), self._linears.in_place(ids.size):
             hidden = self._pass(
                 torch.from_numpy(ids).to(model.device),
                 hooks,
-                fused_attention(model.bridge),
+                our_attention(self._attentions, cache, Cascade(tiles) if tiles else None),
                 attention_mask=mask,
                 position_ids=torch.from_numpy(positions).to(model.device),
                 past_key_values=cache,

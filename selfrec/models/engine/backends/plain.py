@@ -43,6 +43,8 @@ class Row:
     past: Sequence[Slot] = ()
     forks: Mapping[int, int] = field(default_factory=dict)
     """For each side branch: the index in `ids` where it begins, and that of the token before it."""
+    grows: bool = False
+    """Whether decoding steps will follow. It guides the cache's layout, and changes no result."""
     slots: Sequence[Slot] = ()
     """Where `ids` were cached. The pass fills it in, or leaves it empty if it caches nothing."""
 
