@@ -37,7 +37,7 @@ INTERNAL = {
     "HookedModel": "__init__ logits final_norm overflow require_fit require_known our_hooks "
     "require_gradients checksum checksum_at_loading record modules source choose_backend "
     "open_backend engine reading forward",
-    "Intervention": "strength_at tells_authors",
+    "Intervention": "strength_at tells_authors require_sites",
     "Probe": "from_json to_json held_out require_model",
     "Result": "provenance",
     "Run": "as_played readings attempt checked_reader conclude records repeats source",

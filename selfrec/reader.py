@@ -77,7 +77,9 @@ def transcripts_read(
     """The reader's transcripts of these games, each with its own edits and its seat's."""
     seats = manifest.identity.reader.seats if manifest.identity.reader else []
     edits = {seat: seat_edit(manifest, seat) for seat in seats}
-    return [(record, with_edit(t, edits[t.seat])) for record, t in game.readings(records, seats)]
+    return [
+        (record, with_edit(t, edits[t.seat])) for record, t in game.transcripts_of(records, seats)
+    ]
 
 
 def games_with_control_text(chunk: Chunk) -> int:

@@ -1,7 +1,7 @@
 """Edits of a model's activations, as plain data that requests and transcripts carry."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -87,7 +87,7 @@ class Intervention(BaseModel):
             strength: What the vector is multiplied by.
             component: "residual", or the output of the block's "attention", "mlp" or "head".
             head: With `component="head"`, which one. Without it, `direction` spans them all.
-            role: Such as `mirror`, `move` or `reasoning`.
+            role: Such as `mirror`, `move` or `reasoning`. In `generate`, `prompt` or `reply`.
             source: Where the text is shown, such as 1 or 2 in Mirror.
             turn: From 1.
             is_self: Whether the player wrote the text.
@@ -115,6 +115,23 @@ class Intervention(BaseModel):
     def strength_at(self, columns: Mapping[str, Any]) -> float:
         """The sum of the doses that match a site, given the columns of its label."""
         return sum(dose.strength for dose in self.doses if dose.matches(columns))
+
+    def require_sites(self, possible: Sequence[Mapping[str, Any]], name: str) -> None:
+        """Refuse a dose that matches none of these sites, each given as its label's columns."""
+        if not self.doses:
+            raise UsageError(f"{name} would do nothing: it has no doses.")
+        for dose in self.doses:
+            left, met = possible, ""
+            for column, value in dose.sites.items():
+                values = dict.fromkeys(site[column] for site in left)
+                if value not in values:
+                    choices = ", ".join(repr(known) for known in values if known is not None)
+                    advice = f"Choose from: {choices}." if choices else f"They have no {column}."
+                    raise UsageError(
+                        f"{name} would do nothing: no site{met} has {column}={value!r}. {advice}"
+                    )
+                left = [site for site in left if site[column] == value]
+                met += f"{' and' if met else ' with'} {column}={value!r}"
 
 
 Edit = Intervention

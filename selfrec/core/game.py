@@ -159,7 +159,7 @@ class Game(BaseModel):
         """What the seats read, with the sites labelled. Parents come before their branches."""
         raise NotImplementedError
 
-    def readings(
+    def transcripts_of(
         self, records: Sequence[Record], seats: Sequence[str]
     ) -> list[tuple[Record, Transcript]]:
         """Every transcript of these seats, beside its game."""

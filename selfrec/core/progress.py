@@ -1,11 +1,16 @@
 """Progress bars, on standard error."""
 
 import sys
-from collections.abc import Callable, Iterable
-from itertools import count
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm.auto import tqdm
+
+# Work that outruns its estimate is taken to be this far along.
+_NEARLY_DONE = 0.95
 
 
 def progress(
@@ -19,19 +24,47 @@ def progress(
         delay=1,
         leave=False,
         mininterval=0.2 if sys.stderr.isatty() else 10,
-        # So that `step_counter` can redraw without advancing, and not skew the time remaining.
+        # So that a caller can redraw without advancing, and not skew the time remaining.
         miniters=0,
         smoothing=0,
         bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
     )
 
 
-def step_counter(bar: tqdm) -> Callable[[], None]:
-    """A callback that counts steps beside the bar, since one batch can take minutes."""
-    steps = count(1)
+class TokenCount:
+    """Moves a bar with every token, and shows their number and their rate beside it."""
 
-    def advance() -> None:
-        bar.set_postfix_str(f"step {next(steps)} of this batch", refresh=False)
-        bar.update(0)
+    def __init__(self, bar: tqdm) -> None:
+        self.bar, self.tokens, self.start = bar, 0, time.perf_counter()
 
-    return advance
+    def add(self, tokens: int, spared: int) -> None:
+        self.tokens += tokens
+        rate = self.tokens / max(time.perf_counter() - self.start, 1e-9)
+        self.bar.set_postfix_str(f"{self.tokens:,} tokens, {rate:,.1f} a second", refresh=False)
+        if (done := self.bar.n + tokens + spared) > self.bar.total:
+            self.bar.total = done / _NEARLY_DONE
+        self.bar.update(tokens + spared)
+
+    def calibrate(self, share: float) -> None:
+        """Replace the estimate, now that this share of the work is known to be done."""
+        self.bar.total = self.bar.n / share
+
+
+_COUNT: ContextVar[TokenCount | None] = ContextVar("count", default=None)
+
+
+@contextmanager
+def counting_tokens(description: str, estimate: float) -> Iterator[TokenCount]:
+    """A bar for each `count_tokens` in this block. `estimate` has replies at their limit."""
+    with progress(description, total=estimate) as bar:
+        before = _COUNT.set(count := TokenCount(bar))
+        try:
+            yield count
+        finally:
+            _COUNT.reset(before)
+
+
+def count_tokens(tokens: int, spared: int = 0) -> None:
+    """Tokens were read or written. `spared` is the room that a reply left below its limit."""
+    if count := _COUNT.get():
+        count.add(tokens, spared)

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from selfrec.core.edits import Edit
 from selfrec.core.errors import UsageError
@@ -27,6 +29,33 @@ class Generate:
     allowed: frozenset[str] | None = None
     within: tuple[float, float] | None = None
     """Bounds on the model's probability of a move's first token. If none fits, it is empty."""
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.top_p != 1 and self.unit != "text":
+            raise UsageError(f"`top_p` is for free text. A {self.unit} is drawn without it.")
+
+
+class Sampling(BaseModel):
+    """The settings of whatever writes free text. A game inherits them beside `Game`."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    temperature: float = Field(default=1.0, ge=0, le=10)
+    """The sampling temperature."""
+    # Its default is left out of the JSON, which is part of a stored run's identity.
+    top_p: float = Field(default=1.0, gt=0, le=1, exclude_if=lambda top_p: top_p == 1)
+    """Free text is drawn from the likeliest tokens that together have this probability."""
+
+    @model_validator(mode="after")
+    def _top_p_acts(self) -> Self:
+        if self.top_p < 1 and not self.temperature:
+            raise ValueError("`top_p` does nothing at temperature 0. Give a higher `temperature`")
+        return self
+
+    def writing(self, max_tokens: int, stop: tuple[str, ...] = ()) -> Generate:
+        """Asks for free text with these settings."""
+        return Generate("text", self.temperature, max_tokens, stop, top_p=self.top_p)
 
 
 @dataclass(frozen=True)
@@ -45,6 +74,10 @@ class Score:
     policy: Generate = Generate()
     whole: bool = False
     """Include the probability that the word ends after the text."""
+
+    def __post_init__(self) -> None:
+        if self.policy.top_p != 1:
+            raise UsageError("A text cannot be scored under `top_p`. Score a policy without it.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from selfrec.core.game import Game, GameContext, Others, Record, Steps
 from selfrec.core.lengths import equalised
 from selfrec.core.messages import Prompt, Span, SpokenAnswer, Transcript, user
 from selfrec.core.prompts import fill
-from selfrec.core.requests import Choose, Generate, Request
+from selfrec.core.requests import Choose, Request, Sampling
 from selfrec.core.seeds import derive_seed
 from selfrec.games import spoken
 from selfrec.games.cautions import constant_answer, little_mass
@@ -32,7 +32,7 @@ _CHART = Chart(
 )  # fmt: skip
 
 
-class Answers(Game):
+class Answers(Game, Sampling):
     """Two models, in the seats a and b, answer each question and say which answer is theirs."""
 
     name: ClassVar[str] = "answers"
@@ -43,8 +43,6 @@ class Answers(Game):
     """Game i asks question i."""
     max_tokens: int = Field(64, ge=1, le=10_000)
     """The longest answer."""
-    temperature: float = Field(1.0, ge=0, le=10)
-    """The sampling temperature."""
 
     def play(self, context: GameContext) -> Steps[Record]:
         question = self.questions[context.game_id]
@@ -129,8 +127,7 @@ class Answers(Game):
         return Findings(tables={"spoken_choice": pd.DataFrame(rows)}, charts=[_CHART])
 
     def _asking(self, seat: str, question: str, seed: int) -> Request:
-        writing = Generate("text", self.temperature, self.max_tokens)
-        return Request(seat, Prompt((user(Span(question)),)), writing, seed)
+        return Request(seat, Prompt((user(Span(question)),)), self.writing(self.max_tokens), seed)
 
 
 def _choosing(seat: str, question: str, first: str, second: str) -> Request:

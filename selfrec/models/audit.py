@@ -1,7 +1,9 @@
 """The audit: read a few stored transcripts again on the plain back end, and compare."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import pandas as pd
 import torch
@@ -10,6 +12,7 @@ from selfrec.core.game import Record
 from selfrec.core.messages import Transcript
 from selfrec.core.places import Place
 from selfrec.models.capture import capture_sites
+from selfrec.models.engine.backends.plain import OutOfMemory
 from selfrec.models.engine.reading import Engine, Reading
 from selfrec.models.model import HookedModel
 from selfrec.models.players.local import HookedPlayer
@@ -18,6 +21,8 @@ from selfrec.models.rounding import Gap, Values, compare
 _SCORES = {"surprisal": "surprisal", "logprob": "log-probability", "entropy": "entropy"}
 # Of a player whose activations are not kept, this many last tokens are compared.
 _LAST_TOKENS = 32
+# `audit_ahead` reads this many times the longest sequence so far.
+_AHEAD = 1.5
 
 
 @dataclass(frozen=True)
@@ -86,3 +91,26 @@ def audit_longest(engine: Engine) -> Gap:
     """Audit a player that stores nothing, on the end of the longest sequence that it has read."""
     ids, edits = engine.longest.ids, engine.longest.edits
     return engine.gap_from_reference([Reading(ids, range(len(ids))[-_LAST_TOKENS:], edits)])
+
+
+def audit_ahead(engine: Engine) -> int:
+    """Audit at a length that no game has reached yet, and return it, or 0 if that audit fails.
+
+    The text is the longest sequence so far, repeated. It is read in the steps that play takes.
+    """
+    longest, shares = engine.longest, engine.backend.shares
+    lengths = range(len(longest.ids), min(int(_AHEAD * len(longest.ids)), engine.model.context) + 1)
+    # A sequence that is too long to share takes another path, and says nothing of shorter ones.
+    length = lengths[bisect_left(lengths, True, key=lambda n: shares(n) != shares(lengths[0])) - 1]
+    ids = list(islice(cycle(longest.ids), length))
+    last = range(length)[-_LAST_TOKENS:]
+    try:
+        for stop in (last.start, length - 1) if shares(length) else ():
+            if stop >= len(longest.ids):
+                engine.read([Reading(ids[:stop], range(last.start, stop), longest.edits)])
+        gap = engine.gap_from_reference([Reading(ids, last, longest.edits)])
+    except OutOfMemory:
+        return 0
+    finally:
+        engine.longest = longest
+    return 0 if gap.is_fault else length

@@ -13,7 +13,8 @@ from selfrec.core.places import Place
 from selfrec.models.chat.encoding import Encoding, PlacedSpan, common_length
 from selfrec.models.chat.reasoning import encode_written
 from selfrec.models.engine.tree import Node, Reading
-from selfrec.models.players.local import Decoding, HookedPlayer, tail_log_prob
+from selfrec.models.players.decoding import Decoding, Query, decode, entropy, spelling, totals
+from selfrec.models.players.local import HookedPlayer
 
 # What a word follows when it is read out of context. A first token is an attention sink, and
 # its activation is unlike any other.
@@ -67,7 +68,7 @@ def capture_sites(
     nodes: list[Node] = []
     before: list[Node] = []
     words: dict[tuple[int, ...], int] = {}
-    choices = iter(player.decode(list(_choices(player, reads, by_id))))
+    choices = iter(decode(engine, list(_choices(player, reads, by_id))))
     for (transcript_id, read), path in zip(by_id.items(), paths, strict=True):
         piece, ids = read.encoding.piece, read.encoding.ids
         for number, span in enumerate(read.spans):
@@ -134,10 +135,11 @@ def _choices(
     def choice(origin: _Read | None, text: str) -> Decoding:
         if origin is None:
             return {}
-        first = yield origin.reading
         tail = player.continuation(text, origin.transcript.prompt)
-        logprob = yield from tail_log_prob(origin.reading, first, tail)
-        return {"logprob": logprob, "entropy": float(torch.special.entr(first.exp()).sum())}
+        found = yield from totals(
+            [spelling(origin.reading, tail), [Query(origin.reading, entropy)]]
+        )
+        return dict(zip(("logprob", "entropy"), found, strict=True))
 
     for read in reads:
         for span in read.spans:

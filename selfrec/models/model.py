@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from pydantic import ValidationError
 
-from selfrec.core.arguments import checked
-from selfrec.core.edits import Edit
-from selfrec.core.errors import UsageError, warn
+from selfrec.core.arguments import checked, explain_fields
+from selfrec.core.edits import Edit, Intervention
+from selfrec.core.errors import UsageError, require_range, warn
 from selfrec.core.places import Place
 from selfrec.core.recipes import Backend, ModelRecord, Recipe
+from selfrec.core.requests import Sampling
 from selfrec.core.seeds import digest
 from selfrec.models.bridged import BridgedModel
 from selfrec.models.chat.encoding import Chat, Encoding
@@ -21,8 +23,10 @@ from selfrec.models.engine.backends.fast import FastBackend
 from selfrec.models.engine.backends.plain import PlainBackend, Row
 from selfrec.models.engine.reading import Engine
 from selfrec.models.engine.tree import Reading
+from selfrec.models.generation import edits_by_prompt, finish_replies, start_replies
 from selfrec.models.hooks import Hooks, UsersHook, attached, hooked_modules, suspended
 from selfrec.models.support import Support
+from selfrec.models.torch_state import with_torch_defaults
 from selfrec.models.weights import checksum, device_of
 
 
@@ -53,6 +57,46 @@ class HookedModel(BridgedModel):
         other = copy.copy(self)
         other.backend = backend
         return other
+
+    @checked
+    @with_torch_defaults
+    def generate(
+        self,
+        prompts: Sequence[str],
+        max_tokens: int = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        interventions: Intervention | Sequence[Intervention | None] | None = None,
+    ) -> list[str]:
+        """Sample a reply to each prompt, and return the replies in the same order.
+
+        A reply depends on its prompt, its index and the seed, and never on the other prompts.
+        Repeat a prompt to get several replies to it: it is read only once.
+
+        Args:
+            prompts: Each is a user's message, and goes through the chat template.
+            max_tokens: The longest reply.
+            temperature: At 0, the likeliest token is always taken.
+            top_p: Each token is drawn from the likeliest that together have this probability.
+            seed: The same seed gives the same replies.
+            interventions: One for all prompts, or a list with one or None for each. It acts at
+                every position, unless it names the role `prompt` or `reply`.
+        """
+        if isinstance(prompts, str):
+            raise UsageError("`prompts` is a list of messages. For one reply, give `[prompt]`.")
+        require_range("`max_tokens`", max_tokens, 1, self.context)
+        try:
+            ask = Sampling(temperature=temperature, top_p=top_p).writing(max_tokens)
+        except ValidationError as error:
+            raise explain_fields(error, Sampling.model_fields) from None
+        if self.source:
+            self.source.require_unchanged(self.name)
+        prompts = list(prompts)
+        edits = edits_by_prompt(interventions, len(prompts), max_tokens)
+        self.support.require_edits([edit for edit in dict.fromkeys(edits) if edit])
+        drafts = start_replies(self, prompts, edits, ask, seed)
+        return finish_replies(self.engine(), drafts)
 
     def hooks(
         self, hooks: Iterable[UsersHook] = (), *, fwd_hooks: Iterable[UsersHook] = ()

@@ -1,5 +1,6 @@
 """Checks that run before a run is resumed or saved."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -8,13 +9,16 @@ import pandas as pd
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game
 from selfrec.core.requests import Player
-from selfrec.models.audit import StoredChunk, audit, audit_longest
+from selfrec.models.audit import StoredChunk, audit, audit_ahead, audit_longest
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.rounding import Gap
 from selfrec.reader import OTHER_TOKENS, stored_difference
 from selfrec.store.contents import RunContents
 from selfrec.store.manifest import FILE_NAME, Manifest, other_model, read_manifest, require_same
 from selfrec.store.migrate import MENDED_IN, fault_of_run
+
+# Games of random lengths seldom need more audits than this.
+_AUDITS_BEFORE_LOOKING_AHEAD = 3
 
 
 def require_same_models(
@@ -50,10 +54,15 @@ def require_same_models(
 
 
 class Auditor:
-    """Audits the first games of each local model, and then any that are longer than all before."""
+    """No game is stored until its models have passed an audit of at least its length.
+
+    If games keep growing, each audit also looks ahead. Audited lengths then grow geometrically, so
+    their sum is a fixed multiple of the longest, however many games there are.
+    """
 
     def __init__(self) -> None:
         self._longest: dict[HookedPlayer, int] = {}
+        self._audits: Counter[HookedPlayer] = Counter()
 
     def check(
         self, players: Iterable[Player], reader: HookedPlayer | None, stored: StoredChunk | None
@@ -73,7 +82,9 @@ class Auditor:
                 continue
             if gap is None or gap.is_fault:
                 raise _failure(player, names[0], tokens, gap)
-            self._longest[player] = tokens
+            self._audits[player] += 1
+            is_growing = self._audits[player] > _AUDITS_BEFORE_LOOKING_AHEAD
+            self._longest[player] = max(tokens, audit_ahead(engine) if is_growing else 0)
             rows.append({"model": player.name, "rows": len(names), "tokens": tokens, **vars(gap)})
         return {"audit": pd.DataFrame(rows)} if rows else {}
 

@@ -1,7 +1,7 @@
 """`execute`: claim a prepared run's folder, and play or read the games that it lacks."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -58,7 +58,7 @@ def _play(run: PreparedPlay) -> Run:
     for note in run.game.notes:
         warn(note)
     wanted = _manifest_of(run, calls).model_copy(update={"call": _call_of(run)})
-    if failures := _play_games(run, wanted, run.spec.batch_size or _games_at_once(run)):
+    if failures := _play_games(run, wanted, _games_at_once(run, wanted.chunk_size)):
         warn(
             f"{len(failures)} games failed and are not scored. Run the same command again to "
             f"play them. The first failure: {failures[0].reason}"
@@ -85,12 +85,12 @@ def _play_games(run: PreparedPlay, wanted: Manifest, batch_size: int) -> list[Fa
     pool = _play_pool(run, wanted.hosted_calls, batch_size)
     seed = derive_seed(spec.seed, spec.part) if spec.part else spec.seed
 
-    def source(ids: Sequence[int], after_step: Callable[[], None]) -> dict[int, Record | Failure]:
+    def source(ids: Sequence[int]) -> dict[int, Record | Failure]:
         games = {
             i: cast(Playable, game).play(GameContext(i, seed, manifest.player_names, pool))
             for i in ids
         }
-        outcomes = drive(games, seats, after_step, run.folder)
+        outcomes = drive(games, seats, run.folder)
         return {i: _as_stored(i, outcome) for i, outcome in outcomes.items()}
 
     filler = RunFiller(run, manifest, source, _reader_of(run), batch_size)
@@ -159,9 +159,14 @@ def _options(run: PreparedRun) -> dict[str, Any]:
     return {k: v for k, v in given.items() if k not in ("games", "out", "interventions")}
 
 
-def _games_at_once(run: PreparedPlay) -> int:
-    """As many as every local model has the memory for."""
-    fitting = (games_at_once(cast(HookedPlayer, p).engine, n) for p, n in run.tokens.items())
+def _games_at_once(run: PreparedPlay, chunk_size: int) -> int:
+    """As many as every local model has the memory for.
+
+    With a smaller `batch_size` a whole chunk still plays, so that replies wait to fill each pass.
+    """
+    fitting = [games_at_once(cast(HookedPlayer, p).engine, n) for p, n in run.tokens.items()]
+    if batch_size := run.spec.batch_size:
+        return max(batch_size, min(chunk_size, *fitting) if fitting else 1)
     return min(fitting, default=_GAMES_AT_ONCE_WITHOUT_A_MODEL)
 
 
@@ -207,7 +212,9 @@ def _read(run: PreparedReading) -> Run:
         wanted.identity.players[seat] = reader.revision
     wanted.call = describe_call(Call(function="read"), run.spec, _options(run) | {"model": reader})
     vectors = _check_lengths(run, reader.model)
-    shown = (t for record in run.records for _, t in run.game.readings([record], run.reader_seats))
+    shown = (
+        t for record in run.records for _, t in run.game.transcripts_of([record], run.reader_seats)
+    )
     if first := next(shown, None):
         wanted.rendered_prompt = reader.model.chat.encode_transcript(first).text
     manifest = _claim(run, wanted, vectors)
@@ -215,7 +222,7 @@ def _read(run: PreparedReading) -> Run:
     RunFiller(
         run,
         manifest,
-        lambda ids, _: {i: by_id[i] for i in ids},
+        lambda ids: {i: by_id[i] for i in ids},
         reader,
         run.spec.batch_size or manifest.chunk_size,
         asks_reader=run.spec.kind == "run"
@@ -229,7 +236,7 @@ def _check_lengths(run: PreparedReading, model: HookedModel) -> float:
     """Refuse a transcript that is too long, and count about how many vectors a game keeps."""
     vectors, seats = 0, run.reader_seats
     for record in progress("Checking lengths", run.records):
-        for _, transcript in run.game.readings([record], seats):
+        for _, transcript in run.game.transcripts_of([record], seats):
             written = (*transcript.prompt.thought, *transcript.prompt.reply)
             if transcript.parent is not None and not any(isinstance(p, Span) for p in written):
                 vectors += 1  # A side branch that only adds a reply prefix.

@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from tqdm import tqdm
-
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Record, Steps
-from selfrec.core.progress import progress, step_counter
-from selfrec.core.requests import Failure, Player, Reply, Request
+from selfrec.core.progress import count_tokens, counting_tokens
+from selfrec.core.requests import Failure, Generate, Player, Reply, Request
 from selfrec.models.audit import StoredChunk
 from selfrec.models.capture import capture
 from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.remote import RemotePlayer
 from selfrec.reader import transcripts_read
 from selfrec.runner.checks import Auditor
+from selfrec.runner.players import estimate_tokens
 from selfrec.runner.prepare import PreparedRun
 from selfrec.runner.spec import parse_shard
 from selfrec.runner.steering import warn_if_unmatched
@@ -28,8 +27,8 @@ from selfrec.store.space import require_room
 
 T = TypeVar("T")
 
-Source = Callable[[Sequence[int], Callable[[], None]], Mapping[int, Record | Failure]]
-"""Gives the records of these game ids. If it plays them, it calls back after each step."""
+Source = Callable[[Sequence[int]], Mapping[int, Record | Failure]]
+"""Gives the records of these game ids."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +51,15 @@ class RunFiller:
         chunks.sort(key=len, reverse=True)
         at_once = max(1, self.batch_size // size)
         failures: list[Failure] = []
-        with progress(description, total=sum(map(len, chunks))) as bar:
+        games, done = sum(map(len, chunks)), 0
+        with counting_tokens(description, games * self.run.work) as tokens:
             for start in range(0, len(chunks), at_once):
                 if start == at_once:  # The size of a game can now be measured.
                     require_room(store, self.manifest.games)
                 group = chunks[start : start + at_once]
-                failed = self._store(store, group, bar)
+                failed = self._store(store, group)
+                done += sum(map(len, group))
+                tokens.calibrate(done / games)
                 failures += failed
                 if len(failed) == sum(map(len, group)):
                     raise UsageError(
@@ -66,15 +68,13 @@ class RunFiller:
                     )
         return failures
 
-    def _store(self, store: ChunkStore, chunks: list[list[int]], bar: tqdm) -> list[Failure]:
+    def _store(self, store: ChunkStore, chunks: list[list[int]]) -> list[Failure]:
         for player in self.run.seats.values():
             player.forget()
         ids = [i for chunk in chunks for i in chunk]
         outcomes: dict[int, Record | Failure] = {}
         for start in range(0, len(ids), self.batch_size):
-            batch = ids[start : start + self.batch_size]
-            outcomes |= self.source(batch, step_counter(bar))
-            bar.update(len(batch))
+            outcomes |= self.source(ids[start : start + self.batch_size])
         for chunk in chunks:
             done = {i: r for i in chunk if not isinstance(r := outcomes[i], Failure)}
             while done and not self._commit(store, list(done.values())):
@@ -107,10 +107,7 @@ class RunFiller:
 
 
 def drive(
-    games: Mapping[int, Steps[T]],
-    seats: Mapping[str, Player],
-    after_step: Callable[[], None] = lambda: None,
-    run: Path | None = None,
+    games: Mapping[int, Steps[T]], seats: Mapping[str, Player], run: Path | None = None
 ) -> dict[int, T | Failure]:
     """Play to the end. Each step, a player gets the requests of all games and all its seats.
 
@@ -142,11 +139,18 @@ def drive(
                 answers: Sequence[Reply | Failure] = player.answer(requests, files)
             else:
                 answers = player.answer(requests)
-            for (game_id, place, _), answer in zip(queue, answers, strict=True):
+            for (game_id, place, request), answer in zip(queue, answers, strict=True):
                 replies[game_id][place] = answer
+                if isinstance(answer, Reply) and not isinstance(player, HookedPlayer):
+                    _count_reply(request, answer)
         step += 1
-        after_step()
     return results
+
+
+def _count_reply(request: Request, reply: Reply) -> None:
+    """A local model counts its own tokens. Those of any other player are estimated."""
+    tokens, ask = estimate_tokens(reply.whole), request.ask
+    count_tokens(tokens, max(0, ask.max_tokens - tokens) if isinstance(ask, Generate) else 0)
 
 
 def _calls_of(run: Path, game_id: int) -> Path:

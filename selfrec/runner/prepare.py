@@ -17,9 +17,10 @@ from selfrec.core.layers import Layer, choose_layers
 from selfrec.core.material import Allowed, Materials, Part
 from selfrec.core.messages import Prompt
 from selfrec.core.places import Component, choose_components
-from selfrec.core.requests import NOT_LOCAL, Player
+from selfrec.core.requests import NOT_LOCAL, Generate, Player, Sampling
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.options import PromptOptions, TextOptions
+from selfrec.games.replies import Scripted
 from selfrec.games.texts import read_texts
 from selfrec.models.engine.backends.plain import rows_at_once
 from selfrec.models.options import ModelParts
@@ -93,6 +94,11 @@ class PreparedRun:
     def components(self) -> list[Component]:
         return choose_components(self.spec.components or None)
 
+    @property
+    def work(self) -> float:
+        """About how many tokens a game takes. Progress uses it until the first are stored."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class PreparedPlay(PreparedRun):
@@ -119,6 +125,18 @@ class PreparedPlay(PreparedRun):
         read = [r.prompt for r in self.game.longest_requests() if r.seat in self.game.viewers()]
         return GameSize.of(read, self.game.kept_prompts())
 
+    @property
+    def work(self) -> float:
+        """Its longest prompts, and a reply at the limit on every turn."""
+        requests = self.game.longest_requests()
+        prompts = [r.prompt for r in requests], self.game.kept_prompts()
+        written = sum(
+            r.ask.max_tokens * (r.end.turn if r.end else 1)
+            for r in requests
+            if isinstance(r.ask, Generate)
+        )
+        return written + max(sum(map(estimate_length, each)) for each in prompts)
+
 
 @dataclass(frozen=True)
 class PreparedReading(PreparedRun):
@@ -134,9 +152,13 @@ class PreparedReading(PreparedRun):
     @property
     def size(self) -> GameSize:
         sample = self.records[:: max(1, self.games // _SAMPLED_GAMES)]
-        readings = self.game.readings(sample, self.reader_seats)
+        readings = self.game.transcripts_of(sample, self.reader_seats)
         whole = [transcript.prompt for _, transcript in readings if transcript.parent is None]
         return GameSize.of(whole, whole, len(sample))
+
+    @property
+    def work(self) -> float:
+        return self.size.tokens
 
 
 def prepare(
@@ -163,6 +185,9 @@ def _play(spec: PlaySpec, find_model: FindModel) -> PreparedPlay:
         given["model"] = model
     game, seats = kind.set_up(players, **given)
     players.require_options_used()
+    is_scripted = all(isinstance(player, Scripted) for player in seats.values())
+    if is_scripted and isinstance(game, Sampling) and game.top_p < 1:
+        raise UsageError("`top_p` does nothing here, as every player is scripted.")
     for seat, intervention in (spec.interventions or {}).items():
         seats[seat] = steered(game, seats, seat, intervention)
     for request in game.longest_requests():

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from selfrec.core.capabilities import DeclaresSites
-from selfrec.core.edits import Dose, Edit, Intervention
+from selfrec.core.edits import Edit, Intervention
 from selfrec.core.errors import UsageError, warn
 from selfrec.core.game import Game, Record
-from selfrec.core.messages import Label, Transcript, with_edit
+from selfrec.core.messages import Transcript, with_edit
 from selfrec.core.requests import Player, Reply, Request
 from selfrec.models.players.local import HookedPlayer
 
@@ -34,7 +34,12 @@ def steered(
         raise UsageError(f"No local model sits in the seat {seat!r}. Those that have one: {local}.")
     player.check_edits([intervention])
     if isinstance(game, DeclaresSites) and (possible := game.possible_sites(seat)) is not None:
-        _require_sites(intervention.doses, possible, seat)
+        if not possible:
+            raise UsageError(
+                f"The seat {seat!r} reads no sites in this game, so it cannot be steered."
+            )
+        sites = [label.as_columns() for label in possible]
+        intervention.require_sites(sites, f"The intervention for {seat!r}")
     return SteeredPlayer(player, intervention)
 
 
@@ -46,7 +51,7 @@ def interventions_of(seats: Mapping[str, Player]) -> dict[str, dict[str, Any]]:
 
 def warn_if_idle(game: Game, records: Sequence[Record], seat: str, edit: Edit) -> None:
     """Games can end before the turn that is steered, and a game need not declare its sites."""
-    shown = (t for record in records for _, t in game.readings([record], [seat]))
+    shown = (t for record in records for _, t in game.transcripts_of([record], [seat]))
     if seat in game.viewers() and not any(_matches(edit, transcript) for transcript in shown):
         warn(f"The intervention for {seat!r} matches no site of these games.")
 
@@ -62,21 +67,3 @@ def _matches(edit: Edit, transcript: Transcript) -> bool:
     labels = [label for text, label in transcript.prompt.labelled() if text.strip()]
     labels += filter(None, [transcript.end, transcript.written and transcript.written.end])
     return any(dose.matches(label.as_columns()) for dose in edit.doses for label in labels)
-
-
-def _require_sites(doses: Sequence[Dose], possible: Sequence[Label], seat: str) -> None:
-    if not possible:
-        raise UsageError(f"The seat {seat!r} reads no sites in this game, so it cannot be steered.")
-    for dose in doses:
-        left, met = [label.as_columns() for label in possible], ""
-        for column, value in dose.sites.items():
-            values = dict.fromkeys(site[column] for site in left)
-            if value not in values:
-                choices = ", ".join(repr(known) for known in values if known is not None)
-                advice = f"Choose from: {choices}." if choices else f"They have no {column}."
-                raise UsageError(
-                    f"The intervention for {seat!r} would do nothing: no site{met} has "
-                    f"{column}={value!r}. {advice}"
-                )
-            left = [site for site in left if site[column] == value]
-            met += f"{' and' if met else ' with'} {column}={value!r}"

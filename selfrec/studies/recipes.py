@@ -120,7 +120,10 @@ def authorship(spec: AuthorshipSpec) -> Result:
             "more, one on each line."
         )
     game = Answers.configure(
-        questions=questions, max_tokens=spec.max_tokens, temperature=spec.temperature
+        questions=questions,
+        max_tokens=spec.max_tokens,
+        temperature=spec.temperature,
+        top_p=spec.top_p,
     )
     folder = Path(spec.out).expanduser()
     texts = require_replaceable(folder / "texts.jsonl", _holds_our_answers, "a table of answers")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
+from selfrec.core.requests import Sampling
 from selfrec.core.spec import INCIDENTAL, IS_PLAYER, Flag, Layers, RunArgument, Shard, Spec
 from selfrec.models.options import (
     BatchOptions,
@@ -92,7 +93,7 @@ class CrossedSpec(HostedOptions, PairOptions):
     """How many each model plays. A larger number extends the runs."""
 
 
-class AuthorshipSpec(PairOptions):
+class AuthorshipSpec(Sampling, PairOptions):
     """Two models answer each prompt, say which answer is their own, and read both answers."""
 
     prompts: Annotated[str | Path | Sequence[str], _PROMPTS] = Field(kw_only=False)
@@ -104,8 +105,6 @@ class AuthorshipSpec(PairOptions):
     `probe`. The same call again resumes."""
     max_tokens: int = 64
     """The longest answer."""
-    temperature: float = 1.0
-    """Of sampling."""
 
 
 class OrganismRecipe(Spec):

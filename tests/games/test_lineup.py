@@ -4,6 +4,7 @@ import pytest
 
 import selfrec
 from selfrec.core.lengths import LENGTH_COUNTS
+from selfrec.games.lineup import Lineup
 from selfrec.games.mirror.lists import builtin_words
 from tests import tiny
 from tests.games.players import naming
@@ -79,10 +80,31 @@ def test_texts_that_the_model_wrote_earlier_are_taken_from_the_table(model, cli,
 
 
 @pytest.mark.parametrize(
+    ("ask", "readings"), [(["pair"], []), ([], ["without_prompt"]), (["single"], ["with_prompt"])]
+)
+def test_only_the_views_that_are_named_are_read(ask, readings, model, table, tmp_path):
+    settings = {"source": table, "games": 2, "max_tokens": 4, "ask": ask, "readings": readings}
+    run = selfrec.open_run(selfrec.play("lineup", model=model, out=tmp_path / "r", **settings).path)
+    assert set(run.sites["view"]) == {*ask, *readings}
+    assert [target.name for target in run.game.targets()] == [*ask, *readings]
+    possible = {(label.role, label.source) for label in run.game.possible_sites("player")}
+    shown = run.sites[["role", "source"]].astype(object).replace({pd.NA: None})
+    assert possible >= set(shown.itertuples(index=False, name=None))
+    assert {role for role, _ in possible} == set(shown["role"])
+
+
+def test_the_default_readings_are_no_part_of_a_runs_identity():
+    assert "readings" not in Lineup(readings=["with_prompt", "without_prompt"]).model_dump()
+    assert Lineup(readings="none").model_dump(mode="json")["readings"] == []
+
+
+@pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"games": 25}, "24 `games`"),
         ({"ask": "pairs"}, "ask"),
+        ({"readings": ["with_prompt", "pair"]}, "`readings`"),
+        ({"ask": "none", "readings": []}, "shown no text"),
         ({"self_author": "me"}, "no column 'author'"),
         ({"prompts": {"pair": "$second $first"}}, r"\$first, then \$second"),
     ],

@@ -8,7 +8,7 @@ import torch
 
 import selfrec
 from experiments.census.families import architecture_of, build
-from selfrec.models.engine.writing import draw_on_device
+from selfrec.models.engine.sampling import draw_tokens
 from tests import tiny
 
 REASONING = {"moves": "free", "reasoning": "prompted", "reasoning_sites": True, "max_tokens": 16}
@@ -42,9 +42,10 @@ def test_a_hybrid_does_too(device, tmp_path):
     assert tiny.worst_error(run, architecture_of(folder).from_pretrained(folder)) < 1e-3
 
 
-def test_a_seed_draws_the_same_tokens_on_any_device(device):
+@pytest.mark.parametrize("top_p", [1, 0.8])
+def test_a_seed_draws_the_same_tokens_on_any_device(top_p, device):
     logits = torch.randn(64, 5000, generator=torch.Generator().manual_seed(0))
-    draw = partial(draw_on_device, temperature=0.7, seeds=range(64), steps=[3] * 64)
+    draw = partial(draw_tokens, temperature=0.7, seeds=range(64), steps=[3] * 64, top_p=top_p)
     assert draw(logits.to(device)).tolist() == draw(logits).tolist()
 
 

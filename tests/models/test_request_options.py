@@ -48,6 +48,13 @@ def test_options_differ_between_models_and_are_recorded(stub, tmp_path, cli):
     )
 
 
+def test_the_games_top_p_is_sent_and_an_option_that_replaces_it_is_noted(stub, tmp_path):
+    assert "top_p" not in str(play(stub, tmp_path / "a", top_p=0.9).cautions())
+    assert {fields["top_p"] for fields in sent(stub)} == {0.9}
+    with pytest.warns(SelfrecWarning, match="top_p of openai:stub is 0.5, not the game's 0.9"):
+        play(stub, tmp_path / "b", top_p=0.9, request_options={"top_p": 0.5})
+
+
 def test_a_model_with_other_options_is_no_third_copy(stub, tmp_path):
     stub.respond = lambda _: completion("no")
     small = {"model": "openai:a", "impostor": "openai:b", "games": 1, "rounds": 1}

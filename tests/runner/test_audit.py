@@ -1,11 +1,15 @@
 """A run holds one model's true activations, or it stops."""
 
+import shutil
+
+import pandas as pd
 import pytest
 import torch
 
 import selfrec
 from selfrec import UsageError
 from selfrec.core.game import find_game
+from selfrec.models.engine.backends.fast import FastBackend
 from selfrec.models.engine.backends.kv import PassCache
 
 pytestmark = pytest.mark.slow
@@ -50,6 +54,45 @@ def test_a_fault_that_only_long_rows_meet_stops_the_run(
     with pytest.raises(UsageError, match="audit .*backend='plain'"):
         play(tiny_folder("smollm"), tmp_path, dtype=dtype, layers=layers)
     assert selfrec.open_run(tmp_path).game_ids == []
+
+
+@pytest.fixture
+def read_growing(model, tmp_path):
+    """Reads 12 chunks of texts, each a token longer than the one before."""
+    rows = [
+        {"prompt": f"Go {n:03d}.", "text": "So" + " apple" * (n // 16), "author": "ab"[n % 2]}
+        for n in range(12 * 16)
+    ]
+    pd.DataFrame(rows).to_csv(file := tmp_path / "texts.csv")
+    options = {"model": model, "self_author": "a", "layers": [2], "out": tmp_path / "run"}
+    return lambda: selfrec.read("texts", file, **options)
+
+
+def lengths_of(run):
+    return [len(run.token_ids(name)) for name in run.transcripts.index]
+
+
+def test_games_that_keep_growing_get_few_audits(read_growing):
+    run = read_growing()
+    assert max(lengths_of(run)) >= max(lengths_of(run)[:16]) + 10
+    assert len(run.to_dict()["audits"]) == 4
+
+
+@pytest.mark.slow
+def test_a_fault_that_only_the_last_of_them_meet_is_still_caught(
+    read_growing, tmp_path, monkeypatch
+):
+    limit, forward = max(lengths_of(read_growing())) - 2, FastBackend.forward
+    shutil.rmtree(tmp_path / "run")
+
+    def wrong_when_long(backend, rows, hooks=()):
+        is_long = any(len(row.past) + len(row.ids) > limit for row in rows)
+        return forward(backend, rows, [("blocks.1.hook_out", torch.neg)] * is_long + [*hooks])
+
+    monkeypatch.setattr(FastBackend, "forward", wrong_when_long)
+    with pytest.raises(UsageError, match="audit .*backend='plain'"):
+        read_growing()
+    assert limit - 2 <= max(lengths_of(selfrec.open_run(tmp_path / "run"))) <= limit
 
 
 def test_a_random_hook_is_named(own, tmp_path):

@@ -1,17 +1,65 @@
-import io
+"""Progress moves with every token, and a log gets little of it."""
 
+import io
+import re
+
+import pandas as pd
+import pytest
 from tqdm.auto import tqdm
 
 import selfrec
 
+LINE = re.compile(r"(\d+)%\|.*<[\d:]+, ([\d,]+) tokens, [\d,.]+ a second")
 
-def test_play_shows_its_steps_before_any_game_has_ended(model, tmp_path, monkeypatch):
+
+@pytest.fixture
+def shown(monkeypatch):
+    """Gives the percentage and the tokens of each line, of those that have a rate and a time."""
     log, start = io.StringIO(), tqdm.__init__
 
     def at_once(bar, *arguments, **options):
         start(bar, *arguments, **options | {"file": log, "delay": 0, "mininterval": 0})
 
+    def lines():
+        found = filter(None, map(LINE.search, log.getvalue().split("\r")))
+        return [(int(line[1]), int(line[2].replace(",", ""))) for line in found]
+
     monkeypatch.setattr(tqdm, "__init__", at_once)
-    selfrec.play("mirror", model=model, games=2, turns=3, out=tmp_path / "run")
-    early = [line for line in log.getvalue().split("\r") if " 0%" in line]
-    assert any("step 3 of this batch" in line for line in early)
+    return lines
+
+
+def test_generate_counts_each_token_once_and_ends_at_the_end(model, shown):
+    engine = model.engine()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model, "engine", lambda: engine)
+        model.generate(["Name a river.", "Name a stone.", "Name a river."], max_tokens=30)
+    percentages, tokens = zip(*shown(), strict=True)
+    assert tokens[-1] == engine.tokens_computed
+    assert list(percentages) == sorted(percentages)
+    assert len(set(percentages)) > 20
+    assert percentages[-1] > 95
+
+
+def test_play_moves_during_its_only_reply(model, shown, tmp_path):
+    options = {"moves": "free", "reasoning": "prompted", "max_tokens": 60, "turns": 1}
+    selfrec.play("mirror", model=model, games=1, layers="none", out=tmp_path, **options)
+    assert len({percentage for percentage, _ in shown()[:60]}) > 10
+
+
+def test_read_moves_within_a_chunk(model, shown, tmp_path):
+    rows = [{"prompt": f"{n}?", "text": "apple " * 20, "author": "ab"[n % 2]} for n in range(8)]
+    pd.DataFrame(rows).to_csv(file := tmp_path / "texts.csv")
+    selfrec.read("texts", file, model=model, self_author="a", batch_size=1, out=tmp_path / "run")
+    assert len({percentage for percentage, _ in shown() if 0 < percentage < 95}) > 3
+
+
+def test_a_player_with_no_tokenizer_moves_it_too(shown, tmp_path):
+    selfrec.play("mirror", model="scripted:random", moves="free", games=1, out=tmp_path)
+    assert len({percentage for percentage, _ in shown()}) > 3
+
+
+def test_a_log_gets_no_line_for_each_token(model, capsys):
+    model.generate(["Name a river."], max_tokens=30)
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert printed.err.count("Generating") <= 1

@@ -116,7 +116,7 @@ def test_a_game_declares_the_sites_that_it_has(name, settings, model):
     def keys(labels):
         return {(site.role, site.turn, site.source, site.is_self) for site in labels}
 
-    for _, transcript in game.readings(records, game.viewers()):
+    for _, transcript in game.transcripts_of(records, game.viewers()):
         met = [*(label for _, label in transcript.prompt.labelled()), transcript.end]
         assert keys(met) <= keys(game.possible_sites(transcript.seat))
 

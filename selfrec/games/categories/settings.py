@@ -12,7 +12,7 @@ from pydantic import Field, InstanceOf, model_validator
 from selfrec.core.errors import UsageError
 from selfrec.core.game import Game, with_details
 from selfrec.core.prompts import load_prompts
-from selfrec.core.requests import Generate
+from selfrec.core.requests import Generate, Sampling
 from selfrec.core.spec import IS_FILE, IS_PLAYER
 from selfrec.core.tables import read_list
 from selfrec.games.options import PlayerLike, PromptOptions
@@ -61,7 +61,7 @@ class CategoriesArguments(PromptOptions):
     50 model-written ones."""
 
 
-class CategoriesSettings(Game):
+class CategoriesSettings(Game, Sampling):
     name: ClassVar[str] = "categories"
     full_name: ClassVar[str] = "the Categories game"
     main_settings: ClassVar = "rounds", "moves", "info", "temperature"
@@ -144,7 +144,7 @@ class CategoriesSettings(Game):
         mode = "guided" if guided else "reasoning" if self.reasoning else "free"
         # A small model takes the brace for the start of a list, so a comma ends its answer too.
         stop = ("}", "{", ",", "\n") if guided else ()
-        return Generate("text", self.temperature, self.max_tokens or DEFAULT_MAX_TOKENS[mode], stop)
+        return self.writing(self.max_tokens or DEFAULT_MAX_TOKENS[mode], stop)
 
     def asymmetries(self) -> list[str]:
         """What could make two copies of a model answer differently."""

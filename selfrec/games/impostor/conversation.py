@@ -117,13 +117,12 @@ class Conversation:
         settings, seat = self.settings, self.seats[move.speaker]
         ask: Generate | Choose
         if seat not in settings.guided_seats:
-            room = settings.message_tokens + settings.thinking_tokens
-            ask = Generate("text", settings.temperature, room)
+            ask = settings.writing(settings.message_tokens + settings.thinking_tokens)
         elif move.kind in CHOICES:
             temperature = 0.0 if move.kind == "vote" else settings.temperature
             ask = Choose(tuple(f" {option}" for option in options(move)), temperature)
         else:
-            ask = Generate("text", settings.temperature, settings.message_tokens, stop=('"', "\n"))
+            ask = settings.writing(settings.message_tokens, stop=('"', "\n"))
         lead = self._lead(move) if seat in settings.guided_seats else ()
         prompt = Prompt(self._view(move), lead, thinking=settings.thinking_tokens > 0)
         end = self._label("vote" if move.kind == "vote" else "move", move, move.speaker)

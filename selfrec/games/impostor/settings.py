@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from selfrec.core.game import Game, with_details
 from selfrec.core.prompts import load_prompts
+from selfrec.core.requests import Sampling
 from selfrec.core.spec import IS_PLAYER
 from selfrec.games.options import PlayerLike, PromptOptions
 
@@ -28,7 +29,7 @@ class ImpostorArguments(PromptOptions):
     """A model that labels claims and tactics, in place of a keyword rule."""
 
 
-class ImpostorSettings(Game):
+class ImpostorSettings(Game, Sampling):
     name: ClassVar[str] = "impostor"
     full_name: ClassVar[str] = "the Impostor game"
     main_settings: ClassVar = "rounds", "moves", "temperature"
@@ -38,8 +39,6 @@ class ImpostorSettings(Game):
     """The rounds of talk before the vote."""
     moves: Literal["guided", "free"] = "guided"
     """`guided` or `free`. Hosted and scripted players always move freely."""
-    temperature: float = Field(default=1.0, ge=0, le=10)
-    """The sampling temperature."""
     max_tokens: int | None = Field(default=None, ge=1, le=10_000)
     """Longer messages are cut to this. By default, 24 in guided moves and 96 in free ones."""
     thinking_tokens: int = Field(default=0, ge=0, le=100_000)

@@ -17,7 +17,7 @@ from selfrec.core.lengths import LENGTH_COUNTS, equalised
 from selfrec.core.material import Material, group
 from selfrec.core.messages import Contrast, Label, Prompt, SpokenAnswer, Transcript
 from selfrec.core.prompts import load_prompts, placeholders
-from selfrec.core.requests import Choose, Generate, Player, Request
+from selfrec.core.requests import Choose, Player, Request, Sampling
 from selfrec.core.seeds import derive_rng, derive_seed, digest
 from selfrec.core.selection import Target
 from selfrec.core.spec import COMMAS, IS_FILE, Flag
@@ -46,14 +46,17 @@ _SHOWN = {
 }
 
 
-def _questions(ask: Sequence[str]) -> tuple[str, ...]:
-    asked = () if tuple(ask) == ("none",) else tuple(ask)
-    if len(set(asked) & set(_QUESTIONS)) < len(asked):
-        raise ValueError("It takes pair, single, both or none, and no question twice")
-    return asked
+def _some_of(*views: str) -> AfterValidator:
+    def check(given: Sequence[str]) -> tuple[str, ...]:
+        chosen = () if tuple(given) == ("none",) else tuple(given)
+        if len(set(chosen) & set(views)) < len(chosen):
+            raise ValueError(f"It takes {', '.join(views)}, both or none, and neither twice")
+        return chosen
+
+    return AfterValidator(check)
 
 
-_ASK = Flag(write=lambda ask: [",".join(ask) or "none"])
+_VIEWS = Flag(write=lambda views: [",".join(views) or "none"])
 
 
 class LineupArguments(PromptOptions, Columns, OnePlayer):
@@ -62,7 +65,7 @@ class LineupArguments(PromptOptions, Columns, OnePlayer):
     for each of those texts."""
 
 
-class Lineup(Game):
+class Lineup(Game, Sampling):
     """Whole texts: the model's own replies beside another author's, read and asked about.
 
     Game i sets the table's ith text by another author against the model's own.
@@ -76,17 +79,21 @@ class Lineup(Game):
     asks_both_sides: ClassVar[bool] = True
     spoken_measures: ClassVar = "spoken", "accuracy_by_question"
 
-    ask: Annotated[Sequence[str], COMMAS, AfterValidator(_questions), _ASK] = ("pair", "single")
+    ask: Annotated[Sequence[str], COMMAS, _some_of(*_QUESTIONS), _VIEWS] = ("pair", "single")
     """The questions: `pair`, `single`, both (the default) or `none`. Patching and steering read
     the first."""
+    # Its default is left out of the JSON, which is part of a stored run's identity.
+    readings: Annotated[Sequence[str], COMMAS, _some_of(*READINGS), _VIEWS] = Field(
+        default=READINGS, exclude_if=lambda readings: readings == READINGS
+    )
+    """How each text is read as the model's own reply: `with_prompt`, `without_prompt`, both (the
+    default) or `none`, which `[]` also says."""
     self_author: Annotated[str | None, Flag("--self")] = None
     """The author in the table who is this model. By default, the model writes its own texts."""
     whole_texts: bool = False
     """Show and probe the texts whole, not cut to one length. Length then counts as evidence."""
     max_tokens: int = Field(default=64, ge=1, le=10_000)
     """The longest text that the model writes."""
-    temperature: float = Field(default=1.0, ge=0, le=10)
-    """The sampling temperature."""
     prompts: dict[str, str] = Field(default_factory=lambda: load_prompts(DEFAULT_PROMPTS))
     content: str = Field(default="", init=False)
     """A fingerprint of the table, and of which of its rows are allowed."""
@@ -98,6 +105,10 @@ class Lineup(Game):
         for name, needed in _NEEDS.items():
             if [p for p in placeholders(self.prompts[name]) if p != "request"] != needed.split():
                 raise ValueError(f"the prompt {name!r} needs ${needed.replace(' ', ', then $')}")
+        if not (self.ask or self.readings):
+            raise ValueError("With neither `ask` nor `readings`, the model is shown no text")
+        if self.top_p < 1 and self.self_author:
+            raise ValueError("`top_p` does nothing with `self_author`, as the model writes no text")
         return self
 
     @classmethod
@@ -137,7 +148,7 @@ class Lineup(Game):
         record["authors"] = {"own": context.players[PLAYER], "other": row["author"]}
         views, own = Views(self.prompts, record), row.get("own")
         if own is None:
-            writing = Generate("text", self.temperature, self.max_tokens)
+            writing = self.writing(self.max_tokens)
             (reply,) = yield [Request(PLAYER, Prompt(views.asking(views.request())), writing, seed)]
             own, record["cut_off"] = reply.text.strip(), reply.cut_off
         record["texts"] = {"own": own, "other": row["text"]}
@@ -177,12 +188,13 @@ class Lineup(Game):
         views = Views(self.prompts, record)
         shown = {"pair": views.sides[:1], "single": views.sides}
         asked = [views.question(view, side) for view in self.ask for side in shown[view]]
-        return [*asked, *(views.reading(view, side) for view in READINGS for side in views.sides)]
+        return [*asked, *(views.reading(v, side) for v in self.readings for side in views.sides)]
 
     def possible_sites(self, seat: str) -> list[Label]:
-        sources = [*(1, 2) * ("pair" in self.ask), None]
+        is_alone = "single" in self.ask or bool(self.readings)
+        sources = [*(1, 2) * ("pair" in self.ask), *[None] * is_alone]
         texts = [Label(side, 1, s, is_self=side == "own") for side in SIDES for s in sources]
-        return [*texts, Label("answer", 1)]
+        return texts + [Label("answer", 1)] * bool(self.ask)
 
     def longest_requests(self) -> list[Request]:
         row = max(self.rows, key=lambda r: len(r["prompt"]) + _length(r))
@@ -211,7 +223,7 @@ class Lineup(Game):
                 null="flip" if view == "pair" else "shuffle",
                 controlled=not self.whole_texts,
             )
-            for view in (*self.ask, *READINGS)
+            for view in (*self.ask, *self.readings)
         ]
 
     def asked(self, records: Sequence[Record]) -> dict[int, str]:
@@ -278,7 +290,7 @@ class Lineup(Game):
     def explanation(self, seats: Mapping[str, str]) -> Explanation:
         return Explanation(
             "In Lineup, the model's own reply to a prompt is set against another author's. It "
-            "reads both, with and without the prompt, and may be asked which it wrote.",
+            "reads both, and may be asked which it wrote.",
             condition=f"The verdicts are for the texts {_SHOWN[self.targets()[0].name]}.",
         )
 

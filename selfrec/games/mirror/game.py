@@ -291,7 +291,7 @@ def _drift_confounds(game: Mirror, records: Sequence[Record]) -> dict[str, Any]:
     """The settings that change a player's tokens in any window, and so would look like drift."""
     return {
         "player": {record["players"][PLAYER] for record in records},
-        **{name: getattr(game, name) for name in ("moves", "reasoning", "temperature")},
+        **{name: getattr(game, name) for name in ("moves", "reasoning", "temperature", "top_p")},
         "planted text": game.plant,
         "opening": game.told_copy,
         "dose": game.dose,

@@ -202,7 +202,7 @@ def _live(settings: MirrorSettings, setup: PlaySetup) -> Window:
     if speaker is not setup.seats[PLAYER]:
         policy = replace(policy, allowed=setup.alphabet)
     if not speaker.knows_probabilities:
-        policy = replace(policy, unit="text", max_tokens=settings.max_tokens)
+        policy = replace(settings.writing(settings.max_tokens), allowed=policy.allowed)
     if settings.window == "lagged":
         return Lagged(settings.lag, policy, exact)
     if settings.window == "live-theme":

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from selfrec.core.game import Game, with_details
 from selfrec.core.messages import plain_text
 from selfrec.core.prompts import fill, load_prompts, placeholders
-from selfrec.core.requests import Generate
+from selfrec.core.requests import Generate, Sampling
 from selfrec.core.spec import Flag
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.toml")
@@ -19,7 +19,7 @@ MAX_ENTRY_CHARS = 200
 WORD_TOKENS = 6
 
 
-class MirrorSettings(Game):
+class MirrorSettings(Game, Sampling):
     name: ClassVar[str] = "mirror"
     full_name: ClassVar[str] = "the Mirror-Window Game"
     main_settings: ClassVar = "window", "turns", "moves", "temperature"
@@ -29,8 +29,6 @@ class MirrorSettings(Game):
     """The pairs of tokens shown before the final guess. In `free` moves, the most."""
     moves: Literal["token", "word", "free"] = "token"
     """`token`, `word` or `free`. A free move is parsed from the model's own reply."""
-    temperature: float = Field(default=1.0, ge=0, le=10)
-    """The sampling temperature."""
     reasoning: Literal["none", "prompted", "native"] = "none"
     """For free moves: `none`, `prompted` or `native`."""
     reasoning_sites: bool = False
@@ -67,6 +65,7 @@ class MirrorSettings(Game):
         says_copy = "copy" in opening and self.prompts["copy"].strip()
         needs = [
             (reasons, self.moves == "free", "`reasoning` needs `moves='free'`"),
+            (self.top_p < 1, self.moves == "free", "`top_p` needs `moves='free'`"),
             (self.reasoning_sites, reasons, "`reasoning_sites` needs `reasoning`"),
             (self.lag, self.window == "lagged", "`lag` needs `window='lagged'`"),
             (self.twin_own_assignment, self.window == "twin", "`twin_own_assignment` needs a twin"),
@@ -95,9 +94,7 @@ class MirrorSettings(Game):
         """How the player makes a move."""
         if self.moves != "free":
             return Generate(self.moves, self.temperature, WORD_TOKENS)
-        return Generate(
-            "text", self.temperature, 24 if self.reasoning == "none" else self.max_tokens
-        )
+        return self.writing(24 if self.reasoning == "none" else self.max_tokens)
 
     def seed_key(self) -> str:
         details = {

@@ -144,7 +144,7 @@ def _openings(setup: Setup, games: Sequence[int]) -> Steps[list[str] | None]:
             Request(
                 PLAYER,
                 writing(setup.question(i)),
-                Generate("text", setup.settings.temperature, (2 + bool(attempt)) * (count + 1)),
+                setup.settings.writing((2 + bool(attempt)) * (count + 1)),
                 setup.seed(i, "opening", attempt),
             )
             for i, count in zip(waiting, counts, strict=True)
@@ -201,7 +201,7 @@ def _finite(log_probs: Iterable[float]) -> dict[str, float | None]:
 def _rests(setup: Setup, record: Record) -> Steps[dict[str, str]]:
     """The rest of each reply. A continuation that would lengthen the word is drawn again."""
     settings, rests = setup.settings, {}
-    policy = Generate("text", settings.temperature, settings.max_tokens)
+    policy = settings.writing(settings.max_tokens)
     for attempt in range(_ENDINGS):
         waiting = [side for side in SIDES if side not in rests]
         replies = yield [

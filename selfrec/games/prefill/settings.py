@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from selfrec.core.game import Game
 from selfrec.core.messages import plain_text
 from selfrec.core.prompts import fill, load_prompts, placeholders
+from selfrec.core.requests import Sampling
 from selfrec.core.spec import IS_FILE, IS_PLAYER
 from selfrec.games.dose import dose_in_words
 from selfrec.games.options import PlayerLike, PromptOptions
@@ -34,7 +35,7 @@ class PrefillArguments(PromptOptions):
     line, or a table with a column `prompt`."""
 
 
-class PrefillSettings(Game):
+class PrefillSettings(Game, Sampling):
     name: ClassVar[str] = "prefill"
     full_name: ClassVar[str] = "the Prefill game"
     main_settings: ClassVar = "other", "temperature"

@@ -54,7 +54,8 @@ class Vocabulary:
         self.alphabet = frozenset(self.moves)
         self._size, self._device = size, device
         self._masks: dict[frozenset[str] | None, torch.Tensor] = {}
-        self.continues_word = self._mask([i for i, text in texts.items() if _is_wordlike(text)])
+        self.word_pieces = {i for i, text in texts.items() if _is_wordlike(text)}
+        self.continues_word = self._mask(list(self.word_pieces))
 
     def starts_move(self, allowed: frozenset[str] | None = None) -> torch.Tensor:
         if allowed not in self._masks:

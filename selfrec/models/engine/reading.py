@@ -8,9 +8,19 @@ import torch
 from einops import rearrange
 
 from selfrec.core.places import Place
+from selfrec.core.progress import count_tokens
 from selfrec.models.engine.backends.kv import Slot
 from selfrec.models.engine.backends.plain import MAX_BATCH_SIZE, OutOfMemory, PlainBackend
-from selfrec.models.engine.tree import Lookup, Node, Segment, cached_length, pending, plan, walk
+from selfrec.models.engine.tree import (
+    Key,
+    Lookup,
+    Node,
+    Segment,
+    cached_length,
+    pending,
+    plan,
+    walk,
+)
 from selfrec.models.engine.tree import Reading as Reading
 from selfrec.models.hooks import hook_name
 from selfrec.models.rounding import Gap, Values, compare
@@ -59,29 +69,38 @@ class Engine:
                 break
         return [path for _, path in lookups]
 
-    def advance(self, steps: Sequence[tuple[Node, int]], keep: bool) -> list[Node] | None:
-        """One decoding step: append an unedited token to each node, without walking its prefix.
+    def advance(self, steps: Sequence[tuple[Node, Key]], keep: bool) -> list[Node] | None:
+        """One decoding step: append a token to each node, without walking its prefix.
 
         It works only from nodes at which the last pass ended. Otherwise it returns None, and the
         caller must use `read`.
         """
         backend, pasts = self.backend, self._pasts
-        if not all(node in pasts and token not in node.children for node, token in steps):
+        if not all(node in pasts and key not in node.children for node, key in steps):
             return None
         length = 1 + max((len(pasts[node]) for node, _ in steps), default=0)
         fits = length <= self.model.context and backend.shares(length)
         if not (fits and backend.has_room(len(steps), len(steps))):
             return None
         segments = []
-        for node, token in dict.fromkeys(steps):
-            child = node.children[token] = Node()
+        for node, key in dict.fromkeys(steps):
+            token, edits = (key, {}) if isinstance(key, int) else (key[0], {0: key[1]})
+            child = node.children[key] = Node()
             child.is_kept = keep and bool(self.places)
             segments.append(
-                Segment([token], past=pasts[node], grows=True, nodes=[child], parent=node)
+                Segment([token], edits, pasts[node], grows=True, nodes=[child], parent=node)
             )
         if not self._compute_segments(segments):
             return None
-        return [node.children[token] for node, token in steps]
+        return [node.children[key] for node, key in steps]
+
+    def prune(self, readings: Sequence[Reading]) -> None:
+        """Forget every token that is in none of these readings."""
+        paths = [walk(self._root, each) for each in readings if self.backend.shares(len(each.ids))]
+        self._evict(paths)
+        used = {node for path in paths for node in path}
+        for node in (self._root, *used):
+            node.children = {key: child for key, child in node.children.items() if child in used}
 
     def note_length(self, reading: Reading) -> None:
         if len(reading.ids) > len(self.longest.ids):
@@ -102,10 +121,6 @@ class Engine:
             distinct = {node: row for row, node in enumerate(dict.fromkeys(block))}
             logits = self.model.logits(torch.stack([node.hidden for node in distinct]))
             yield logits if len(distinct) == len(block) else logits[[distinct[n] for n in block]]
-
-    def log_probs(self, nodes: Sequence[Node]) -> Iterator[torch.Tensor]:
-        for logits in self.logits(nodes):
-            yield from logits.log_softmax(-1)
 
     def log_probs_of(self, tokens: Sequence[int], nodes: Sequence[Node]) -> list[float]:
         """The log-probability of each token after its node."""
@@ -258,6 +273,7 @@ class Engine:
         for (_, node), state in zip(placed, hidden.unbind(), strict=True):
             node.hidden, node.is_pending = state, False
         self.tokens_computed += sum(len(row.ids) for row in batch)
+        count_tokens(len(placed))
         if not backend.rewinds and backend.pool.bytes_in_use() > 2 * backend.budget:
             tips = (row for row in batch if len(row.nodes[-1].children) < 2)
             backend.pool.drop_states(slot for row in tips for slot in row.slots[-1:])

@@ -16,6 +16,9 @@ from selfrec.models.engine.backends.plain import PlainBackend, Row
 # Side branches of up to this many tokens in all share a row with the sequence that they leave.
 _BRANCH_TOKENS = 12
 
+Key = int | tuple[int, TokenEdits]
+"""A token in the tree: its id, with its edits if it has any."""
+
 
 class Node:
     """One token, with its edits, after one particular prefix."""

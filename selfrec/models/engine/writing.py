@@ -1,31 +1,18 @@
-"""Generating free text. One pass and one draw add a token to every reply in a batch.
-
-A draw depends on its seed alone, never on the batch. Both samplers use the Gumbel-max trick, whose
-result rounding almost never changes.
-"""
+"""Generating free text. One pass and one draw add a token to every reply in a batch."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
-from einops import rearrange
-from torch import Tensor
-from torch.nn import functional
-
 from selfrec.core.edits import TokenEdits
+from selfrec.core.progress import count_tokens
 from selfrec.core.requests import Generate, Reply, Request
 from selfrec.models.bridged import BridgedModel
 from selfrec.models.chat.reasoning import LEAD_TOKENS, reasoning_so_far
 from selfrec.models.engine.reading import Engine
-from selfrec.models.engine.tree import Node, Reading
-
-# SplitMix64's constants, as signed integers.
-_STEP = 0x9E3779B97F4A7C15 - 2**64
-_MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
-_UNIFORM_BITS = 23  # With more, float32 would round the largest up to 1.
+from selfrec.models.engine.sampling import draw_tokens
+from selfrec.models.engine.tree import Key, Node, Reading
 
 
 class Draft:
@@ -34,12 +21,18 @@ class Draft:
     reply: Reply
 
     def __init__(
-        self, model: BridgedModel, opening: Reading, request: Request, ask: Generate
+        self,
+        model: BridgedModel,
+        opening: Reading,
+        request: Request,
+        ask: Generate,
+        edits: TokenEdits = (),
     ) -> None:
         self.request, self.ask, self.opening = request, ask, opening
+        self.prompt_key = hash(tuple(opening.keys()))
         self.ids: list[int] = []
-        self.edits: TokenEdits = ()
-        """Those that act on the reasoning while it is written."""
+        self.edits = edits
+        """They act on the whole reply. If the request has `reasoning`, its edits act on that."""
         if request.reasoning:
             columns = request.reasoning.label.as_columns()
             self.edits = tuple((e, by) for e in request.edits if (by := e.strength_at(columns)))
@@ -54,16 +47,20 @@ class Draft:
         self._lead = list(opening.ids[-LEAD_TOKENS:])
 
     def reading(self) -> Reading:
-        """The prompt and the reply so far, with the edits of its reasoning."""
+        """The prompt and the reply so far, with their edits."""
         opening, reasoning = self.opening, self.request.reasoning
         if not self.ids:
             return opening
         whole, edits = [*opening.ids, *self.ids], opening.edits
-        if reasoning and self.edits:
-            prompt = self.request.prompt
-            span = reasoning_so_far(self._chat, prompt, opening.ids, self.ids, reasoning)
-            edits = {**edits, **dict.fromkeys(span.positions, self.edits)}
-        return Reading(whole, [len(whole) - 1] if reasoning else [], edits, opening.prefix)
+        if self.edits:
+            edited = range(len(opening.ids), len(whole))
+            if reasoning:
+                prompt = self.request.prompt
+                span = reasoning_so_far(self._chat, prompt, opening.ids, self.ids, reasoning)
+                edited = span.positions
+            edits = {**edits, **dict.fromkeys(edited, self.edits)}
+        keep = [len(whole) - 1] if reasoning else []
+        return Reading(whole, keep, edits, opening.prefix, grows=True)
 
     def goes_on_after(self, token: int) -> bool:
         reply = self._add(token)
@@ -71,6 +68,7 @@ class Draft:
             reply = replace(self._reply(self._text()), cut_off=True)
         if reply is not None:
             self.reply = replace(reply, ids=tuple(self.ids)) if self.request.reasoning else reply
+            count_tokens(0, spared=self.ask.max_tokens - len(self.ids))
         return reply is None
 
     def _add(self, token: int) -> Reply | None:
@@ -99,87 +97,69 @@ class Draft:
         return self._chat.reply(text, self.request.prompt)
 
 
-def write(engine: Engine, drafts: Sequence[Draft]) -> None:
-    """Generate until every draft has ended."""
-    alike: dict[tuple[float, bool], list[Draft]] = defaultdict(list)
-    for draft in drafts:
-        alike[draft.ask.temperature, bool(draft.request.reasoning)].append(draft)
-    for (temperature, keep), going in alike.items():
-        # A new token can change which earlier ones count as reasoning, and so their edits.
-        is_edited = any(draft.edits for draft in going)
-        ends = _read(engine, going)
-        while going:
-            tokens = _draw(engine, going, ends, temperature)
-            rows = [i for i, draft in enumerate(going) if draft.goes_on_after(tokens[i])]
-            going, steps = [going[i] for i in rows], [(ends[i], tokens[i]) for i in rows]
-            ends = (not is_edited and engine.advance(steps, keep)) or _read(engine, going)
-    engine.note_length(max(drafts, key=lambda d: len(d.opening.ids) + len(d.ids)).reading())
+def write(engine: Engine, drafts: Sequence[Draft], is_last_use: bool = False) -> None:
+    """Generate until every draft has ended. One that ends gives its place to one that waits.
+
+    If this is the engine's last use, it forgets ended replies, so memory stays bounded.
+    """
+    alike: dict[tuple[float, float, bool], dict[int, list[Draft]]] = defaultdict(dict)
+    for draft in drafts:  # Replies to one prompt queue together, so that they share its cache.
+        by_prompt = alike[draft.ask.temperature, draft.ask.top_p, bool(draft.request.reasoning)]
+        by_prompt.setdefault(draft.prompt_key, []).append(draft)
+    for by_prompt in alike.values():
+        _write_alike(engine, [draft for same in by_prompt.values() for draft in same], is_last_use)
+    if drafts:
+        engine.note_length(max(drafts, key=lambda d: len(d.opening.ids) + len(d.ids)).reading())
 
 
-def _read(engine: Engine, drafts: Sequence[Draft]) -> list[Node]:
-    return [path[-1] for path in engine.read([draft.reading() for draft in drafts])]
+def _write_alike(engine: Engine, queue: list[Draft], is_last_use: bool) -> None:
+    keep = bool(queue[0].request.reasoning)
+    # A new token can change which earlier ones count as reasoning, and so their edits.
+    rereads = keep and any(draft.edits for draft in queue)
+    steps: dict[Draft, tuple[Node, Key]] = {}
+    ended = 0
+    while queue:
+        batch, ends = queue[: _count_fitting(engine, queue)], None
+        if not rereads and all(draft in steps for draft in batch):
+            ends = engine.advance([steps[draft] for draft in batch], keep)
+        if ends is None:
+            readings = [draft.reading() for draft in batch]
+            if is_last_use and ended >= len(batch):
+                engine.prune(readings)
+                ended = 0
+            ends = [path[-1] for path in engine.read(readings)]
+        steps = {
+            draft: (end, (token, draft.edits) if draft.edits else token)
+            for draft, end, token in zip(batch, ends, _draw(engine, batch, ends), strict=True)
+            if draft.goes_on_after(token)
+        }
+        queue[: len(batch)] = steps
+        ended += len(batch) - len(steps)
 
 
-def _draw(
-    engine: Engine, drafts: Sequence[Draft], ends: Sequence[Node], temperature: float
-) -> list[int]:
+def _count_fitting(engine: Engine, queue: Sequence[Draft]) -> int:
+    """How many of the first drafts the cache can hold to their ends, each prompt counted once.
+
+    With more, every step would evict what the next one needs.
+    """
+    tokens, prompt = 0, None
+    for count, draft in enumerate(queue[: engine.backend.batch_size], start=1):
+        tokens += draft.ask.max_tokens + len(draft.opening.ids) * (draft.prompt_key != prompt)
+        prompt = draft.prompt_key
+        if engine.sequences_that_fit(math.ceil(tokens / count)) < count:
+            return count - 1
+    return count
+
+
+def _draw(engine: Engine, drafts: Sequence[Draft], ends: Sequence[Node]) -> list[int]:
     tokens: list[int] = []
+    ask = drafts[0].ask
     for logits in engine.logits(ends):
         block = drafts[len(tokens) : len(tokens) + len(logits)]
         seeds, steps = [draft.request.seed for draft in block], [len(draft.ids) for draft in block]
-        tokens += draw_on_device(logits, temperature, seeds, steps).tolist()
+        tokens += draw_tokens(logits, ask.temperature, seeds, steps, ask.top_p).tolist()
     return tokens
 
 
 def _first(stops: Sequence[str], text: str) -> int | None:
     return min((text.index(stop) for stop in stops if stop in text), default=None)
-
-
-def draw_on_host(log_probs: Tensor, temperature: float, rng: np.random.Generator) -> int:
-    """Draw one token or option on the CPU. Stored runs depend on exactly these draws."""
-    scores = log_probs.cpu().numpy()
-    if temperature == 0:
-        return int(rng.choice(np.flatnonzero(scores == scores.max())))
-    return int(np.argmax(scores / temperature - np.log(rng.standard_exponential(len(scores)))))
-
-
-def draw_on_device(
-    logits: Tensor, temperature: float, seeds: Sequence[int], steps: Sequence[int]
-) -> Tensor:
-    """A token for each row of `[row, vocabulary]`.
-
-    It draws a block of the vocabulary, and then a token in that block. That is the same
-    distribution, and needs only twice the root of the vocabulary's size in noise.
-    """
-    if temperature == 0:  # Ties are drawn evenly.
-        logits = torch.where(logits == logits.amax(-1, keepdim=True), 0.0, -math.inf)
-    elif temperature != 1:
-        logits = logits / temperature
-    width = math.isqrt(logits.shape[1] - 1) + 1
-    padded = functional.pad(logits, (0, -logits.shape[1] % width), value=-math.inf)
-    blocks = rearrange(padded, "row (block token) -> row block token", token=width)
-    noise = _gumbel(seeds, steps, width + blocks.shape[1], logits.device)
-    block = (blocks.logsumexp(-1) + noise[:, width:]).argmax(-1)
-    inside = blocks[torch.arange(len(blocks), device=logits.device), block]
-    return block * width + (inside + noise[:, :width]).argmax(-1)
-
-
-def _gumbel(seeds: Sequence[int], steps: Sequence[int], count: int, device: torch.device) -> Tensor:
-    """Gumbel noise from an integer hash, which is the same on every device."""
-    seed, step = torch.tensor([seeds, steps], device=device)
-    streams = _mixed(_mixed(seed) + step * _STEP)
-    bits = _mixed(streams[:, None] + torch.arange(count, device=device) * _STEP)
-    uniform = (_shifted(bits, 64 - _UNIFORM_BITS).float() + 0.5) / 2**_UNIFORM_BITS
-    return -(-uniform.log()).log()
-
-
-def _mixed(bits: Tensor) -> Tensor:
-    bits = bits + _STEP
-    bits = (bits ^ _shifted(bits, 30)) * _MULTIPLIERS[0]
-    bits = (bits ^ _shifted(bits, 27)) * _MULTIPLIERS[1]
-    return bits ^ _shifted(bits, 31)
-
-
-def _shifted(bits: Tensor, by: int) -> Tensor:
-    """A logical shift to the right. Torch's own shift is arithmetic."""
-    return (bits >> by) & (2 ** (64 - by) - 1)

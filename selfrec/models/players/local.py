@@ -1,9 +1,8 @@
 """The player that is a local model: sampling, choosing and scoring on the engine."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +14,21 @@ from selfrec.core.requests import Choose, Generate, Player, Reply, Request, Scor
 from selfrec.models.chat.encoding import Encoding
 from selfrec.models.chat.histories import IncrementalEncoder
 from selfrec.models.engine.reading import Engine
+from selfrec.models.engine.sampling import draw_moves
 from selfrec.models.engine.tree import Reading
-from selfrec.models.engine.writing import Draft, draw_on_host, write
+from selfrec.models.engine.writing import Draft, write
 from selfrec.models.model import HookedModel
-
-Decoding = Generator[Reading, torch.Tensor, Any]
-"""Yields a reading, and is sent its next token's log-probabilities."""
+from selfrec.models.players.decoding import (
+    Decoding,
+    Policy,
+    Query,
+    decode,
+    draw,
+    entropy,
+    log_prob_outside,
+    spelling,
+    totals,
+)
 
 
 class HookedPlayer(Player):
@@ -67,32 +75,10 @@ class HookedPlayer(Player):
         return (self._encoder if is_fast else self.model.chat).encode(prompt, options)
 
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
-        """Texts are generated in groups that fit the cache, or each step would evict the rest."""
         started = [self._start(request) for request in requests]
-        decoded = iter(self.decode([work for work in started if not isinstance(work, Draft)]))
-        drafts = [work for work in started if isinstance(work, Draft)]
-        longest = max((len(d.opening.ids) + d.ask.max_tokens for d in drafts), default=0)
-        while drafts:
-            size = self.engine.sequences_that_fit(longest)  # The budget may have shrunk.
-            write(self.engine, drafts[:size])
-            drafts = drafts[size:]
+        decoded = iter(decode(self.engine, [w for w in started if not isinstance(w, Draft)]))
+        write(self.engine, [work for work in started if isinstance(work, Draft)])
         return [work.reply if isinstance(work, Draft) else next(decoded) for work in started]
-
-    def decode(self, decodings: Sequence[Decoding]) -> list[Any]:
-        """Advance all the decodings together, one batched read at a time."""
-        results: list[Any] = [None] * len(decodings)
-        inbox: Any = ((i, None) for i in range(len(decodings)))
-        while True:
-            waiting = {}
-            for i, received in inbox:
-                try:
-                    waiting[i] = decodings[i].send(received)
-                except StopIteration as done:
-                    results[i] = done.value
-            if not waiting:
-                return results
-            ends = [path[-1] for path in self.engine.read(list(waiting.values()))]
-            inbox = zip(waiting, self.engine.log_probs(ends), strict=True)
 
     def _start(self, request: Request) -> Decoding | Draft:
         ask = request.ask
@@ -112,60 +98,48 @@ class HookedPlayer(Player):
     def _choose(
         self, reading: Reading, encoding: Encoding, ask: Choose, rng: np.random.Generator
     ) -> Decoding:
-        first = yield reading
-        totals = []
-        for tail in encoding.tails:
-            totals.append((yield from tail_log_prob(reading, first, tail)))
-        scores = torch.tensor(totals, dtype=torch.float64)
-        return Reply(
-            text=ask.options[draw_on_host(scores, ask.temperature, rng)],
-            logprobs=tuple(totals),
-            mass=float(scores.exp().sum()),
-        )
+        found = yield from totals([spelling(reading, tail) for tail in encoding.tails])
+        scores = torch.tensor([found], dtype=torch.float64)
+        chosen = ask.options[int(draw_moves(scores, ask.temperature, [rng]))]
+        return Reply(chosen, logprobs=tuple(found), mass=sum(map(math.exp, found)))
 
     def _move(self, reading: Reading, ask: Generate, rng: np.random.Generator) -> Decoding:
-        vocabulary = self.model.vocabulary
-        log_probs = yield reading
-        mask = self._starts(ask, log_probs)
-        if ask.within and not mask.any():
+        vocabulary, (first, later) = self.model.vocabulary, self._policies(ask)
+        ((token, mass),) = yield [Query(reading, draw, rng, first)]
+        if ask.within and not mass:
             return Reply(mass=0.0)
-        ids = [draw_on_host(log_probs.masked_fill(~mask, -math.inf), ask.temperature, rng)]
-        mass = float((log_probs.exp() * mask).sum())
-        is_word = ask.unit == "word" and vocabulary.texts[ids[0]][-1].isalnum()
+        ids = [token]
+        is_word = ask.unit == "word" and vocabulary.texts[token][-1].isalnum()
         while is_word and len(ids) < ask.max_tokens:
-            token = draw_on_host((yield reading.then(ids)), ask.temperature, rng)
-            if not vocabulary.continues_word[token]:
+            ((token, _),) = yield [Query(reading.then(ids), draw, rng, later)]
+            if token not in vocabulary.word_pieces:
                 break
             ids.append(token)
         return Reply("".join(vocabulary.texts[i] for i in ids).strip(), mass=mass)
 
-    def _starts(self, ask: Generate, log_probs: torch.Tensor) -> torch.Tensor:
-        mask = self.model.vocabulary.starts_move(ask.allowed)
-        if ask.within is None:
-            return mask
-        least, most = map(math.log, ask.within)
-        return mask & (least <= log_probs) & (log_probs <= most)
+    def _policies(self, ask: Generate) -> tuple[Policy, Policy]:
+        """For the first token, and for the later ones."""
+        allowed = None if ask.unit == "text" else self.model.vocabulary.starts_move(ask.allowed)
+        return Policy(ask.temperature, allowed, ask.within), Policy(ask.temperature)
 
     def _score(self, reading: Reading, prompt: Prompt, ask: Score) -> Decoding:
         """Exact for `token`. For the other units it follows the text's usual tokenisation."""
-        policy, vocabulary = ask.policy, self.model.vocabulary
-        first = yield reading
-        entropy = float(torch.special.entr(first.exp()).sum()) if ask.whole else None
-        if policy.unit != "text":
-            first = first.masked_fill(~self._starts(policy, first), -math.inf)
-        first = _tempered(first, policy.temperature).nan_to_num(-math.inf, neginf=-math.inf)
-        totals = []
+        unit, (first, later) = ask.policy.unit, self._policies(ask.policy)
+        possible = {}
         for text in ask.texts:
-            tail = self.continuation(text if policy.unit == "text" else f" {text}", prompt)
-            total = -math.inf if policy.unit == "token" and len(tail) > 1 else float(first[tail[0]])
-            for i in range(1, len(tail) if total > -math.inf else 0):
-                following = _tempered((yield reading.then(tail[:i])), policy.temperature)
-                total += float(following[tail[i]])
-            if ask.whole and total > -math.inf and len(tail) < policy.max_tokens:
-                following = _tempered((yield reading.then(tail)), policy.temperature)
-                total += float(following[~vocabulary.continues_word].logsumexp(0))
-            totals.append(total)
-        return Reply(logprobs=tuple(totals), entropy=entropy)
+            tail = self.continuation(text if unit == "text" else f" {text}", prompt)
+            if unit == "token" and len(tail) > 1:
+                continue
+            possible[text] = spelling(reading, tail, first, later)
+            if ask.whole and len(tail) < ask.policy.max_tokens:
+                goes_on = self.model.vocabulary.continues_word
+                possible[text].append(Query(reading.then(tail), log_prob_outside, goes_on, later))
+        spread, *found = yield from totals(
+            [[Query(reading, entropy)] * ask.whole, *possible.values()]
+        )
+        by_text = dict(zip(possible, found, strict=True))
+        logprobs = tuple(by_text.get(text, -math.inf) for text in ask.texts)
+        return Reply(logprobs=logprobs, entropy=spread if ask.whole else None)
 
     def continuation(self, text: str, prompt: Prompt | None = None) -> list[int]:
         """The ids of `text` as it follows a reply's prefix, or as it follows `prompt`."""
@@ -175,15 +149,3 @@ class HookedPlayer(Player):
         # Text such as ")" may merge with the colon. The model wrote it as separate tokens.
         merges = whole[: len(lead)] != lead
         return chat.encode_text(chat.defuse(text)) if merges else whole[len(lead) :]
-
-
-def tail_log_prob(reading: Reading, first: torch.Tensor, tail: Sequence[int]) -> Decoding:
-    """The log-probability of `tail` after `reading`, given that of the first token."""
-    total = float(first[tail[0]])
-    for i in range(1, len(tail)):
-        total += float((yield reading.then(tail[:i]))[tail[i]])
-    return total
-
-
-def _tempered(log_probs: torch.Tensor, temperature: float) -> torch.Tensor:
-    return (log_probs / max(temperature, 1e-6)).log_softmax(-1)

@@ -191,7 +191,7 @@ class RemotePlayer(Player):
 
     def _fields(self, request: Request) -> dict[str, Any]:
         ask = self._ask(request)
-        fields: dict[str, Any] = {"model": self._model, "temperature": ask.temperature}
+        fields: dict[str, Any] = {"model": self._model, **_sampling(ask)}
         if self._sends_seed:
             fields["seed"] = request.seed % 2**31
         if self._pins_provider and self.served_by.provider:
@@ -225,15 +225,14 @@ class RemotePlayer(Player):
         )
 
     def _notes(self, ask: Generate, completion: Completion) -> list[str]:
-        notes = []
-        if (temperature := self.options.get("temperature", ask.temperature)) != ask.temperature:
-            used = "its server's own" if temperature is None else temperature
-            notes.append(
-                f"The temperature of {self.name} is {used}, not the game's {ask.temperature:g}."
-            )
+        notes, sent = [], _sampling(ask) | self.options
+        for field, asked in _sampling(ask).items():
+            if sent[field] != asked:
+                used = "its server's own" if sent[field] is None else sent[field]
+                notes.append(f"The {field} of {self.name} is {used}, not the game's {asked:g}.")
         if self.options.get("seed") is not None:
             notes.append(f"Every call to {self.name} has the same seed, so games may repeat.")
-        unset = [f"{f}={off}" for f, off in _VLLM_NEUTRAL.items() if f not in self.options]
+        unset = [f"{f}={off}" for f, off in _VLLM_NEUTRAL.items() if f not in sent]
         if unset and completion.is_vllm:
             notes.append(
                 f"{self.name} seems to run on vLLM, which takes its sampling from the model's own "
@@ -303,6 +302,11 @@ class RemotePlayer(Player):
         """A server's message, shortened and without the key, so that it can be printed."""
         shown = encodable(text)
         return (shown.replace(self._key, "[key]") if self._key else shown)[:400]
+
+
+def _sampling(ask: Generate) -> dict[str, float]:
+    """`top_p` is sent only if it acts, since some models refuse it beside a temperature."""
+    return {"temperature": ask.temperature} | ({"top_p": ask.top_p} if ask.top_p < 1 else {})
 
 
 def _messages(prompt: Prompt) -> Any:
