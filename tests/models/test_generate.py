@@ -12,6 +12,7 @@ from selfrec import Intervention, UsageError
 from selfrec.core.messages import Prompt, user
 from selfrec.models.engine import writing
 from selfrec.models.engine.backends import plain
+from selfrec.models.engine.backends.kv import PAGE
 from selfrec.models.engine.tree import Node
 from tests import tiny
 
@@ -98,7 +99,7 @@ def test_a_reply_depends_on_its_prompt_its_index_and_the_seed_alone(top_p, terse
     assert terse.generate(["Other."] * 4 + prompts[4:], **options)[4:] == replies[4:]
     assert terse.on("plain").generate(prompts, **options) == replies
     assert terse.generate(prompts, seed=1, **options) != replies
-    limit_the_cache(terse, 100, monkeypatch)
+    limit_the_cache(terse, 200, monkeypatch)
     assert terse.generate(prompts, **options) == replies
 
 
@@ -116,7 +117,7 @@ def test_waiting_replies_take_the_places_of_those_that_end(terse, passes, batche
     """The cache has room for the prompt once, and for four replies."""
     prompts, length = [PROMPTS[1]] * 40, len(ids_of(terse, PROMPTS[1]))
     expected, tokens = terse.generate(prompts, max_tokens=20), sum(map(sum, passes))
-    limit_the_cache(terse, length + 4 * 20 + 4, monkeypatch)
+    limit_the_cache(terse, length + 4 * PAGE + 8, monkeypatch)
     passes.clear()
     batches.clear()
     assert terse.generate(prompts, max_tokens=20) == expected
@@ -132,7 +133,7 @@ def test_they_do_in_a_game_too(terse, batches, tmp_path):
 
 def test_memory_does_not_grow_with_the_number_of_prompts(model, monkeypatch):
     prompts, alive, forward = [f"{n} {PROMPTS[1]}" for n in range(30)], [], model.logits
-    limit_the_cache(model, 2 * len(ids_of(model, prompts[-1])) + 10, monkeypatch)
+    limit_the_cache(model, 2 * (len(ids_of(model, prompts[-1])) + PAGE), monkeypatch)
 
     def counting(hidden):
         if len(alive) in (3, 25):

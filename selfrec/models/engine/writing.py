@@ -142,9 +142,10 @@ def _count_fitting(engine: Engine, queue: Sequence[Draft]) -> int:
 
     With more, every step would evict what the next one needs.
     """
-    tokens, prompt = 0, None
+    tokens, prompt, page = 0, None, engine.backend.pool.page
     for count, draft in enumerate(queue[: engine.backend.batch_size], start=1):
-        tokens += draft.ask.max_tokens + len(draft.opening.ids) * (draft.prompt_key != prompt)
+        tokens += page * math.ceil(draft.ask.max_tokens / page)
+        tokens += len(draft.opening.ids) * (draft.prompt_key != prompt)
         prompt = draft.prompt_key
         if engine.sequences_that_fit(math.ceil(tokens / count)) < count:
             return count - 1
