@@ -26,8 +26,9 @@ def edits_by_prompt(
     interventions: Edit | Sequence[Edit | None] | None, prompts: int, max_tokens: int
 ) -> list[Edit | None]:
     """One for each prompt. One that could match no position is refused."""
-    is_shared = isinstance(interventions, Edit | None)
-    edits = [interventions] * prompts if is_shared else list(interventions)  # type: ignore[arg-type]
+    if isinstance(interventions, Edit | None):
+        interventions = [interventions] * prompts
+    edits = list(interventions)
     if len(edits) != prompts or not all(isinstance(edit, Edit | None) for edit in edits):
         raise UsageError(
             "`interventions` takes one Intervention, or a list with an Intervention or None for "

@@ -129,7 +129,8 @@ def _answer(engine: Engine, queries: Sequence[Query]) -> list[Any]:
     by_node: dict[Node, list[int]] = defaultdict(list)
     for i, query in enumerate(queries):
         by_node[paths[id(query.reading)][-1]].append(i)
-    answers, asking = {}, iter(by_node.values())
+    answers: dict[int, Any] = {}
+    asking = iter(by_node.values())
     for logits in engine.logits(list(by_node)):
         log_probs = logits.log_softmax(-1)
         alike: dict[tuple[Measure, Policy], dict[int, int]] = defaultdict(dict)
