@@ -12,6 +12,9 @@ from tqdm.auto import tqdm
 # Work that outruns its estimate is taken to be this far along.
 _NEARLY_DONE = 0.95
 
+WRITING_COST = 4
+"""A token takes about this many times as long to write as to read. Estimates count it so."""
+
 
 def progress(
     description: str, items: Iterable[Any] | None = None, *, total: float | None = None
@@ -37,13 +40,13 @@ class TokenCount:
     def __init__(self, bar: tqdm) -> None:
         self.bar, self.tokens, self.start = bar, 0, time.perf_counter()
 
-    def add(self, tokens: int, spared: int) -> None:
+    def add(self, tokens: int, work: int) -> None:
         self.tokens += tokens
         rate = self.tokens / max(time.perf_counter() - self.start, 1e-9)
         self.bar.set_postfix_str(f"{self.tokens:,} tokens, {rate:,.1f} a second", refresh=False)
-        if (done := self.bar.n + tokens + spared) > self.bar.total:
+        if (done := self.bar.n + work) > self.bar.total:
             self.bar.total = done / _NEARLY_DONE
-        self.bar.update(tokens + spared)
+        self.bar.update(work)
 
     def calibrate(self, share: float) -> None:
         """Replace the estimate, now that this share of the work is known to be done."""
@@ -64,7 +67,7 @@ def counting_tokens(description: str, estimate: float) -> Iterator[TokenCount]:
             _COUNT.reset(before)
 
 
-def count_tokens(tokens: int, spared: int = 0) -> None:
-    """Tokens were read or written. `spared` is the room that a reply left below its limit."""
+def count_tokens(tokens: int, written: int = 0, spared: int = 0) -> None:
+    """New tokens, of which some were `written`. `spared` is the room that a reply left unused."""
     if count := _COUNT.get():
-        count.add(tokens, spared)
+        count.add(tokens, tokens - written + WRITING_COST * (written + spared))

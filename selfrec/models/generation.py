@@ -9,7 +9,7 @@ from itertools import pairwise
 from selfrec.core.edits import Edit, TokenEdits
 from selfrec.core.errors import UsageError
 from selfrec.core.messages import Label, Prompt, Span, user
-from selfrec.core.progress import counting_tokens
+from selfrec.core.progress import WRITING_COST, counting_tokens
 from selfrec.core.requests import Generate, Request
 from selfrec.core.seeds import derive_seed
 from selfrec.models.bridged import BridgedModel
@@ -77,7 +77,7 @@ def start_replies(
 
 
 def finish_replies(engine: Engine, drafts: Sequence[Draft]) -> list[str]:
-    most = sum(draft.ask.max_tokens for draft in drafts)
+    most = WRITING_COST * sum(draft.ask.max_tokens for draft in drafts)
     with counting_tokens("Generating", most + _prompt_tokens(engine, drafts)):
         write(engine, drafts, is_last_use=True)
     return [draft.reply.whole for draft in drafts]

@@ -150,7 +150,8 @@ def drive(
 def _count_reply(request: Request, reply: Reply) -> None:
     """A local model counts its own tokens. Those of any other player are estimated."""
     tokens, ask = estimate_tokens(reply.whole), request.ask
-    count_tokens(tokens, max(0, ask.max_tokens - tokens) if isinstance(ask, Generate) else 0)
+    limit = ask.max_tokens if isinstance(ask, Generate) else 0
+    count_tokens(tokens, written=tokens, spared=max(0, limit - tokens))
 
 
 def _calls_of(run: Path, game_id: int) -> Path:

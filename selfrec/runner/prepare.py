@@ -17,6 +17,7 @@ from selfrec.core.layers import Layer, choose_layers
 from selfrec.core.material import Allowed, Materials, Part
 from selfrec.core.messages import Prompt
 from selfrec.core.places import Component, choose_components
+from selfrec.core.progress import WRITING_COST
 from selfrec.core.requests import NOT_LOCAL, Generate, Player, Sampling
 from selfrec.games.mirror.imported import read_games
 from selfrec.games.options import PromptOptions, TextOptions
@@ -135,7 +136,7 @@ class PreparedPlay(PreparedRun):
             for r in requests
             if isinstance(r.ask, Generate)
         )
-        return written + max(sum(map(estimate_length, each)) for each in prompts)
+        return WRITING_COST * written + max(sum(map(estimate_length, each)) for each in prompts)
 
 
 @dataclass(frozen=True)

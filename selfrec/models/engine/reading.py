@@ -273,7 +273,7 @@ class Engine:
         for (_, node), state in zip(placed, hidden.unbind(), strict=True):
             node.hidden, node.is_pending = state, False
         self.tokens_computed += sum(len(row.ids) for row in batch)
-        count_tokens(len(placed))
+        count_tokens(len(placed), written=sum(row.grows for row in batch))
         if not backend.rewinds and backend.pool.bytes_in_use() > 2 * backend.budget:
             tips = (row for row in batch if len(row.nodes[-1].children) < 2)
             backend.pool.drop_states(slot for row in tips for slot in row.slots[-1:])
