@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from play_speed import seconds
 from random_models import endless_llama, tokenizer_of
 
 import selfrec
+from selfrec.core.messages import Prompt, user
 from selfrec.games.mirror.settings import MirrorSettings
 
 
@@ -28,10 +30,11 @@ class Size:
     games: int
     turns: int
     tokens: int
+    prompt_words: int
 
 
-LARGE = Size("8b", 128_256, "bfloat16", games=64, turns=8, tokens=400)
-SMALL = Size("tiny", 1000, "float32", games=4, turns=2, tokens=8)
+LARGE = Size("8b", 128_256, "bfloat16", games=64, turns=8, tokens=400, prompt_words=1000)
+SMALL = Size("tiny", 1000, "float32", games=4, turns=2, tokens=8, prompt_words=100)
 
 
 def measure(size: Size, device: str, scratch: Path) -> dict[str, tuple[float, float]]:
@@ -46,6 +49,9 @@ def measure(size: Size, device: str, scratch: Path) -> dict[str, tuple[float, fl
     generate(network, prompt, 1, 2)
     script = seconds(partial(careful_script, rules, size.games, step))
     plain = seconds(partial(generate, network, prompt, size.games, size.tokens))
+    text = " ".join(islice(cycle(sorted(twin.vocabulary.alphabet)), size.prompt_words))
+    long = twin.chat.encode(Prompt((user(text),))).ids
+    unshared = seconds(partial(generate, network, long, size.games, size.tokens))
     torch.cuda.empty_cache()
 
     model = selfrec.load_model(network, tokenizer=tokenizer)
@@ -53,9 +59,11 @@ def measure(size: Size, device: str, scratch: Path) -> dict[str, tuple[float, fl
     play(turns=1, games=1, out=scratch / "warm")
     games = seconds(partial(play, turns=size.turns, games=size.games, out=scratch / "games"))
     replies = seconds(partial(write, model, size.games, size.tokens, scratch / "replies"))
+    shared = seconds(partial(model.generate, [text] * size.games, size.tokens))
     return {
         f"{size.games} games of {size.turns} turns, beside the careful script": (games, script),
         f"{size.games} replies of {size.tokens} tokens, beside `generate`": (replies, plain),
+        f"The same by `model.generate`, to one prompt of {len(long):,} tokens": (shared, unshared),
     }
 
 
@@ -70,7 +78,7 @@ def main(device: str = "cuda", out: Path = Path("activations/gpu-check.md")) -> 
     lines = [
         f"On {torch.cuda.get_device_name(device) if is_cuda else device}, with torch "
         f"{version('torch')}: random weights of the shape `{size.shape}`, in {size.dtype}. "
-        "selfrec keeps every layer, and its times include the audit and the disk.",
+        "In games, selfrec keeps every layer, and its times include the audit and the disk.",
         "",
         "| Case | selfrec, in seconds | Baseline | Baseline / selfrec |",
         "| --- | --- | --- | --- |",

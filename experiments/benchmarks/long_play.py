@@ -17,7 +17,7 @@ from random_models import endless_llama, tokenizer_of
 import selfrec
 from selfrec.cli import keep_freed_memory
 from selfrec.models.engine.backends import plain
-from selfrec.models.engine.backends.kv import KVPool
+from selfrec.models.players.local import HookedPlayer
 
 app = typer.Typer()
 
@@ -98,14 +98,8 @@ def texts(
     tokens: int = 1500,
     budget_mib: int = 32,
 ) -> None:
-    loaded, held, tensor = selfrec.load_model(model), [0], KVPool.tensor
+    loaded = selfrec.load_model(model)
     words = sorted(loaded.vocabulary.alphabet)
-
-    def watched(pool: KVPool, *given: Any) -> torch.Tensor:
-        found = tensor(pool, *given)
-        held.append(sum(part.nbytes for part in pool.tensors.values()))
-        return found
-
     rows = [
         {"prompt": "Write.", "text": " ".join(random.choices(words, k=tokens)), "author": author}
         for author in "ab" * (count // 2)
@@ -113,14 +107,14 @@ def texts(
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(plain, "memory_budget", lambda _: budget_mib * 2**20),
-        patch.object(KVPool, "tensor", watched),
     ):
         (file := Path(folder, "texts.jsonl")).write_text("\n".join(map(json.dumps, rows)))
-        out = Path(folder, "run")
-        run = selfrec.read("texts", file, model=loaded, self_author="a", layers=[0], out=out)
+        out, reader = Path(folder, "run"), HookedPlayer(loaded)
+        run = selfrec.read("texts", file, model=reader, self_author="a", layers=[0], out=out)
         longest = loaded.open_backend().cache_bytes(run.sites["position"].max() + 1, 0)
+    peak = reader.engine.backend.pool.peak_bytes
     print(
-        f"Keys and values took at most {max(held) / 2**20:.0f} MiB, under a budget of "
+        f"Keys and values took at most {peak / 2**20:.0f} MiB, under a budget of "
         f"{budget_mib}. The longest text's take {longest / 2**20:.0f}."
     )
 

@@ -62,13 +62,15 @@ def capture_sites(
     engine = player.engine
     reads = [_prepare(player, record, transcript) for record, transcript in transcripts]
     by_id = {read.id_of(read.transcript.name): read for read in reads}
-    paths = engine.read([read.reading for read in reads])
+    readings = [read.reading for read in reads]
+    paths = engine.read(readings)
 
     rows: list[dict[str, Any]] = []
     nodes: list[Node] = []
     before: list[Node] = []
     words: dict[tuple[int, ...], int] = {}
-    choices = iter(decode(engine, list(_choices(player, reads, by_id))))
+    asked = list(_choices(player, reads, by_id))
+    choices = iter(decode(engine, asked, zip(readings, paths, strict=True)))
     for (transcript_id, read), path in zip(by_id.items(), paths, strict=True):
         piece, ids = read.encoding.piece, read.encoding.ids
         for number, span in enumerate(read.spans):

@@ -1,14 +1,15 @@
-"""Replacing parts of the bridge for one pass: faster linear layers, and skipped blocks.
+"""Replacing parts of the bridge for one pass: faster linear layers, fewer wrappers, skipped blocks.
 
 Outside these context managers the bridge is as TransformerLens made it.
 """
 
 import math
 import platform
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psutil
 import torch
@@ -19,19 +20,62 @@ _LEAST_ONEDNN_WEIGHTS = 2**16
 # Packed weights spare a copy at each call. With many rows that counts for little, and oneDNN then
 # beats PyTorch's own kernel only with AVX-512.
 _MOST_ONEDNN_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 256
+_ABSENT = object()
+_INSIDE: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
+
+Swap = tuple[torch.nn.Module, str, Any]
+"""A module, the name of one of its attributes, and what to put there."""
 
 
 @contextmanager
-def replaced(module: torch.nn.Module, name: str, value: Any) -> Iterator[None]:
-    """Shadow an attribute in `__dict__`, since a bridge forwards `setattr` to what it wraps."""
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+def replaced(swaps: Iterable[Swap]) -> Iterator[None]:
+    """Shadow attributes in `__dict__`, since a bridge forwards `setattr` to what it wraps."""
+    before = []
     try:
+        for module, name, value in swaps:
+            attributes = vars(module)
+            before.append((attributes, name, attributes.get(name, _ABSENT)))
+            attributes[name] = value
         yield
     finally:
-        del attributes[name]
-        attributes.update(before)
+        for attributes, name, value in reversed(before):
+            if value is _ABSENT:
+                del attributes[name]
+            else:
+                attributes[name] = value
+
+
+def is_unhooked(part: Any) -> bool:
+    """Whether nothing inside this part of the bridge has a hook."""
+    if part not in _INSIDE:
+        # These two are called on any path, and transformers keeps a hook of its own there.
+        outer = (part, part.original_component)
+        _INSIDE[part] = [inner for inner in part.modules() if inner not in outer]
+    return not any(
+        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks for x in _INSIDE[part]
+    )
+
+
+def parts_of(bridge: Any, name: str, kind: str) -> list[Any]:
+    """Each block's part of this name, if it has just that class. A subclass may compute more."""
+    found = (getattr(block, name, None) for block in bridge.blocks)
+    return [part for part in found if type(part) is _bridge_class(kind)]
+
+
+@cache
+def _bridge_class(name: str) -> type:
+    """Imported late: that takes seconds, and an analysis of stored activations never needs it."""
+    from transformer_lens.model_bridge import generalized_components
+
+    return getattr(generalized_components, name)
+
+
+def direct_linears(parts: Iterable[Any]) -> Iterator[Swap]:
+    """Let unhooked parts call their linear layers without the hook points around each."""
+    for native in (part.original_component for part in parts):
+        for name, child in native._modules.items():
+            if type(child) is _bridge_class("LinearBridge"):
+                yield native, name, child.original_component
 
 
 class PackedLinears:
@@ -54,12 +98,9 @@ class PackedLinears:
             for linear in linears
         }
 
-    @contextmanager
-    def in_place(self, rows: int) -> Iterator[None]:
-        with ExitStack() as stack:
-            for linear, forward in self.forwards.items() if rows <= _MOST_ONEDNN_ROWS else ():
-                stack.enter_context(replaced(linear, "forward", forward))
-            yield
+    def in_place(self, rows: int) -> AbstractContextManager[None]:
+        forwards = self.forwards if rows <= _MOST_ONEDNN_ROWS else {}
+        return replaced((linear, "forward", forward) for linear, forward in forwards.items())
 
 
 def _suits_onednn(weight: torch.Tensor) -> bool:
@@ -89,24 +130,19 @@ def _onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
 
 
-@contextmanager
-def skipping_blocks(bridge: Any, count: int, stream: torch.Tensor | None) -> Iterator[None]:
+def skipping_blocks(
+    bridge: Any, count: int, stream: torch.Tensor | None
+) -> AbstractContextManager[None]:
     """Skip the first `count` blocks, and use `stream` as their output."""
-    with ExitStack() as stack:
-        for block in bridge.blocks[:count]:
-            stack.enter_context(replaced(block, "forward", lambda *_, **__: stream))
-        yield
+    return replaced((block, "forward", lambda *_, **__: stream) for block in bridge.blocks[:count])
 
 
-@contextmanager
-def float32_head(bridge: Any) -> Iterator[None]:
+def float32_head(bridge: Any) -> AbstractContextManager[None]:
     """Unembed in float32. In bfloat16 a logit difference takes only a few distinct values."""
     head = bridge.unembed.original_component
-    with ExitStack() as stack:
-        # A head that is adapted, quantised or offloaded is more than its `weight`.
-        if type(head) is torch.nn.Linear and not head.weight.is_meta:
-            stack.enter_context(replaced(head, "forward", partial(_float32_linear, head)))
-        yield
+    # A head that is adapted, quantised or offloaded is more than its `weight`.
+    is_plain = type(head) is torch.nn.Linear and not head.weight.is_meta
+    return replaced([(head, "forward", partial(_float32_linear, head))] if is_plain else [])
 
 
 def _float32_linear(linear: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:

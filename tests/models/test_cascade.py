@@ -6,41 +6,14 @@ import torch
 
 import selfrec
 from selfrec.core.edits import Edit
-from selfrec.core.places import residual_stream
+from selfrec.core.places import Place, residual_stream
 from selfrec.models.engine.backends import cascade, fast, kv
+from selfrec.models.engine.backends.plain import Row
 from selfrec.models.engine.reading import Reading
 from tests import tiny
+from tests.models.sequences import assert_plain, decode, nested_prompts, tokens
 
 CASCADING = ["llama", "qwen3", "gemma2", "gemma3", "mistral"]
-
-
-def tokens(count, seed):
-    return [10 + seed, *np.random.default_rng(seed).integers(10, 999, count - 1).tolist()]
-
-
-def nested_prompts():
-    """Seven ragged rows: six under one opening, in two groups, and one that shares nothing."""
-    opening, rows = tokens(70, 0), [tokens(90, 1)]
-    for group, length in ((2, 40), (3, 75)):
-        middle = tokens(length, group)
-        rows += [[*opening, *middle, *tokens(14 + 3 * i, 4 + i)] for i in range(3)]
-    return rows
-
-
-def decode(engine, rows, steps):
-    """Add tokens to these lists, a step at a time, and return the nodes at their ends."""
-    ends = [path[-1] for path in engine.read([Reading(list(row), grows=True) for row in rows])]
-    for _ in range(steps):
-        for i, row in enumerate(rows):
-            row.append(10 + (i + 7 * len(row)) % 900)
-        added = [(end, row[-1]) for end, row in zip(ends, rows, strict=True)]
-        ends = engine.advance(added, keep=False) or decode(engine, rows, 0)
-    return ends
-
-
-def assert_plain(engine, rows, ends, network):
-    expected = torch.stack([tiny.plain_streams(network, row)[1][-1] for row in rows])
-    torch.testing.assert_close(next(engine.logits(ends)).cpu(), expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.fixture
@@ -132,6 +105,33 @@ def test_a_decoding_step_copies_no_keys(prompts, model, copied):
     decode(engine, rows, 40)
     assert copied
     assert not any(copied)
+
+
+def test_generate_copies_no_keys_of_different_prompts(model, copied):
+    words = sorted(model.vocabulary.alphabet)
+    prompts = [" ".join([first, *words[: 40 + i]]) for i, first in enumerate("ABCDEFGHIJKLMNOP")]
+    model.generate(prompts, max_tokens=3)
+    assert not any(copied[-len(model.bridge.blocks) :])
+
+
+def test_a_step_of_many_long_rows_is_one_pass_unless_its_keys_are_gathered(model):
+    backend, rows = model.open_backend(), [Row([5], past=range(1, 2256), grows=True)] * 32
+    assert len(list(backend.batches(rows))) == 1
+    backend.edited_places.add(Place("head", 1, 0))
+    assert len(list(backend.batches(rows))) > 1
+
+
+def test_a_hook_inside_an_mlp_fires_and_a_pass_leaves_the_bridge_as_it_was(model):
+    def attributes():
+        return {name: set(vars(part)) for name, part in model.modules.items()}
+
+    engine, fired = model.engine(), []
+    with model.our_hooks([("blocks.1.mlp.out.hook_in", fired.append)]):
+        decode(engine, [tokens(300, 0)], 1)
+    assert [len(each[0]) for each in fired] == [300, 1]
+    before = attributes()
+    decode(engine, nested_prompts(), 1)
+    assert attributes() == before
 
 
 def test_a_hook_on_one_blocks_pattern_leaves_the_others_in_place(model, tiny_folder, copied):

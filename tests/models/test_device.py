@@ -10,6 +10,7 @@ import selfrec
 from experiments.census.families import architecture_of, build
 from selfrec.models.engine.sampling import draw_tokens
 from tests import tiny
+from tests.models.sequences import assert_plain, decode, nested_prompts
 
 REASONING = {"moves": "free", "reasoning": "prompted", "reasoning_sites": True, "max_tokens": 16}
 
@@ -35,7 +36,25 @@ def test_activations_equal_plain_transformers_on_the_cpu(
     assert [use.backend for use in run.manifest.backends] == ["fast"]
 
 
-def test_a_hybrid_does_too(device, tmp_path):
+@pytest.mark.parametrize("is_spread", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3"])
+def test_cascade_attention_does_too(family, is_spread, device, tiny_folder):
+    if is_spread and not torch.cuda.is_available():
+        pytest.skip("only CUDA devices can share a model")
+    folder, rows = tiny_folder(family), nested_prompts()
+    engine = selfrec.load_model(folder, device="auto" if is_spread else device).engine()
+    assert engine.backend.traits.cascades
+    engine.backend.tile_small()  # On a GPU, so few tokens would be gathered.
+    assert_plain(engine, rows, decode(engine, rows, 3), tiny.plain_network(folder))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_cascade_attention_passes_its_trial_in_half_precision(dtype, device, tiny_folder):
+    model = selfrec.load_model(tiny_folder("llama"), device=device, dtype=dtype)
+    assert model.open_backend().traits.cascades
+
+
+def test_a_hybrid_equals_plain_transformers(device, tmp_path):
     folder = build("qwen3_5_text", tmp_path / "model")
     options = {"turns": 3, "games": 4, "device": device, "out": tmp_path / "run"}
     run = selfrec.play("mirror", model=folder, **options)

@@ -28,7 +28,7 @@ class Draft:
         ask: Generate,
         edits: TokenEdits = (),
     ) -> None:
-        self.request, self.ask, self.opening = request, ask, opening
+        self.request, self.ask, self.opening = request, ask, replace(opening, grows=True)
         self.prompt_key = hash(tuple(opening.keys()))
         self.ids: list[int] = []
         self.edits = edits

@@ -5,7 +5,7 @@ The questions of a whole batch are answered together on the device, and only num
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from selfrec.models.engine.reading import Engine
 from selfrec.models.engine.sampling import LEAST_TEMPERATURE, draw_moves
-from selfrec.models.engine.tree import Node, Reading
+from selfrec.models.engine.tree import Lookup, Node, Reading
 
 # Any number of queries can share a row of logits, and a draw needs its own copy of that row.
 _QUERIES_AT_ONCE = 256
@@ -107,8 +107,12 @@ def totals(groups: Sequence[Sequence[Query]]) -> Decoding:
     return [sum(islice(answers, len(group))) for group in groups]
 
 
-def decode(engine: Engine, decodings: Sequence[Decoding]) -> list[Any]:
-    """Advance all the decodings together, one batched read at a time."""
+def decode(engine: Engine, decodings: Sequence[Decoding], read: Iterable[Lookup] = ()) -> list[Any]:
+    """Advance all the decodings together, one batched read at a time.
+
+    Readings that were `read` already are not read again, even on a back end with no cache.
+    """
+    known = {id(reading): path for reading, path in read}
     results: list[Any] = [None] * len(decodings)
     inbox: dict[int, Any] = dict.fromkeys(range(len(decodings)))
     while inbox:
@@ -118,14 +122,14 @@ def decode(engine: Engine, decodings: Sequence[Decoding]) -> list[Any]:
                 asked[i] = decodings[i].send(received)
             except StopIteration as done:
                 results[i] = done.value
-        answers = iter(_answer(engine, [query for each in asked.values() for query in each]))
+        answers = iter(_answer(engine, [q for each in asked.values() for q in each], known))
         inbox = {i: list(islice(answers, len(queries))) for i, queries in asked.items()}
     return results
 
 
-def _answer(engine: Engine, queries: Sequence[Query]) -> list[Any]:
-    readings = {id(query.reading): query.reading for query in queries}
-    paths = dict(zip(readings, engine.read(list(readings.values())), strict=True))
+def _answer(engine: Engine, queries: Sequence[Query], known: dict[int, list[Node]]) -> list[Any]:
+    readings = {id(q.reading): q.reading for q in queries if id(q.reading) not in known}
+    paths = known | dict(zip(readings, engine.read(list(readings.values())), strict=True))
     by_node: dict[Node, list[int]] = defaultdict(list)
     for i, query in enumerate(queries):
         by_node[paths[id(query.reading)][-1]].append(i)

@@ -51,28 +51,37 @@ def split(slots: np.ndarray, new: int, page: int, least: int) -> list[Tile]:
     pages = slot // page
     reads = np.bincount(pages * rows + row, minlength=(pages.max() + 1) * rows).reshape(-1, rows)
     tile_of = np.full(len(reads), _NOTHING)
-    readers: list[tuple[slice, np.ndarray]] = []
     # A page's queries are copied to it, which pays only if they are fewer than its keys.
-    for own in _runs_of_pages(reads, page, least) if new == 1 else ():
-        tile_of[own], reads_of_run = len(readers), reads[own[0] : own[-1] + 1]
-        readers.append(
-            (slice(own[0] * page, (own[-1] + 1) * page), reads_of_run.argmax(1)[:, None])
-        )
-        reads[own] = 0
-    for start, stop, under in _stretches(reads, page, least):
-        tile_of[start:stop] = len(readers)
-        readers.append((slice(start * page, stop * page), np.flatnonzero(under)[None]))
+    runs = list(_runs_of_pages(reads, page, least)) if new == 1 else []
+    for number, own in enumerate(runs):
+        tile_of[own], reads[own] = number, 0
+    stretches = list(_stretches(reads, page, least))
+    for number, stretch in enumerate(stretches, start=len(runs)):
+        tile_of[stretch] = number
     tiles, tile_of = [], tile_of[pages]
-    for number, (span, who) in enumerate(readers):
+    for number in range(len(runs) + len(stretches)):
         at = np.flatnonzero(tile_of == number)
-        columns = np.full((who.shape[1], span.stop - span.start), _NOTHING)
-        reader = np.searchsorted(who[0], row[at]) if who.shape[1] > 1 else 0
-        columns[reader, slot[at] - span.start] = column[at]
-        tiles.append(Tile(span, who, columns.reshape(*who.shape, -1)))
+        build = partial(_run, page) if number < len(runs) else _stretch
+        tiles.append(build(row[at], column[at], slot[at]))
     if tiles and len(at := np.flatnonzero(tile_of == _NOTHING)):
         who, scattered = _by_row(row[at], slot[at], PADDING)
         tiles.append(Tile(scattered, who[:, None], _by_row(row[at], column[at])[1][:, None]))
     return tiles
+
+
+def _run(page: int, row: np.ndarray, column: np.ndarray, slot: np.ndarray) -> Tile:
+    first, blocks = slot.min() // page, slot.max() // page - slot.min() // page + 1
+    block, key = np.divmod(slot - first * page, page)
+    readers, columns = np.zeros((blocks, 1), dtype=int), np.full((blocks, 1, page), _NOTHING)
+    readers[block, 0], columns[block, 0, key] = row, column
+    return Tile(slice(first * page, (first + blocks) * page), readers, columns)
+
+
+def _stretch(row: np.ndarray, column: np.ndarray, slot: np.ndarray) -> Tile:
+    start, stop, is_reader = slot.min(), slot.max() + 1, np.bincount(row) > 0
+    columns = np.full((1, is_reader.sum(), stop - start), _NOTHING)
+    columns[0, is_reader.cumsum()[row] - 1, slot - start] = column
+    return Tile(slice(start, stop), np.flatnonzero(is_reader)[None], columns)
 
 
 def _runs_of_pages(reads: np.ndarray, page: int, least: int) -> Iterator[np.ndarray]:
@@ -83,8 +92,8 @@ def _runs_of_pages(reads: np.ndarray, page: int, least: int) -> Iterator[np.ndar
             yield run
 
 
-def _stretches(reads: np.ndarray, page: int, least: int) -> Iterator[tuple[int, int, np.ndarray]]:
-    """The start, the end and the rows of each series of pages that the same rows read.
+def _stretches(reads: np.ndarray, page: int, least: int) -> Iterator[slice]:
+    """Each series of pages that the same rows read.
 
     A stretch goes on while most of its rows do, since a mask costs less than another tile.
     """
@@ -99,7 +108,7 @@ def _stretches(reads: np.ndarray, page: int, least: int) -> Iterator[tuple[int, 
                 break
             stop += 1
         if totals[start:stop].sum() >= least:
-            yield start, stop, under
+            yield slice(start, stop)
 
 
 def _by_row(
@@ -217,4 +226,5 @@ def _merge_blocks(mixed: Tensor, level: Tensor, blocks: Tensor) -> tuple[Tensor,
     levels = functional.pad(level, (0, 0, 0, 0, 0, 1), value=-math.inf)[:, blocks]
     top = levels.amax(2, keepdim=True)
     total = levels.sub_(top).exp2_().sum(2)
-    return mixed[:, blocks].mul_(levels).sum(2).div_(total), total.log2_().add_(top[:, :, 0])
+    parts = mixed.index_select(1, blocks.clamp(min=0).flatten()).unflatten(1, blocks.shape)
+    return parts.mul_(levels).sum(2).div_(total), total.log2_().add_(top[:, :, 0])

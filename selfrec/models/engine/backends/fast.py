@@ -17,13 +17,22 @@ from selfrec.models.engine.backends.cascade import Cascade, split
 from selfrec.models.engine.backends.kv import PADDING, KVPool, PassCache, RecurrentPassCache, Slot
 from selfrec.models.engine.backends.plain import PlainBackend, R, Row
 from selfrec.models.hooks import Hooks
-from selfrec.models.tuning import PackedLinears
+from selfrec.models.tuning import (
+    PackedLinears,
+    Swap,
+    direct_linears,
+    is_unhooked,
+    parts_of,
+    replaced,
+)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Starting one more pass costs about as much as this many tokens of padding.
 _PASS_COST = {"cpu": 64, "other": 2048}
 # One more tile of the cascade costs about as much as gathering this many tokens' keys and values.
 _TILE_COST = {"cpu": 256, "other": 16384}
+# A key that is read in place costs a row only its scores, which take under an eighth of the memory.
+_IN_PLACE_SAVING = 8
 
 
 class CacheTraits(NamedTuple):
@@ -48,6 +57,7 @@ class FastBackend(PlainBackend):
         self.pool = KVPool(2 * self.budget // self.cache_bytes(1, 0))
         self.tile_cost = _TILE_COST[self.hardware]
         self._attentions = replaceable(model.bridge)
+        self._mlps = parts_of(model.bridge, "mlp", "GatedMLPBridge")
         self.rewinds = set(getattr(model.config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         self.longest = _longest_shared(model.config)
         can_branch = traits.branches and self.rewinds
@@ -108,12 +118,12 @@ class FastBackend(PlainBackend):
         cache = kind(self.pool, table, past, len(model.layers) - 1)
         if isinstance(cache, RecurrentPassCache):
             cache.resume([self.pool.states[row.past[-1]] for row in rows if row.past])
-        tiles = self.traits.cascades and split(slots, new, self.pool.page, self.tile_cost)
+        tiles = split(slots, new, self.pool.page, self.tile_cost) if self.traits.cascades else []
         with torch.no_grad(), self._linears.in_place(ids.size):
             hidden = self._pass(
                 torch.from_numpy(ids).to(model.device),
                 hooks,
-                our_attention(self._attentions, cache, Cascade(tiles) if tiles else None),
+                replaced(self._shortcuts(cache, Cascade(tiles) if tiles else None)),
                 attention_mask=mask,
                 position_ids=torch.from_numpy(positions).to(model.device),
                 past_key_values=cache,
@@ -121,6 +131,12 @@ class FastBackend(PlainBackend):
         if isinstance(cache, RecurrentPassCache):
             cache.keep([row.slots[-1] for row in rows])
         return hidden
+
+    def _shortcuts(self, cache: PassCache, cascade: Cascade | None) -> Iterator[Swap]:
+        """A generator, so that it looks for hooks only once those of the pass are set."""
+        attentions = list(filter(is_unhooked, self._attentions))
+        yield from our_attention(attentions, cache, cascade)
+        yield from direct_linears([*attentions, *filter(is_unhooked, self._mlps)])
 
     @cached_property
     def _linears(self) -> PackedLinears:
@@ -134,6 +150,14 @@ class FastBackend(PlainBackend):
     def _fits(self, rows: int, width: int, keys: int) -> bool:
         kept = self.cache_bytes(rows * width, rows)
         return kept <= self.budget and super()._fits(rows, width, keys)
+
+    def _keys_held(self, rows: Sequence[Row]) -> int:
+        keys = super()._keys_held(rows)
+        gathers = not self.traits.cascades or any(
+            place.component not in ("residual", "mlp") for place in self.edited_places
+        )
+        is_step = all(row.grows and len(row.ids) == 1 for row in rows)
+        return keys // _IN_PLACE_SAVING if is_step and not gathers else keys
 
     def _is_shared(self, row: Row) -> bool:
         return self.shares(len(row.past) + len(row.ids))

@@ -141,12 +141,15 @@ class PlainBackend:
 
     def _evenly(self, rows: Sequence[R]) -> Iterator[list[R]]:
         """Batches of rows that have equally many new tokens."""
-        width = len(rows[0].ids)
-        keys = width + max(len(row.past) for row in rows)
+        width, keys = len(rows[0].ids), self._keys_held(rows)
         sizes = range(2, len(rows) + 1)
         size = 1 + bisect_left(sizes, True, key=lambda size: not self._fits(size, width, keys))
         for start in range(0, len(rows), size):
             yield list(rows[start : start + size])
+
+    def _keys_held(self, rows: Sequence[Row]) -> int:
+        """The memory that attention takes for each of these rows, counted in copies of a key."""
+        return max(len(row.past) + len(row.ids) for row in rows)
 
     def _fits(self, rows: int, width: int, keys: int) -> bool:
         return (
