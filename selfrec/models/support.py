@@ -164,6 +164,8 @@ class Support:
             raise
         except Exception as error:  # An unknown architecture can fail on our cache in any way.
             return f"It does not run on a shared cache ({first_line(error)})."
+        if not backend.served_every_block():
+            return "Some of its blocks cannot read their keys in place."
         pool = backend.pool
         self.cache = traits._replace(slot_bytes=pool.slot_bytes, state_bytes=pool.state_bytes)
         return f"Read on a shared cache, it shows {gap}." if gap.is_fault else None

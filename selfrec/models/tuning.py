@@ -56,14 +56,14 @@ def is_unhooked(part: Any) -> bool:
     )
 
 
-def parts_of(bridge: Any, name: str, kind: str) -> list[Any]:
-    """Each block's part of this name, if it has just that class. A subclass may compute more."""
-    found = (getattr(block, name, None) for block in bridge.blocks)
-    return [part for part in found if type(part) is _bridge_class(kind)]
+def gated_mlps(bridge: Any) -> list[Any]:
+    """The MLPs whose bridge only calls transformers' own module."""
+    found = (getattr(block, "mlp", None) for block in bridge.blocks)
+    return [mlp for mlp in found if type(mlp) is bridge_class("GatedMLPBridge")]
 
 
 @cache
-def _bridge_class(name: str) -> type:
+def bridge_class(name: str) -> type:
     """Imported late: that takes seconds, and an analysis of stored activations never needs it."""
     from transformer_lens.model_bridge import generalized_components
 
@@ -74,7 +74,7 @@ def direct_linears(parts: Iterable[Any]) -> Iterator[Swap]:
     """Let unhooked parts call their linear layers without the hook points around each."""
     for native in (part.original_component for part in parts):
         for name, child in native._modules.items():
-            if type(child) is _bridge_class("LinearBridge"):
+            if type(child) is bridge_class("LinearBridge"):
                 yield native, name, child.original_component
 
 

@@ -163,8 +163,10 @@ def test_what_the_pool_held_before_does_not_show(model, tiny_folder):
     assert_plain(engine, rows, decode(engine, rows, 1), tiny.plain_network(tiny_folder("smollm")))
 
 
+@pytest.mark.slow
 def test_the_trial_finds_which_families_cascade(tiny_model, census_model):
     assert all(tiny_model(family).open_backend().traits.cascades for family in CASCADING)
+    assert census_model("smollm3").open_backend().traits.cascades
     # The second hands one block's keys on to later blocks.
     for model in (tiny_model("gpt2"), census_model("gemma4_text")):
         assert not model.open_backend().traits.cascades
@@ -176,6 +178,15 @@ def test_a_cascade_that_disagrees_is_not_used(tiny_folder, monkeypatch):
     engine, rows = selfrec.load_model(tiny_folder("llama")).engine(), nested_prompts()
     assert isinstance(engine.backend, fast.FastBackend)
     assert_plain(engine, rows, decode(engine, rows, 1), tiny.plain_network(tiny_folder("llama")))
+
+
+@pytest.mark.real_model
+def test_the_real_model_equals_plain_transformers(tiles):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    engine, rows = selfrec.load_model(name, device="cpu").engine(), nested_prompts()
+    tiles.clear()
+    assert_plain(engine, rows, decode(engine, rows, 3), tiny.plain_network(name))
+    assert tiles
 
 
 @pytest.mark.parametrize("most_slots", [0, 60, 10_000])

@@ -9,15 +9,24 @@ from torch.nn import functional
 
 from selfrec.models.engine.backends.cascade import Cascade
 from selfrec.models.engine.backends.kv import PassCache
-from selfrec.models.tuning import Swap, parts_of
+from selfrec.models.tuning import Swap, bridge_class
 
 _OURS = "selfrec"
 
 
 def replaceable(bridge: Any) -> list[Any]:
-    """The attention bridges that wrap a module whose kernel can be ours. Ours have no sinks."""
-    found = parts_of(bridge, "attn", "PositionEmbeddingsAttentionBridge")
-    return [part for part in found if getattr(part.original_component, "sinks", None) is None]
+    """The attention bridges whose kernel might be ours. The trial at loading decides.
+
+    Other kinds compute with split copies of their module's weights, or do more than attend.
+    """
+    opaque, rotary = map(bridge_class, ("AttentionBridge", "PositionEmbeddingsAttentionBridge"))
+    found = (getattr(block, "attn", None) for block in bridge.blocks)
+    return [
+        part
+        for part in found
+        if (type(part) is opaque or isinstance(part, rotary))
+        and getattr(part.original_component, "sinks", None) is None
+    ]
 
 
 def our_attention(parts: Iterable[Any], kv: PassCache, cascade: Cascade | None) -> Iterator[Swap]:
@@ -55,6 +64,8 @@ def _attend(
     if cascade := module.config.selfrec_cascade:
         scale = scaling or query.shape[-1] ** -0.5
         return cascade.attend(query, key, attention_mask, scale, softcap), None
+    if softcap:
+        raise NotImplementedError("The fused kernel has no soft cap.")
     # Query heads that share keys become extra query rows, so the keys are never repeated.
     batch, heads, length, width = query.shape
     groups = heads // key.shape[1]

@@ -21,8 +21,8 @@ from selfrec.models.tuning import (
     PackedLinears,
     Swap,
     direct_linears,
+    gated_mlps,
     is_unhooked,
-    parts_of,
     replaced,
 )
 
@@ -41,7 +41,7 @@ class CacheTraits(NamedTuple):
     branches: bool = False
     """Whether a row can hold side branches."""
     cascades: bool = False
-    """Whether attention can read keys and values in place."""
+    """Whether our attention kernels serve it, so that keys and values can be read in place."""
     slot_bytes: int = 0
     state_bytes: int = 0
 
@@ -56,8 +56,9 @@ class FastBackend(PlainBackend):
         self.traits = traits
         self.pool = KVPool(2 * self.budget // self.cache_bytes(1, 0))
         self.tile_cost = _TILE_COST[self.hardware]
-        self._attentions = replaceable(model.bridge)
-        self._mlps = parts_of(model.bridge, "mlp", "GatedMLPBridge")
+        self._attentions = replaceable(model.bridge) if traits.cascades else []
+        self._served: set[int] = set()
+        self._mlps = gated_mlps(model.bridge)
         self.rewinds = set(getattr(model.config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         self.longest = _longest_shared(model.config)
         can_branch = traits.branches and self.rewinds
@@ -66,6 +67,13 @@ class FastBackend(PlainBackend):
     def tile_small(self) -> None:
         """Make pages and tiles so small that a short text has some of every kind. For trials."""
         self.pool, self.tile_cost = KVPool(self.pool.most_slots, page=2), 4
+
+    def served_every_block(self) -> bool:
+        """Whether each block that is to cascade has done so, on keys of its own.
+
+        A block that borrows another's could not be hooked: the bridge's attention needs tensors.
+        """
+        return len(self._served) == len(self._attentions)
 
     def branches(self, length: int) -> bool:
         return length <= min(self._longest_branched, self.longest, self.model.context)
@@ -128,6 +136,7 @@ class FastBackend(PlainBackend):
                 position_ids=torch.from_numpy(positions).to(model.device),
                 past_key_values=cache,
             )
+        self._served |= cache.served
         if isinstance(cache, RecurrentPassCache):
             cache.keep([row.slots[-1] for row in rows])
         return hidden

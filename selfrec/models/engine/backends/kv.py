@@ -200,13 +200,18 @@ class PassCache:
         self.targets = slots[:, past:].flatten()[self.real]
         self.in_place: set[int] = set()
         """The layers whose attention kernel takes a `CachedLayer`."""
+        self.served: set[int] = set()
+        """Those of them that have stored keys of their own, and been given one."""
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         """Store the new keys and values, and return those that the rows attend to."""
         stored = self._store((layer_idx, "keys"), keys), self._store((layer_idx, "values"), values)
         layer = CachedLayer(self.pool, *stored)
+        if layer_idx not in self.in_place:
+            return layer.gather(self.slots)
+        self.served.add(layer_idx)
         # It is no tensor, so a model that does more with its keys than attend fails its trial.
-        return (layer, layer) if layer_idx in self.in_place else layer.gather(self.slots)
+        return layer, layer
 
     def _store(self, key: tuple[int, str], new: Tensor) -> Tensor:
         new = new.transpose(0, 1).flatten(1, 2)
