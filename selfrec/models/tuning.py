@@ -63,7 +63,7 @@ def gated_mlps(bridge: Any) -> list[Any]:
 
 
 @cache
-def bridge_class(name: str) -> type:
+def bridge_class(name: str) -> type[Any]:
     """Imported late: that takes seconds, and an analysis of stored activations never needs it."""
     from transformer_lens.model_bridge import generalized_components
 

@@ -107,6 +107,16 @@ def test_a_decoding_step_copies_no_keys(prompts, model, copied):
     assert not any(copied)
 
 
+def test_of_replies_that_begin_alike_only_that_beginning_is_copied(model, tiny_folder, copied):
+    engine, rows = model.engine(), [tokens(96, 0) for _ in range(16)]
+    decode(engine, rows, 0)
+    for row, first in zip(rows, [20, 21, 22, 23] * 4, strict=True):
+        row.append(first)
+    ends = decode(engine, rows, 40)
+    assert 0 < copied[-1] <= len(rows)
+    assert_plain(engine, rows, ends, tiny.plain_network(tiny_folder("smollm")))
+
+
 def test_generate_copies_no_keys_of_different_prompts(model, copied):
     words = sorted(model.vocabulary.alphabet)
     prompts = [" ".join([first, *words[: 40 + i]]) for i, first in enumerate("ABCDEFGHIJKLMNOP")]

@@ -28,7 +28,7 @@ class Tile(NamedTuple):
     """Equally long blocks of keys, each with equally many rows that read it. It is one of these:
 
     - a stretch: one block, which all the rows under it read in one matrix product;
-    - a run of pages: a block for each page, read by the one row that wrote it;
+    - a run of pages: a block for each page, read by the row that has most of it;
     - the rest: a block for each row, of scattered tokens. Only these are copied.
     """
 
@@ -51,17 +51,20 @@ def split(slots: np.ndarray, new: int, page: int, least: int) -> list[Tile]:
     pages = slot // page
     reads = np.bincount(pages * rows + row, minlength=(pages.max() + 1) * rows).reshape(-1, rows)
     tile_of = np.full(len(reads), _NOTHING)
-    # A page's queries are copied to it, which pays only if they are fewer than its keys.
-    runs = list(_runs_of_pages(reads, page, least)) if new == 1 else []
-    for number, own in enumerate(runs):
-        tile_of[own], reads[own] = number, 0
-    stretches = list(_stretches(reads, page, least))
-    for number, stretch in enumerate(stretches, start=len(runs)):
-        tile_of[stretch] = number
+    # A query is copied to each of its pages, which pays only if a row has one new token.
+    is_step = new == 1
+    stretches = list(_stretches(reads, page, least, fewest_rows=2 if is_step else 1))
+    for number, stretch in enumerate(stretches):
+        tile_of[stretch], reads[stretch] = number, 0
+    runs = list(_runs_of_pages(reads, page, least)) if is_step else []
+    for number, run in enumerate(runs, start=len(stretches)):
+        tile_of[run] = number
     tiles, tile_of = [], tile_of[pages]
-    for number in range(len(runs) + len(stretches)):
+    # Replies that begin alike have those few tokens in the page of one of them.
+    tile_of[(tile_of >= len(stretches)) & (row != reads.argmax(1)[pages])] = _NOTHING
+    for number in range(len(stretches) + len(runs)):
         at = np.flatnonzero(tile_of == number)
-        build = partial(_run, page) if number < len(runs) else _stretch
+        build = _stretch if number < len(stretches) else partial(_run, page)
         tiles.append(build(row[at], column[at], slot[at]))
     if tiles and len(at := np.flatnonzero(tile_of == _NOTHING)):
         who, scattered = _by_row(row[at], slot[at], PADDING)
@@ -85,21 +88,21 @@ def _stretch(row: np.ndarray, column: np.ndarray, slot: np.ndarray) -> Tile:
 
 
 def _runs_of_pages(reads: np.ndarray, page: int, least: int) -> Iterator[np.ndarray]:
-    """Pages that have one reader and lie close together. Those between them are read in vain."""
-    own = np.flatnonzero(np.count_nonzero(reads, axis=1) == 1)
+    """Pages that are mostly one row's and lie close together. Those between are read in vain."""
+    own = np.flatnonzero(2 * reads.max(1) > np.minimum(reads.sum(1), page))
     for run in np.split(own, np.flatnonzero((np.diff(own) - 1) * page > least) + 1):
         if len(run) * page >= least and 4 * len(run) > run[-1] - run[0]:
             yield run
 
 
-def _stretches(reads: np.ndarray, page: int, least: int) -> Iterator[slice]:
+def _stretches(reads: np.ndarray, page: int, least: int, fewest_rows: int) -> Iterator[slice]:
     """Each series of pages that the same rows read.
 
     A stretch goes on while most of its rows do, since a mask costs less than another tile.
     """
     counts, totals, stop = np.count_nonzero(reads, axis=1), reads.sum(1), 0
-    is_filled = 2 * totals > counts * page
-    for start in np.flatnonzero(is_filled):
+    is_filled = (2 * totals > counts * page) & (counts >= fewest_rows)
+    for start in np.flatnonzero(is_filled).tolist():
         if start < stop:
             continue
         under, stop = reads[start] > 0, start + 1
