@@ -17,7 +17,6 @@ from random_models import endless_llama, tokenizer_of
 import selfrec
 from selfrec.cli import keep_freed_memory
 from selfrec.models.engine.backends import plain
-from selfrec.models.players.local import HookedPlayer
 
 app = typer.Typer()
 
@@ -109,10 +108,11 @@ def texts(
         patch.object(plain, "memory_budget", lambda _: budget_mib * 2**20),
     ):
         (file := Path(folder, "texts.jsonl")).write_text("\n".join(map(json.dumps, rows)))
-        out, reader = Path(folder, "run"), HookedPlayer(loaded)
-        run = selfrec.read("texts", file, model=reader, self_author="a", layers=[0], out=out)
+        out, engine = Path(folder, "run"), loaded.engine()
+        with patch.object(selfrec.HookedModel, "engine", lambda *_, **__: engine):
+            run = selfrec.read("texts", file, model=loaded, self_author="a", layers=[0], out=out)
         longest = loaded.open_backend().cache_bytes(run.sites["position"].max() + 1, 0)
-    peak = reader.engine.backend.pool.peak_bytes
+    peak = engine.backend.pool.peak_bytes
     print(
         f"Keys and values took at most {peak / 2**20:.0f} MiB, under a budget of "
         f"{budget_mib}. The longest text's take {longest / 2**20:.0f}."

@@ -20,7 +20,7 @@ def replaceable(bridge: Any) -> list[Any]:
     Other kinds compute with split copies of their module's weights, or do more than attend.
     """
     opaque, rotary = map(bridge_class, ("AttentionBridge", "PositionEmbeddingsAttentionBridge"))
-    found = (getattr(block, "attn", None) for block in bridge.blocks)
+    found: Iterator[Any] = (getattr(block, "attn", None) for block in bridge.blocks)
     return [
         part
         for part in found
