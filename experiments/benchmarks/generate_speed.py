@@ -24,7 +24,8 @@ from selfrec.models.tuning import PackedLinears
 
 REPLIES = 32
 # How many different prompts there are, and the tokens in each, with the chat template's.
-CASES = {"shared": (1, 500), "long": (1, 2000), "different": (REPLIES, 128)}
+CASES = {"shared": (1, 500), "long": (1, 2000), "different": (REPLIES, 128), "short": (1, 0)}
+BARE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 TASK = (
     "\n\nWrite a long story of at least 1,000 words, in ten paragraphs, that uses some of the "
     "words above. Describe every scene in detail."
@@ -60,9 +61,9 @@ def ids_of(model: selfrec.HookedModel, text: str) -> list[int]:
     return model.chat.encode(Prompt((user(text),))).ids
 
 
-def prompts_of(model: selfrec.HookedModel, case: str) -> list[str]:
+def prompts_of(model: selfrec.HookedModel, count: int, tokens: int) -> list[str]:
     """Each opens with its own words, so different ones share only the template's header."""
-    (count, tokens), rng, prompts = CASES[case], random.Random(0), []
+    rng, prompts = random.Random(0), []
     for first in rng.sample(builtin_words(), count):
         words = [first]
         while (lacking := tokens - len(ids_of(model, ", ".join(words) + TASK))) > 0:
@@ -171,6 +172,7 @@ def main(
     max_tokens: int = typer.Option(256, min=4),
     cases: str = ",".join(CASES),
     top_p: float = 1.0,
+    bare: bool = typer.Option(False, help="Leave out the chat template, to shorten the prompts."),
     profile: bool = typer.Option(False, help="Profile selfrec's last step, and compare nothing."),
 ) -> None:
     if unknown := set(cases.split(",")) - set(CASES):
@@ -179,7 +181,7 @@ def main(
     network = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=dtype, attn_implementation="sdpa"
     ).to("cuda" if torch.cuda.is_available() else "cpu")
-    loaded = selfrec.load_model(network, tokenizer=model)
+    loaded = selfrec.load_model(network, tokenizer=model, chat_template=BARE if bare else None)
     assert network.config._attn_implementation == "sdpa"
     ends, step = sorted(loaded.end_ids), floor(loaded)
     print(f"{model}, {dtype}, {torch.get_num_threads()} threads, {REPLIES} replies.")
@@ -188,7 +190,7 @@ def main(
     theirs(network, [ids_of(loaded, "Hello.")], ends, 2, top_p)
 
     for case in cases.split(","):
-        prompts = prompts_of(loaded, case)
+        prompts = prompts_of(loaded, *CASES[case])
         rows = [ids_of(loaded, text) for text in prompts]
         print(f"\n{case}: {len(set(prompts))} prompts of up to {max(map(len, rows))} tokens")
         if profile:
