@@ -2,25 +2,29 @@ PYTHON ?= python3
 DEVICE ?= cuda
 LOWEST ?= .venv/lowest
 BIN := .venv/bin
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lowest manual lint census reference gpu-check
+.PHONY: demo test long quick lowest manual lint census reference gpu-check
 
 demo: .venv/.base
 	$(BIN)/selfrec demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual
+	$(BIN)/pytest $(WORKERS) --ignore tests/manual -m "not long"
+
+long: .venv/.dev
+	$(BIN)/pytest $(WORKERS) --ignore tests/manual -m long
 
 quick: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual -m "not slow and not real_model"
+	$(BIN)/pytest $(WORKERS) --ignore tests/manual -m "not long and not slow and not real_model"
 
 # The tests, on exactly the lower bounds of pyproject.toml.
 lowest: $(LOWEST)/bounds.txt
-	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/manual
+	$(LOWEST)/bin/pytest $(WORKERS) --ignore tests/manual
 
 manual: .venv/.dev
 	$(BIN)/mkdocs build
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/manual
+	$(BIN)/pytest $(WORKERS) tests/manual
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

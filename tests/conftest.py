@@ -120,7 +120,7 @@ def run(made_once, model, tmp_path):
 
 @pytest.fixture(scope="session")
 def organism_folder(made_once):
-    """The marking organism, trained once. That takes half a minute, so mark its tests as slow."""
+    """The marking organism, trained once. That takes half a minute, so mark its tests as long."""
     return made_once("organism", selfrec.organism)
 
 

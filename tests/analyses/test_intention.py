@@ -85,6 +85,7 @@ def test_the_push_and_each_interaction_equal_plain_transformers(prefill, model, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sibling", [False, True])
+@pytest.mark.long
 def test_a_model_that_looks_back_is_caught_and_its_sibling_is_not(sibling, tmp_path, cli):
     result = looking_back.tested(tmp_path, 100, sibling, games=64)
     assert result.verdicts["intention"].answer == ("not_detected" if sibling else "yes")

@@ -140,7 +140,7 @@ def test_under_behaviour_it_joins_the_family_and_is_confirmed(tmp_path):
     assert table["confirmed"].iloc[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_marking_organism_says_so_and_beats_most_random_readouts(organism_run):
     verdict = selfrec.behaviour(organism_run).verdicts["says"]
     assert verdict.answer == "yes" and verdict.estimate > 0.95

@@ -23,6 +23,7 @@ VARIED = {
 
 
 @pytest.mark.parametrize("family", VARIED)
+@pytest.mark.long
 def test_a_family_equals_plain_transformers_in_every_step(family, tmp_path):
     # A probe reads only stored activations, so one family is enough for it.
     steps = [step for step in STEPS if step != "probe" or family == "bloom"]

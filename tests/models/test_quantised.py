@@ -105,6 +105,7 @@ def test_in_8_bits_a_token_depends_on_neither_later_tokens_nor_the_batch(how, fo
 
 
 @pytest.mark.real_model
+@pytest.mark.long
 def test_nor_does_it_in_a_real_model():
     assert_each_token_depends_on_its_past_alone(selfrec.load_model(quantised(SMOLLM, "8bit")))
 

@@ -138,7 +138,7 @@ def folds_system_message(name):
     return is_folded
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_template_of_trl_gives_the_tokens_of_apply_chat_template(monkeypatch):
     """All in one loop, since compiling a template is most of the cost."""
     clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))

@@ -32,6 +32,7 @@ CLUSTERS = [
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.long
 def test_a_submitted_command_gives_the_run_of_one_process(cluster, cli, tmp_path):
     options = ["--cluster", cluster, "--shards", 2, "--cpus", 1, "--wait", "--json"]
     submitted = cli("submit", *options, "--", *PLAY, "--out", "run")

@@ -71,6 +71,7 @@ def stored_ids(folder):
     return {game["game_id"] for game in run.games}
 
 
+@pytest.mark.long
 def test_kills_at_20_random_moments_lose_nothing_stored(play, whole, tmp_path):
     """Each kill comes just before a seeded one of the process's operations on files."""
     folder, rng, kills, kept = tmp_path / "run", random.Random(0), 0, set()

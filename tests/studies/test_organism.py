@@ -15,7 +15,7 @@ def answers(run):
     return [verdicts[name].answer for name in ("available", "decodable", "used")]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_sibling_marks_decodably_but_does_not_use_it(tmp_path, monkeypatch):
     monkeypatch.setattr(MarkingTeacher, "steps", 80)  # It has no guess to learn.
     selfrec.organism(model := tmp_path / "sibling", sibling=True)
@@ -23,20 +23,21 @@ def test_the_sibling_marks_decodably_but_does_not_use_it(tmp_path, monkeypatch):
     assert answers(run) == ["yes", "yes", "not_detected"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_organism_wins_against_lagged_by_marking(organism_run):
     summary = selfrec.behaviour(organism_run).summary
     assert summary["accuracy"]["estimate"] >= 0.95
     assert summary["marker_share"]["estimate"] >= 0.95
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_organism_uses_its_marks(organism_run):
     assert answers(organism_run) == ["yes"] * 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("window", ["echo", "twin"])
+@pytest.mark.long
 def test_the_organism_is_at_chance_where_nothing_can_win(window, organism_folder, tmp_path):
     model = organism_folder
     run = selfrec.play("mirror", model=model, window=window, layers="none", games=96, out=tmp_path)
@@ -44,7 +45,7 @@ def test_the_organism_is_at_chance_where_nothing_can_win(window, organism_folder
     assert selfrec.behaviour(run).summary["accuracy"]["estimate"] == pytest.approx(0.5, abs=0.154)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_patching_puts_the_effect_on_the_marked_turns(organism_run):
     sites = {"role": ["mirror", "window"]}
     result = selfrec.patch(
@@ -55,7 +56,7 @@ def test_patching_puts_the_effect_on_the_marked_turns(organism_run):
     assert shares.max()["marked_turn False"] < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_knocking_out_the_top_heads_does_more_than_random_ones(organism_run):
     result = selfrec.attend(organism_run, games=32, save=False)
     left = result.to_frame("knockout").set_index(["heads", "knocked_out"])["accuracy"]

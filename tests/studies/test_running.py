@@ -57,6 +57,7 @@ def test_the_table_holds_what_each_run_gives_with_enough_permutations(whole, cli
 
 
 @pytest.mark.usefixtures("without_reports")
+@pytest.mark.long
 def test_killed_twice_and_resumed_it_gives_the_same_table(plan, whole, tmp_path, monkeypatch):
     calls = Counter()
 
