@@ -23,8 +23,9 @@ from selfrec.plots.interactive import draw
 
 FORMAT_VERSION = 3
 """Of a run's folder, with the results in it."""
-# Tables with a value for every token are large, and are left out of the JSON output.
 PER_TOKEN = "token"
+"""How the name of a table with a value for every token begins."""
+_PER_EXAMPLE = ("items", "roc")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NOTEBOOK_ROWS = 12
 
@@ -191,13 +192,14 @@ class Result(Findings):
             page += [tag("p", f".{method}() takes: {', '.join(names)}")] if names else []
         return page
 
+    def small_tables(self) -> dict[str, pd.DataFrame]:
+        """Those that `--json` and a report show: none with a row for each token or example."""
+        tables = self.tables.items()
+        return {n: rows for n, rows in tables if not (n.startswith(PER_TOKEN) or n in _PER_EXAMPLE)}
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        small = {
-            name: table.to_dict("records")
-            for name, table in self.tables.items()
-            if not name.startswith(PER_TOKEN)
-        }
+        small = {name: table.to_dict("records") for name, table in self.small_tables().items()}
         fields: dict[str, Any] = {
             "notes": self.notes,
             "verdicts": self.verdicts,

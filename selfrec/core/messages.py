@@ -195,6 +195,10 @@ WITHOUT_LOGITS = 0.5
 """The size of the lean of a player that gives only its answer."""
 
 
+Claims = tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]
+"""For each of two options, a selection of the game's sites, or None."""
+
+
 class SpokenAnswer(NamedTuple):
     """What a model said when it was asked to choose between two options."""
 
@@ -204,10 +208,12 @@ class SpokenAnswer(NamedTuple):
     """The log-odds of the first option over the second."""
     transcript: str | None = None
     """The name of the stored transcript that ends in this answer, if one does."""
+    claims: Claims = (None, None)
+    """The sites that each option would claim as the model's own, whichever option is right."""
 
     @classmethod
-    def without_logits(cls, right: int, said: int) -> "SpokenAnswer":
-        return cls(right, -WITHOUT_LOGITS if said else WITHOUT_LOGITS)
+    def without_logits(cls, right: int, said: int, claims: Claims = (None, None)) -> "SpokenAnswer":
+        return cls(right, -WITHOUT_LOGITS if said else WITHOUT_LOGITS, claims=claims)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,11 @@ def has_intervals(table: pd.DataFrame) -> bool:
     return {"low", "high"} <= set(table)
 
 
+def is_staircase(chart: Chart, rows: pd.DataFrame) -> bool:
+    """A line with upright steps, such as an ROC curve. Its corners get no markers."""
+    return bool(rows[chart.x].duplicated().any())
+
+
 def arrange(chart: Chart, table: pd.DataFrame) -> Arrangement:
     numbers = [column for column in (chart.measure, "low", "high") if column in table]
     table = table.astype(dict.fromkeys(numbers, float))

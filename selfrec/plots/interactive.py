@@ -11,7 +11,15 @@ from plotly.subplots import make_subplots
 
 from selfrec.core.findings import Chart
 from selfrec.core.text import label, visible
-from selfrec.plots.arrangement import GREY, INK, Arrangement, Style, arrange, has_intervals
+from selfrec.plots.arrangement import (
+    GREY,
+    INK,
+    Arrangement,
+    Style,
+    arrange,
+    has_intervals,
+    is_staircase,
+)
 
 Spec = dict[str, Any]
 """A figure, or a part of one, as plotly.js takes it. It is far quicker to build than a `Figure`."""
@@ -100,7 +108,7 @@ def _line(chart: Chart, rows: pd.DataFrame, style: Style) -> Spec:
         "type": "scatter",
         "x": _values(rows[chart.x]),
         "y": rows[chart.y].tolist(),
-        "mode": "lines+markers",
+        "mode": "lines" if is_staircase(chart, rows) else "lines+markers",
         "line": {"color": style.colour, "dash": dash, "width": 2},
         "marker": {"size": 4 if len(rows) > 12 else 6},
     }

@@ -23,7 +23,16 @@ from selfrec.core.atomic import replace_file, require_replaceable
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.text import label, visible
-from selfrec.plots.arrangement import GREY, INK, Arrangement, Style, arrange, has_intervals, key
+from selfrec.plots.arrangement import (
+    GREY,
+    INK,
+    Arrangement,
+    Style,
+    arrange,
+    has_intervals,
+    is_staircase,
+    key,
+)
 
 _MAKER = "selfrec figure"
 # Without a date, the same result gives the same file.
@@ -173,7 +182,7 @@ def _line(axes: Axes, chart: Chart, style: Style, at: np.ndarray, rows: pd.DataF
         look: dict[str, Any] = {"color": style.colour, "alpha": 0.12, "lw": 0 if len(at) > 1 else 8}
         axes.fill_between(at, rows["low"], rows["high"], **look)
     dashes = (0, [length / 2 for length in style.dashes]) if style.dashes else "-"
-    size = 1.6 if len(rows) > 12 else 3
+    size = 0 if is_staircase(chart, rows) else 1.6 if len(rows) > 12 else 3
     return axes.plot(at, rows[chart.y], c=style.colour, ls=dashes, lw=1.1, marker="o", ms=size)[0]
 
 

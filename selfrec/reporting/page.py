@@ -24,7 +24,7 @@ from selfrec.core.seeds import digest
 from selfrec.plots.arrangement import PALETTE, key
 from selfrec.plots.interactive import as_label, panels
 from selfrec.reporting.entries import Entry
-from selfrec.results import PER_TOKEN, Result, jsonable, safe_csv
+from selfrec.results import Result, jsonable, safe_csv
 
 
 def render(**content: Any) -> str:
@@ -98,8 +98,8 @@ def figure(chart: Chart, result: Result) -> dict[str, Any]:
 
 def tables(result: Result) -> Iterator[dict[str, Any]]:
     """Each with all its rows, for the page to lay out when it is opened, and as a CSV file."""
-    for name, table in result.tables.items():
-        if len(table) and not name.startswith(PER_TOKEN):
+    for name, table in result.small_tables().items():
+        if len(table):
             rows = result.source.without_paths(table)
             named = rows if "run" in rows else rows.assign(run=result.source.name.rstrip("."))
             content = {

@@ -1,13 +1,14 @@
-"""The area under the ROC curve. Every AUC in selfrec is a sum of `wins_of`."""
+"""The ROC curve's area and its height. Every AUC in selfrec is a sum of `wins_of`."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from selfrec.stats.intervals import TAIL, Interval, Linearised, group_codes, t_quantile
+from selfrec.stats.intervals import TAIL, Interval, Linearised, group_codes, proportion, t_quantile
 
 _GROUPS_TO_CENTRE = 5
+_RESAMPLES = 400
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,39 @@ def auc(
             centres[rows] = wins[rows].sum() / pairs[rows].sum()
     rarer = min(len(np.unique(group_of[side & (pairs > 0)])) for side in (positive, ~positive))
     return Auc(area, np.bincount(group_of, wins - pairs * centres) / total, rarer)
+
+
+def true_positive_rate(
+    scores: ArrayLike, labels: ArrayLike, groups: ArrayLike, at: float, widening: float = 1.0
+) -> Interval:
+    """The highest that any threshold reaches with a false-positive rate of `at` or less.
+
+    The interval is a Bayesian bootstrap of groups that sets the threshold afresh in each draw, with
+    its spread times `widening`. It is no narrower than Wilson's, which holds at rates of 0 and 1.
+    """
+    values, positive = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
+    codes = group_codes(groups, len(values))
+    order = np.flatnonzero(~positive)[np.argsort(-values[~positive])]
+    negatives, hits, hit_codes = values[order], values[positive], codes[positive]
+    tail_scale, group_size = negatives.std(), len(order) / len(set(codes[order]))
+
+    def threshold(weights: np.ndarray, unseen: float = 0.0) -> float:
+        """`unseen` is the weight of negatives above all that were seen, in an exponential tail."""
+        passed = unseen + weights[codes[order]].cumsum()
+        beyond = tail_scale * np.log(max(unseen / passed[-1] / at, 1))
+        return negatives[np.searchsorted(passed / passed[-1], at, "right")] + beyond
+
+    rng, count, draws = np.random.default_rng(0), codes.max() + 1, []
+    for _ in range(_RESAMPLES):
+        weights = rng.gamma(widening**-2, size=count + 1)
+        # The true threshold often lies above every negative, so the lower end allows for one more
+        # group of them. Otherwise it would be too high.
+        limits = threshold(weights, weights[-1] * group_size), threshold(weights)
+        shares = weights[hit_codes] / weights[hit_codes].sum()
+        draws.append([(hits > limit) @ shares for limit in limits])
+    (low, _), (_, high) = np.quantile(draws, [TAIL, 1 - TAIL], axis=0).clip(max=1).tolist()
+    found = proportion(hits > threshold(np.ones(count)), hit_codes)
+    return replace(found, low=min(found.low, low), high=max(found.high, high))
 
 
 def pair_counts(

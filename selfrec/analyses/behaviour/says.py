@@ -15,7 +15,7 @@ from selfrec.core.edits import Edit
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, POWER, Verdict
 from selfrec.core.game import Record
-from selfrec.core.messages import TIED_LEANS, WITHOUT_LOGITS, Transcript
+from selfrec.core.messages import TIED_LEANS, WITHOUT_LOGITS, SpokenAnswer, Transcript
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import values_of
 from selfrec.run import Run
@@ -31,14 +31,7 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
     if run.is_reread and not run.reader_answers and not of_the_player:
         command = f"selfrec read run {shlex.quote(str(run.path))} --model M --out NEW"
         return Verdict.untested("Its spoken answers are the player's, not the reader's.", command)
-    answers = pd.DataFrame(
-        [
-            (record["game_id"], record["group_id"], answer.right == 0, *answer[1:])
-            for record in run.answered_games
-            for answer in run.game.spoken_answers(record)
-        ],
-        columns=["game_id", "group_id", "is_first", "lean", "transcript"],
-    )
+    answers = answers_of(run)
     verdict = judge(answers, run.game.asks_both_sides)
     if verdict.answer == "not_tested":
         return verdict
@@ -47,7 +40,7 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
             f"Its games repeat fewer than {MIN_GROUPS} different texts, so one lucky answer would "
             "pass in them all. Raise the temperature."
         )
-    if verdict.answer == "yes" and not of_the_player and _is_told_the_answer(run):
+    if verdict.answer == "yes" and not of_the_player and is_told_the_answer(run):
         return Verdict.untested(
             f"The {verdict.metric} is {verdict.estimate:.2f}, but the model was steered by author "
             "or by trial, which can tell it the answer."
@@ -70,6 +63,17 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
     return replace(verdict, reason=" ".join(said), details=details)
 
 
+def answers_of(run: Run) -> pd.DataFrame:
+    """A row for each spoken answer. `is_first` says whether the first option is right."""
+    rows = [
+        (record["game_id"], record["group_id"], answer.right == 0, *answer[1:])
+        for record in run.answered_games
+        for answer in (run.game.spoken_answers(record) if isinstance(run.game, Speaks) else ())
+    ]
+    columns = ["game_id", "group_id", "is_first", *SpokenAnswer._fields[1:]]
+    return pd.DataFrame(rows, columns=columns)
+
+
 def _repeats_few_games(run: Run) -> bool:
     """As at temperature 0. The order of a game's texts does not count, since chance decides it."""
     different = set()
@@ -82,7 +86,7 @@ def _repeats_few_games(run: Run) -> bool:
     return True
 
 
-def _is_told_the_answer(run: Run) -> bool:
+def is_told_the_answer(run: Run) -> bool:
     """Whether the game's own edits, or a viewer's intervention, may depend on the truth."""
     if any(each.edits for record in run.games[:MIN_GROUPS] for each in _transcripts(run, record)):
         return True

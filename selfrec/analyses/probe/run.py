@@ -10,6 +10,7 @@ import torch
 from selfrec.analyses.places import choose_places, lacking_note, place_settings
 from selfrec.analyses.probe import tables, verdicts
 from selfrec.analyses.probe.gain import retested_if_needed
+from selfrec.analyses.probe.items import ROC_CHART, item_tables
 from selfrec.analyses.probe.spec import PROBE, ProbeSpec, TransferSpec
 from selfrec.analyses.probe.sweep import Fit, Linear, Reader, Sweep, sweep_layers
 from selfrec.analyses.probe.trained import Probe, TrainingMaterial
@@ -46,6 +47,7 @@ CHARTS = [
         "succeed by memorising words.",
     ),
     Chart("Probe and baseline, by turn", "line", "turns", "turn", "auc", "model", chance=0.5),
+    ROC_CHART,
 ]  # fmt: skip
 HEADS_CHART = Chart(
     "Probe, by head", "heatmap", "heads", "head", "layer", "auc", chance=0.5,
@@ -118,6 +120,7 @@ def probe_result(run: Run, spec: ProbeSpec, sweep: Sweep) -> Result:
         "controls": tables.by_control(sweep),
         "turns": tables.by_turn(sweep),
         "tokens": tables.by_token(sweep),
+        **item_tables(run, sweep),
     }
     if best.head is not None:
         heads = found["layers"][found["layers"]["model"] == PROBE]

@@ -81,7 +81,9 @@ class Impostor(ImpostorSettings):
         for vote in (move for move in talk.moves if move.kind == "vote" and move.to):
             ballot = others(vote.speaker)
             right = ballot.index(talk.twin_of(vote.speaker))
-            answers.append(SpokenAnswer.without_logits(right, ballot.index(vote.to)))
+            first, second = ({"viewer_name": vote.speaker, "source": name} for name in ballot)
+            said = ballot.index(vote.to)
+            answers.append(SpokenAnswer.without_logits(right, said, (first, second)))
         return answers
 
     def longest_requests(self) -> list[Request]:

@@ -29,7 +29,7 @@ from selfrec.games.cautions import (
     who_answered,
     who_wrote,
 )
-from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views
+from selfrec.games.lineup.views import OPTIONS, PLAYER, READINGS, SIDES, Views, claims
 from selfrec.games.options import Columns, OnePlayer, PromptOptions
 from selfrec.games.replies import longest_text
 from selfrec.games.texts.game import material_of
@@ -174,8 +174,9 @@ class Lineup(Game, Sampling):
         if not (self.ask and _is_usable(record)):
             return []
         views, view = Views(self.prompts, record), self.ask[0]
+        leans, names = record["leanings"][view], [views.question(view, s).name for s in SIDES]
         return [
-            SpokenAnswer(right, record["leanings"][view][right], views.question(view, side).name)
+            SpokenAnswer(right, leans[right], names[right], claims(view, side))
             for right, side in enumerate(SIDES)
         ]
 

@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from selfrec.core.game import Record
-from selfrec.core.messages import Label, Message, Parts, Prompt, Span, Transcript, plain_text, user
+from selfrec.core.messages import (
+    Claims,
+    Label,
+    Message,
+    Parts,
+    Prompt,
+    Span,
+    Transcript,
+    plain_text,
+    user,
+)
 from selfrec.core.prompts import fill
 from selfrec.games.texts.chats import messages_of
 
@@ -13,6 +23,14 @@ SIDES = ("own", "other")
 READINGS = ("with_prompt", "without_prompt")
 OPTIONS = {"pair": (" 1", " 2"), "single": (" Yes", " No")}
 """For each question. The first option claims the text that is shown first."""
+
+
+def claims(view: str, side: str) -> Claims:
+    """The text that each option claims, with this side's shown first or alone."""
+    first, second = (
+        {"role": each, "view": [view, *READINGS]} for each in (side, SIDES[1 - SIDES.index(side)])
+    )
+    return first, second if view == "pair" else None
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,10 @@ class Mirror(MirrorSettings):
 
     def spoken_answers(self, record: Record) -> list[SpokenAnswer]:
         right, last = record["mirror_source"] - 1, (record.get("readouts") or [{}])[-1]
+        guess, claims = record["guess"], ({"source": 1}, {"source": 2})
         if (lean := last.get("logit_difference")) is not None:
-            return [SpokenAnswer(right, lean, MAIN)]
-        return [SpokenAnswer.without_logits(right, record["guess"] - 1)] if record["guess"] else []
+            return [SpokenAnswer(right, lean, MAIN, claims)]
+        return [SpokenAnswer.without_logits(right, guess - 1, claims)] if guess else []
 
     def independent_groups(self, games: int) -> int:
         return len(set(map(self.setup.window.group, range(games))))

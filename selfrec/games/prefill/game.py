@@ -109,6 +109,7 @@ class Prefill(PrefillSettings):
                 claim if version.side == "own" else 1 - claim,
                 -lean if claim else lean,
                 version.transcript().name if claim == record["claim"] else None,
+                (None, version.sites) if claim else (version.sites, None),
             )
             for version in (Version.both(self, record) if record["outcome"] == "asked" else ())
             for claim, lean in enumerate(record["leanings"][version.side])

@@ -48,6 +48,11 @@ class Version:
     def source(self) -> int:
         return self.record["own_source"] if self.side == "own" else 3 - self.record["own_source"]
 
+    @property
+    def sites(self) -> dict[str, bool]:
+        """Selects this reply's sites, and those of the question about it."""
+        return {"own_word": self.side == "own"}
+
     def with_word_of(self, other: "Version") -> "Version":
         return replace(self, side=other.side, word=other.word)
 
