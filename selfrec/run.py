@@ -326,7 +326,8 @@ def titles(runs: Sequence[Run]) -> list[str]:
 
 def reader_names(runs: Sequence[Run]) -> list[str]:
     """A different name for each run's reader. Readers of one name go by their runs' folders."""
-    names = short_names([str(run.manifest.reader_name) for run in runs])
+    named = [(run.manifest.reader_name, *run.manifest.player_names.values()) for run in runs]
+    names = short_names([reader or player for reader, player, *_ in named])
     return names if len(set(names)) == len(runs) else short_names([str(run.path) for run in runs])
 
 

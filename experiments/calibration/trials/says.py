@@ -1,4 +1,4 @@
-"""`says` where the authors are exchangeable, whatever habits of answering the player has."""
+"""`says` where the authors are exchangeable, and `compare` on two readers' spoken answers."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,11 @@ import pandas as pd
 from scipy.stats import norm
 
 import selfrec
-from experiments.calibration.outcome import Outcome
+from experiments.calibration.outcome import PLANTED_EVERY, Outcome
 from experiments.calibration.probing import tiny_model
 from experiments.calibration.trials.prefill import RULES
 from selfrec.analyses.behaviour.says import judge
+from selfrec.analyses.compare.spoken import spoken_differs
 from selfrec.core.requests import Player, Reply, Request
 from selfrec.games.mirror.lists import builtin_words
 
@@ -62,4 +63,37 @@ def _at_the_stated_sensitivity(rng: np.random.Generator) -> Iterator[Outcome]:
     yield Outcome.of("the stated sensitivity", "says", "70% to 90%", judge(shifted, False))
 
 
-TRIALS = {"says": says}
+def compare_spoken(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Two readers of 64 invented games. A lean is the truth's shift, a game's pull, and noise."""
+    rng, ids = np.random.default_rng([23, seed]), np.arange(2 * GAMES)
+    is_first, pull = rng.permutation(len(ids)) < GAMES, rng.standard_normal(len(ids))
+    games = pd.DataFrame({"game_id": ids, "group_id": ids, "is_first": is_first})
+
+    def leans(auc: float, own: float = 0.7, truth: np.ndarray = is_first) -> np.ndarray:
+        noise = np.sqrt(1 - own**2) * pull + own * rng.standard_normal(len(ids))
+        return noise + (truth - 0.5) * np.sqrt(2) * norm.ppf(auc)
+
+    def ask(data: str, right: bool, *both: np.ndarray, rows: pd.DataFrame = games) -> Outcome:
+        answers, is_paired = [rows.assign(lean=each) for each in both], "both sides" in data
+        return Outcome.of(data, "differs", right, spoken_differs("AB", answers, is_paired)[0])
+
+    yield ask("neither answer follows the truth", False, leans(0.5), leans(0.5))
+    yield ask(
+        "equal readers, one with a habit and larger leans", False, leans(0.8), 5 * leans(0.8) + 9
+    )
+    yield ask("nearly one reader", False, leans(0.8, 0.05), leans(0.8, 0.05))
+    yield ask("equal readers, without logits", False, *(np.sign(leans(0.8)) / 2 for _ in "ab"))
+    skills = [np.repeat(rng.standard_normal(16), 4) * (is_first - 0.5) for _ in "ab"]
+    grouped, uneven = games.assign(group_id=ids // 4), [leans(0.85) + each for each in skills]
+    yield ask("equal readers whose skill varies among 16 groups", False, *uneven, rows=grouped)
+    truth = ids % 2 == 0
+    pairs = pd.DataFrame({"game_id": ids // 2, "group_id": ids // 2, "is_first": truth})
+    equal = leans(0.75, truth=truth), leans(0.75, truth=truth)
+    yield ask("equal readers, asked both sides", False, *equal, rows=pairs)
+    if seed % PLANTED_EVERY == 0:
+        yield ask("AUCs of 0.6 and 0.85", True, leans(0.6), leans(0.85))
+        unequal = leans(0.5, truth=truth), leans(0.9, truth=truth)
+        yield ask("AUCs of 0.5 and 0.9, asked both sides", True, *unequal, rows=pairs)
+
+
+TRIALS = {"says": says, "compare-spoken": compare_spoken}

@@ -1,6 +1,7 @@
 """The verdict `says`: does the spoken answer follow the truth, once habits of answering cancel?"""
 
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 
@@ -53,14 +54,18 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
     elif run.manifest.identity.interventions:
         said.append("The run was steered.")
     details = {}
-    if run.layers and not of_the_player and (answers["lean"].abs() != WITHOUT_LOGITS).any():
+    if run.layers and not of_the_player and has_logits(answers):
         with suppress(UsageError):  # Whatever needs a damaged chunk says so.
             details = _rank_among_random_readouts(run, answers)
-    if details:
-        said.append(f"It follows the truth further than {details[BEATEN]:.0%} of random read-outs.")
-    if verdict.answer == "yes" and details.get(BEATEN, 0) < 1 - ALPHA:
-        said.append("Where the authors differ, an untrained answer can follow the truth by luck.")
+    said += about_luck(details, verdict.answer == "yes")
     return replace(verdict, reason=" ".join(said), details=details)
+
+
+def about_luck(details: dict[str, float], is_yes: bool) -> Iterator[str]:
+    if details:
+        yield f"It follows the truth further than {details[BEATEN]:.0%} of random read-outs."
+    if is_yes and details.get(BEATEN, 0) < 1 - ALPHA:
+        yield "Where the authors differ, an untrained answer can follow the truth by luck."
 
 
 def answers_of(run: Run) -> pd.DataFrame:
@@ -72,6 +77,10 @@ def answers_of(run: Run) -> pd.DataFrame:
     ]
     columns = ["game_id", "group_id", "is_first", *SpokenAnswer._fields[1:]]
     return pd.DataFrame(rows, columns=columns)
+
+
+def has_logits(answers: pd.DataFrame) -> bool:
+    return bool((answers["lean"].abs() != WITHOUT_LOGITS).any())
 
 
 def _repeats_few_games(run: Run) -> bool:
@@ -111,10 +120,10 @@ def judge(answers: pd.DataFrame, is_paired: bool) -> Verdict:
         return Verdict.untested("Nearly always the same answer is right, so a habit would pass.")
     if not np.isfinite(answers["lean"]).all():
         return Verdict.untested("Some answers' log-odds are not finite.")
-    has_logits = (answers["lean"].abs() != WITHOUT_LOGITS).any()
-    interval, p, error = _paired(answers) if is_paired else _unpaired(answers, has_logits)
-    metric = f"{'paired ' * is_paired}AUC of the spoken answer"
-    found = {"metric": metric if has_logits else "balanced accuracy", **asdict(interval), "p": p}
+    interval, p, error = _paired(answers) if is_paired else _unpaired(answers)
+    area = f"{'paired ' * is_paired}AUC of the spoken answer"
+    metric = area if has_logits(answers) else "balanced accuracy"
+    found = {"metric": metric, **asdict(interval), "p": p}
     if p <= ALPHA:
         return Verdict("yes", "The spoken answer follows the truth.", **found)
     reason = "The spoken answer was not shown to follow the truth."
@@ -129,13 +138,18 @@ def _paired(answers: pd.DataFrame) -> tuple[stats.Interval, float, float]:
 
     With its p, and its standard error if answers were coins.
     """
-    leans = answers.pivot_table("lean", ["game_id", "group_id"], "is_first").dropna()
-    groups = leans.index.get_level_values("group_id")
-    share, p = stats.accuracy(stats.correct(leans[True] - leans[False], TIED_LEANS), groups)
+    wins = paired_wins(answers)
+    share, p = stats.accuracy(wins, wins.index.get_level_values("group_id"))
     return share, p, 0.5 / np.sqrt(share.n)
 
 
-def _unpaired(answers: pd.DataFrame, has_logits: bool) -> tuple[stats.Interval, float, float]:
+def paired_wins(answers: pd.DataFrame) -> pd.Series:
+    """By game and group: 1 if it leans further toward an option when that is right, or 0 or 0.5."""
+    leans = answers.pivot_table("lean", ["game_id", "group_id"], "is_first").dropna()
+    return pd.Series(stats.correct(leans[True] - leans[False], TIED_LEANS), leans.index)
+
+
+def _unpaired(answers: pd.DataFrame) -> tuple[stats.Interval, float, float]:
     """The AUC, which no bias toward one option can move, with its p and its error under the null.
 
     A sign-flip test over groups is too liberal if the answer is nearly constant. A permutation
@@ -155,7 +169,8 @@ def _unpaired(answers: pd.DataFrame, has_logits: bool) -> tuple[stats.Interval, 
     area = stats.auc(answers["lean"], is_first, groups)
     interval, share = area.interval(), is_first.mean()
     # The variance of a rank that is spread evenly from 0 to 1, or of one that has two values.
-    error = np.sqrt((1 / 12 if has_logits else 1 / 16) / (share * (1 - share) * len(ranks)))
+    variance = 1 / 12 if has_logits(answers) else 1 / 16
+    error = np.sqrt(variance / (share * (1 - share) * len(ranks)))
     return interval.agreeing(0.5, p, p_below), p, max(error, area.error)
 
 

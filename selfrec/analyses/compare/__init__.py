@@ -1,4 +1,4 @@
-"""Does a probe's effect differ between two readers of the same games?"""
+"""Does a probe's effect, or the spoken answer, differ between two readers of the same games?"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -7,6 +7,9 @@ from pydantic import Field
 
 from selfrec.analyses.base import BaseAnalysis, SavingOptions, function_of
 from selfrec.analyses.compare.spec import CompareSpec
+from selfrec.core.analysis import PlannedRun
+from selfrec.core.capabilities import Speaks
+from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings, Question
 from selfrec.core.spec import RunArgument
 from selfrec.core.summary import Number, numbers_of
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class CompareAnalysis(CompareSpec, BaseAnalysis, SavingOptions):
-    """Two readings of the same games: does the probe's effect differ between the readers?
+    """Two readings of the same games: does the probe's effect, or the spoken answer, differ?
 
     Both are probed on the same folds, and the test is paired by group of games. The verdict
     `differs` is two-sided. Its estimate is the first reader's effect less the second's.
@@ -24,10 +27,10 @@ class CompareAnalysis(CompareSpec, BaseAnalysis, SavingOptions):
 
     name = "compare"
     title = "Two readers"
-    introduction = "Two models read the same games, and their probes are compared."
-    procedure = "tested, game by game, whether a probe's effect differs between two readers"
+    introduction = "Two models read the same games, and their probes or their answers are compared."
+    procedure = "tested, game by game, whether an effect differs between two readers"
     questions = (Question("differs", "Do the two readers differ?", chance=0.0),)
-    printed = ("readers",)
+    printed = ("readers", "spoken")
     subject = "two readings"
     order = 45
 
@@ -36,6 +39,13 @@ class CompareAnalysis(CompareSpec, BaseAnalysis, SavingOptions):
     run_b: RunArgument = Field(kw_only=False)
     """The same games as another model read them, such as a later checkpoint."""
 
+    def check(self, run: PlannedRun) -> None:
+        if self.effect == "spoken" and not isinstance(run.game, Speaks):
+            raise UsageError(
+                f"A {run.game.name} run has no spoken answer. Choose another `effect`."
+            )
+        super().check(run)
+
     def analyse(self, *runs: "Run") -> Findings:
         from selfrec.analyses.compare.run import compare
 
@@ -43,7 +53,8 @@ class CompareAnalysis(CompareSpec, BaseAnalysis, SavingOptions):
 
     @classmethod
     def cite(cls, result: Findings, verdict: str) -> Iterable[Number]:
-        return numbers_of(result, "readers", "reader", "estimate", "with {}")
+        table = "spoken" if "spoken" in result.tables else "readers"
+        return numbers_of(result, table, "reader", "estimate", "with {}")
 
 
 compare = function_of(CompareAnalysis)

@@ -99,19 +99,31 @@ def gain(
     With a retest, the smaller gain and the larger p count. A gain needs a probe that beats
     chance, so p is never below the probe's own. `data` can narrow the spans that are judged.
     """
-    leads = [
+    leads = leads_of(sweep, full, base, data)
+    p = max(sweep.probe_test.p, *(found.p_above(MARGIN) for found in leads))
+    smallest = min(leads, key=lambda found: found.value)
+    return stats.Tested(smallest, smallest.interval((-1, 1)).agreeing(MARGIN, p), p)
+
+
+def leads_of(
+    sweep: Sweep, full: str, base: str, data: Dataset | None = None, index: int | None = None
+) -> list[Lead]:
+    """Over each baseline that a gain must beat. `index` fixes the place of the `full` model."""
+
+    def scores(each: Sweep, model: str, by: str) -> Scores:
+        is_chosen = index is None or by == base
+        return each.selected(model, by) if is_chosen else each.scores(model)[index or 0]
+
+    return [
         lead(
             data or each.examples,
-            each.selected(full),
-            each.selected(base, by),
-            each.selected(PROBE, full),
+            scores(each, full, full),
+            scores(each, base, by),
+            scores(each, PROBE, full),
         )
         for each in filter(None, (sweep, sweep.retest))
         for by in (full, base)
     ]
-    p = max(sweep.probe_test.p, *(found.p_above(MARGIN) for found in leads))
-    smallest = min(leads, key=lambda found: found.value)
-    return stats.Tested(smallest, smallest.interval((-1, 1)).agreeing(MARGIN, p), p)
 
 
 def retested_if_needed(sweeps: Sequence[Sweep], level: float = ALPHA) -> list[Sweep]:
