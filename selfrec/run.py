@@ -326,8 +326,8 @@ def titles(runs: Sequence[Run]) -> list[str]:
 
 def reader_names(runs: Sequence[Run]) -> list[str]:
     """A different name for each run's reader. Readers of one name go by their runs' folders."""
-    named = [(run.manifest.reader_name, *run.manifest.player_names.values()) for run in runs]
-    names = short_names([reader or player for reader, player, *_ in named])
+    manifests = [run.manifest for run in runs]  # A run without activations goes by its player.
+    names = short_names([m.reader_name or next(iter(m.player_names.values())) for m in manifests])
     return names if len(set(names)) == len(runs) else short_names([str(run.path) for run in runs])
 
 

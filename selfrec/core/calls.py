@@ -46,7 +46,7 @@ class Call(BaseModel, frozen=True):
         flag = flag_of(field) if field else Flag()
         if isinstance(value, Target):
             return self.given_code(name, f"selfrec.{value!r}")
-        if flag.python_only:
+        if flag.python_only or callable(value):
             note = f"For {name.upper()}, give the `{name}` that you gave."
             return self.given_code(name, name.upper(), note)
         value = to_jsonable_python(value, fallback=list)

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from selfrec.core.errors import UsageError
@@ -83,6 +83,12 @@ class NamesWrittenSites(Protocol):
 class HasMarkers(Protocol):
     def focus(self) -> Focus | None:
         """The tokens that a player may use as a signal."""
+
+
+@runtime_checkable
+class TakesMarkerRule(Protocol):
+    def with_markers(self, record: Record, rule: Callable[[str], bool], /) -> Record:
+        """The record whose transcripts label as markers the tokens that this rule picks."""
 
 
 @runtime_checkable

@@ -96,6 +96,26 @@ def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
     assert [row["rank"] for row in found["tables"]["heads"]] == list(range(1, 13))
 
 
+def is_even(token):
+    return len(token) % 2 == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sites", [{}, {"queries": {"role": "move", "marker": True}}])
+def test_a_marker_rule_equals_playing_with_that_rule(sites, model, tmp_path):
+    options = {"model": model, "window": "twin", "turns": 3, "games": 8, "layers": [1]}
+    plain = selfrec.play("mirror", out=tmp_path / "plain", **options)
+    marked = selfrec.play("mirror", out=tmp_path / "marked", marker_rule=is_even, **options)
+    options = {"layers": [1], "top": 1, "model": model, **sites}
+    found = selfrec.attend(plain, marker_rule=is_even, **options)
+    expected = selfrec.attend(marked, **options)
+    assert "matching" in found.tables and found.to_dict()["tables"] == expected.to_dict()["tables"]
+    assert "marker_rule" not in expected.settings
+    assert not plain.sites["marker"].equals(marked.sites["marker"])  # The run is left as it was.
+    rules = (lambda token: not len(token) % 2), (lambda token: len(token) % 2)
+    assert [selfrec.attend(plain, marker_rule=r, **options).attempt for r in rules] == [1, 2]
+
+
 @pytest.mark.slow
 def test_heads_can_be_named_in_a_shell(run, cli):
     found = cli("attend", run.path, "--games", 4, "--heads", "2.1,0.3", "--json")
@@ -109,6 +129,7 @@ def test_heads_can_be_named_in_a_shell(run, cli):
         ({"heads": [(0, 4)]}, "`heads`"),
         ({"heads": (1, 0)}, "heads"),
         ({"layers": [3]}, "no layer"),
+        ({"marker_rule": lambda token: False}, "marker_rule"),
         ({"top": 13}, "`top`"),
     ],
 )

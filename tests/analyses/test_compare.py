@@ -172,3 +172,14 @@ def test_spoken_answers_that_cannot_be_compared_are_not_tested(case, model, tiny
     verdict = selfrec.compare(run, read, effect="spoken").verdicts["differs"]
     cause = {"a file": "player's", "steering": "steer", "few games": "groups"}.get(case, "freely")
     assert verdict.answer == "not_tested" and cause in verdict.reason
+
+
+@pytest.mark.slow
+def test_a_plan_compares_the_spoken_answers_and_reports_them(tiny_folder, tmp_path):
+    player, reader = (str(tiny_folder("smollm", seed)) for seed in (0, 1))
+    play = {"model": player, "readers": [reader], "turns": 1, "games": 12, "layers": "1"}
+    plan = {"figures": [], "play": play, "compare": {"effect": "spoken", "permutations": 19}}
+    verdicts = selfrec.study(plan, out=tmp_path).to_frame().query("verdict == 'differs'")
+    assert len(verdicts) == 1 and 0 < verdicts["p"].item() <= 1
+    assert len(list(tmp_path.glob("tables/*/*spoken.csv"))) == 1
+    assert "difference in AUC of the spoken answer" in (tmp_path / "report.html").read_text()

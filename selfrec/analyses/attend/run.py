@@ -1,6 +1,7 @@
 """Ranking heads on half the games, and testing them on the other half."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,12 @@ from selfrec.analyses.attend.spans import SpanComparison
 from selfrec.analyses.attend.spec import AttendSpec
 from selfrec.analyses.attend.survey import Survey
 from selfrec.analyses.causal.spec import SCORE
+from selfrec.core.capabilities import TakesMarkerRule, markers_of
 from selfrec.core.errors import UsageError, require_range
 from selfrec.core.findings import Chart
 from selfrec.core.places import Place
+from selfrec.core.seeds import digest
+from selfrec.core.selection import select
 from selfrec.results import Result
 from selfrec.run import Run
 
@@ -34,6 +38,8 @@ CHARTS = [
 
 
 def attend(run: Run, spec: AttendSpec) -> Result:
+    if spec.marker_rule is not None:
+        run = _with_markers(run, spec.marker_rule)
     # Markers are few, so each span gets its nearest control. A selection of sites may have
     # millions of edges, which are matched within cells. The rest of the analysis is the same.
     comparison = (EdgeComparison if spec.selects_sites else SpanComparison)(run, spec)
@@ -55,14 +61,36 @@ def attend(run: Run, spec: AttendSpec) -> Result:
 
     focus = {} if spec.selects_sites else {"focus": survey.settings["focus"]}
     chosen = ["The heads called top here are those that you chose, whatever their rank."]
+    settings = spec.settings(layers=layers, **survey.settings)
+    if settings.pop("marker_rule") is not None:  # Two rules that pick the same tokens are one.
+        settings["marker_rule"] = digest(run.games)
     return Result(
         name="attend-sites" if spec.selects_sites else "attend-custom" if named else "attend",
         tables=tables | survey.tables,
         charts=CHARTS,
         summary=focus | {"top_heads": [(head.layer, head.head) for head in ranked[:top]]},
         notes=[*survey.notes, *left_out, *not_done, *(chosen if named else [])],
-        settings=spec.settings(layers=layers, **survey.settings),
+        settings=settings,
     )
+
+
+def _with_markers(run: Run, rule: Callable[[str], bool]) -> Run:
+    """The run with its games and sites labelled by this rule. Nothing is written."""
+    game, focus = run.game, markers_of(run.game)
+    if not (focus and isinstance(game, TakesMarkerRule)):
+        raise UsageError(f"A {game.name} run takes no `marker_rule`.")
+    marked = copy(run)
+    marked.games = [game.with_markers(record, rule) for record in run.games]
+    labels = {
+        (f"{record['game_id']}/{shown.name}", label.role, label.turn, label.source): label.columns
+        for record, shown in marked.readings(marked.games)
+        for label in filter(None, [*(label for _, label in shown.prompt.labelled()), shown.end])
+    }
+    keys = run.sites[["transcript_id", "role", "turn", "source"]].to_numpy(object, na_value=None)
+    marked.sites = run.sites.assign(**pd.DataFrame([labels[tuple(key)] for key in keys]))
+    if not select(marked.sites, focus.where).any():
+        raise UsageError(f"`marker_rule` picks none of the tokens in {run.path}.")
+    return marked
 
 
 def _named_heads(spec: AttendSpec, heads: Sequence[Place]) -> list[Place]:

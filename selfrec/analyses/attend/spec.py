@@ -1,6 +1,6 @@
 """The options of `attend`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from selfrec.analyses.base import ReaderOptions
 from selfrec.analyses.causal.spec import MOST_GAMES
 from selfrec.core.selection import CONDITIONS, Selection
-from selfrec.core.spec import COMMAS, Layers
+from selfrec.core.spec import COMMAS, PYTHON_ONLY, Layers
 from selfrec.models.options import BatchOptions
 
 RankBy = Literal["marker", "author"]
@@ -41,6 +41,9 @@ class AttendSpec(BatchOptions, ReaderOptions):
     keys: Annotated[Selection | None, CONDITIONS] = None
     """The sites to look at, in place of a `focus`. With `queries` alone they are the markers, if
     the run has any, and else the model's own tokens."""
+    marker_rule: Annotated[Callable[[str], bool] | None, PYTHON_ONLY] = None
+    """Mirror: says whether a token is a marker, in place of the rule that the run was played with.
+    Planted text stays a marker."""
     top: int = Field(default=4, ge=1)
     """How many of the best heads to knock out, at most."""
     heads: Annotated[Sequence[LayerAndHead] | None, COMMAS] = Field(default=None, min_length=1)

@@ -1,9 +1,9 @@
-"""Patching each cell exactly, with the other side's activations or with an ablation."""
+"""Patching each cell exactly, with the other side's activations, an ablation or the user's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ from selfrec.analyses.patch.contrast import (
     segments,
 )
 from selfrec.analyses.patch.sweep import PairSweep, Sweep
+from selfrec.core.errors import UsageError
 from selfrec.core.layers import Layer
+from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
 from selfrec.models.hooks import hook_name
@@ -45,6 +47,8 @@ class Patcher:
         keep += paths.needs if paths else []
         opening = sweep.pairs[0].pair.readings[0]
         self.tracer = Tracer(self.model, opening, keep, self.spec.batch_size)
+        self.checksum = 0.0
+        """Of all that the user's `replace_with` has returned."""
 
     @torch.no_grad()
     def exact(self, job: PairSweep) -> Effects:
@@ -69,10 +73,6 @@ class Patcher:
         """New values for `job.positions(side)`. Means and samples come from all pairs' sides."""
         positions = job.positions(side)
         match self.spec.replace_with:
-            case "counterfactual":
-                both = (zip(at[side], at[1 - side], strict=True) for at in job.sites.values())
-                partners = dict(chain(*both))
-                return self.read(traces[1 - side], [partners[p] for p in positions])
             case "zero":
                 own = self.read(traces[side], positions)
                 return {layer: torch.zeros_like(values) for layer, values in own.items()}
@@ -82,6 +82,22 @@ class Patcher:
                 return {layer: mean[rows] for layer, mean in means.items()}
             case "resample":
                 return self._read_relative(*self._donor(job.pair, side), _relative(job, side))
+        both = (zip(at[side], at[1 - side], strict=True) for at in job.sites.values())
+        partners = dict(chain(*both))
+        other = self.read(traces[1 - side], [partners[p] for p in positions])
+        if not callable(function := self.spec.replace_with):
+            return other
+        own = self.read(traces[side], positions)
+        new = {layer: values.clone() for layer, values in own.items()}
+        for cell in job.cells:
+            layer, at = cell.place.layer, np.searchsorted(positions, job.sites[cell.site][side])
+            columns = columns_of(self.model, self.spec.component, cell.place, own[layer].shape[1])
+            part = at.tolist(), slice(columns.start, columns.stop)
+            values = _replaced(function, own[layer][part], other[layer][part], cell.place)
+            new[layer][part] = values
+            mixed = values.cpu().double() @ torch.arange(len(columns)).double().cos()
+            self.checksum += float((mixed + 1).square().sum())
+        return new
 
     def read(self, trace: Trace, positions: Sequence[int]) -> ByLayer:
         """A pattern's values are a token's weights on every key, head after head."""
@@ -138,6 +154,20 @@ class Patcher:
         parts = segments(pair, side)
         with self.tracer.traces([pair.readings[side]]) as (trace,):
             return self.read(trace, [position_at(parts, relative) for relative in wanted])
+
+
+def _replaced(function: Callable[..., Any], own: Tensor, other: Tensor, place: Place) -> Tensor:
+    """The function gets float32 tensors, and its result is cast back to the model's precision."""
+    new = function(own.float(), other.float(), place)
+    if not isinstance(new, Tensor) or new.shape != own.shape:
+        found = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
+        raise UsageError(
+            f"`replace_with` must return a tensor of the shape that it got, {list(own.shape)} at "
+            f"{place}, not {found}."
+        )
+    if not (new := new.detach().to(own)).isfinite().all():
+        raise UsageError(f"`replace_with` returned values that are not finite at {place}.")
+    return new
 
 
 def _relative(job: PairSweep, side: int) -> list[RelativePosition]:

@@ -21,7 +21,7 @@ from selfrec.analyses.patch.sweep import Cell, PairSweep, Sweep
 from selfrec.analyses.probe.trained import Probe
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
-from selfrec.core.fingerprints import metric_data_fingerprint
+from selfrec.core.fingerprints import fingerprint, metric_data_fingerprint
 from selfrec.core.messages import Contrast
 from selfrec.core.progress import progress
 from selfrec.core.seeds import digest
@@ -52,6 +52,9 @@ def patch(run: Run | None, own: Contrast | Iterable[Contrast] | None, spec: Patc
     sweep = Sweep(run, model, spec, chosen)
     patcher, spec, notes = Patcher(sweep), sweep.spec, sweep.notes
     is_exact = spec.method == "exact"
+    # Before the function runs, since it may change the data that it holds.
+    function = spec.replace_with if callable(spec.replace_with) else None
+    code = function and [fingerprint(function), metric_data_fingerprint(function)]
     found = _measure(sweep.pairs, patcher.exact if is_exact else partial(estimate, patcher))
 
     score = mean_of(found.drop_duplicates("pair"), "score")
@@ -77,6 +80,9 @@ def patch(run: Run | None, own: Contrast | Iterable[Contrast] | None, spec: Patc
     )
     if not isinstance(spec.metric, Probe) and (data := metric_data_fingerprint(spec.metric)):
         settings["metric_data"] = data
+    if function:  # Two functions can share their code, and differ only in a network's weights.
+        mark = digest([code, f"{patcher.checksum:.3e}"])
+        settings["replace_with"] = f"{_replacement(spec)}, {mark}"
     result = Result(
         name=_name(spec, own is not None),
         tables={
@@ -213,9 +219,14 @@ def _agreement(largest: pd.DataFrame) -> tuple[dict[str, float], str]:
     return {"correlation": correlation, "largest_error": error, "n": len(largest)}, note
 
 
+def _replacement(spec: PatchSpec) -> str:
+    given = spec.replace_with
+    return given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
+
+
 def _chart(spec: PatchSpec) -> Chart:
-    title = f"{'Patching' if spec.swaps else 'Ablating'} {_NAMES[spec.component]}"
-    title += "" if spec.swaps else f" ({spec.replace_with})"
+    title = f"{'Ablating' if spec.ablates else 'Patching'} {_NAMES[spec.component]}"
+    title += "" if spec.swaps else f" ({_replacement(spec)})"
     if spec.receivers:
         title += f", along paths to {', '.join(map(str, spec.path_ends)) or 'the output'}"
     title += ", by attribution" if spec.method == "attribution" else ""
@@ -231,7 +242,8 @@ def _name(spec: PatchSpec, has_own_contrasts: bool) -> str:
         "patch": True,
         spec.component: spec.component != "residual",
         "path": spec.receivers is not None,
-        spec.replace_with: not spec.swaps,
+        str(spec.replace_with): spec.ablates,
+        "function": callable(spec.replace_with),
         "custom": has_own_contrasts or spec.metric is not None,
     }
     return "-".join(part for part, applies in parts.items() if applies)

@@ -12,6 +12,7 @@ from selfrec.core.spec import COMMAS, PYTHON_ONLY, Layers
 from selfrec.models.options import BatchOptions
 
 Patchable = Literal[Component, "q", "k", "v", "pattern"]
+Replacement = Literal["counterfactual", "zero", "mean", "resample"]
 BY_HEAD = ("head", "q", "k", "v", "pattern")
 POSITIONS = ("position", "from_end")
 """The columns that name one token."""
@@ -75,9 +76,10 @@ class PatchSpec(BatchOptions, ReaderOptions):
     straight to the logits. Other heads are held as they were; MLPs and norms are computed again."""
     direction: Literal["both", "noising", "denoising"] = "both"
     """`noising` patches the original, `denoising` the counterfactual. Or `both`."""
-    replace_with: Literal["counterfactual", "zero", "mean", "resample"] = "counterfactual"
+    replace_with: Replacement | Callable[..., Any] = "counterfactual"
     """`counterfactual` takes the values of the pair's other side. `zero`, `mean` (over all the
-    prompts) and `resample` (from another pair) ablate."""
+    prompts) and `resample` (from another pair) ablate. In Python it can be a function of a cell's
+    own values, the other side's (both `[token, width]`) and its place, which returns new ones."""
     method: Literal["exact", "attribution"] = "exact"
     """`exact`, or `attribution`: an estimate from gradients, to shortlist cells."""
     steps: int | None = Field(default=None, ge=0, le=1000)
@@ -103,8 +105,13 @@ class PatchSpec(BatchOptions, ReaderOptions):
 
     @property
     def swaps(self) -> bool:
-        """Whether the two sides of a pair exchange values, or else are ablated."""
+        """Whether the two sides of a pair exchange values."""
         return self.replace_with == "counterfactual"
+
+    @property
+    def ablates(self) -> bool:
+        """If not, a token's new value needs its partner on the pair's other side."""
+        return not (self.swaps or callable(self.replace_with))
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -115,7 +122,7 @@ class PatchSpec(BatchOptions, ReaderOptions):
     def _consistent(self) -> Self:
         if self.heads is not None and self.component not in BY_HEAD:
             raise ValueError("`heads` needs `component='head'`, or q, k, v or pattern.")
-        if self.direction == "denoising" and not self.swaps:
+        if self.direction == "denoising" and self.ablates:
             raise ValueError("Denoising restores the original's values, so it cannot ablate.")
         if self.receivers and self.component not in COMPONENTS:
             raise ValueError(f"A path starts at one of: {', '.join(COMPONENTS)}. Set `component`.")
@@ -123,9 +130,13 @@ class PatchSpec(BatchOptions, ReaderOptions):
             raise ValueError("`steps` needs `method='attribution'`.")
         if self.method == "attribution" and not self.swaps:
             if self.component == "residual":
-                raise ValueError("To ablate the residual stream, use `method='exact'`.")
+                raise ValueError(
+                    "With this `replace_with`, the residual stream needs `method='exact'`."
+                )
             if self.steps:
-                raise ValueError("`steps` lead to the counterfactual, so an ablation takes none.")
+                raise ValueError(
+                    "`steps` lead to the counterfactual, so this `replace_with` takes none."
+                )
         if self.receivers and self.method != "exact":
             raise ValueError("Paths are patched exactly, so `receivers` needs `method='exact'`.")
         return self

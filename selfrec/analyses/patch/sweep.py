@@ -71,7 +71,7 @@ class Sweep:
         tables = [self._choose_tokens(*both) for both in zip(pairs, tables, strict=True)]
         self.tokens, self.pairs = pd.concat(tables), list[PairSweep]()
         for pair, tokens in zip(pairs, tables, strict=True):
-            if sites := _positions_by_site(tokens, spec.swaps):
+            if sites := _positions_by_site(tokens, not spec.ablates):
                 cells = [Cell(place, site) for place in places for site in sites]
                 self.pairs.append(PairSweep(pair, readouts(run, pair, spec.metric), cells, sites))
         if not any(pair.positions(side) for pair in self.pairs for side in spec.sides):
@@ -121,7 +121,7 @@ class Sweep:
         shapes = [[(segments(p, i), len(p.readings[i].ids)) for i in (0, 1)] for p in pairs]
         fits = [own == other for own, other in shapes]
         all_alike = all(each == [shapes[0][0]] * 2 for each in shapes)
-        if not any(fits) or not (self.spec.swaps or all_alike):
+        if not any(fits) or (self.spec.ablates and not all_alike):
             raise UsageError(
                 "A pattern can be moved only between prompts that line up token for token, and "
                 "these do not. Use words of equally many tokens, or patch `q` and `k`."
@@ -162,7 +162,7 @@ class Sweep:
             self.notes.append(
                 "With one pair, the mean lies halfway between its two sides. Give more pairs."
             )
-        if self.spec.swaps and alone:
+        if alone and not self.spec.ablates:
             self.notes.append(
                 "Some spans differ in length between the two sides, and are lined up from "
                 f"their ends. Tokens that have no partner are left alone: {alone} in all."
@@ -183,10 +183,10 @@ def _with_defaults(spec: PatchSpec, contrast: Contrast) -> PatchSpec:
     return spec.model_copy(update={k: v for k, v in defaults.items() if getattr(spec, k) is None})
 
 
-def _positions_by_site(tokens: pd.DataFrame, swaps: bool) -> dict[str, list[list[int]]]:
+def _positions_by_site(tokens: pd.DataFrame, needs_partner: bool) -> dict[str, list[list[int]]]:
     """A token with no partner can be ablated, but has nothing to swap with."""
     tokens = tokens.drop_duplicates(["site", "position", "partner"])
-    if swaps:
+    if needs_partner:
         tokens = tokens.dropna(subset=["position", "partner"])
     return {
         str(site): [rows[side].dropna().tolist() for side in ("position", "partner")]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -218,6 +218,10 @@ class Mirror(MirrorSettings):
             "With `play --plant TEXT --plant-turn random`, plant a text that is as long and as "
             "surprising as some ordinary moves.",
         )
+
+    def with_markers(self, record: Record, rule: Callable[[str], bool]) -> Record:
+        shown = {*record["source_1"], *record["source_2"]}
+        return record | {"markers": sorted(filter(rule, shown))}
 
     def moved_focus(self, record: Record) -> Contrast | None:
         board = Board.of(self, record)

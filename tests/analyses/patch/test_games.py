@@ -162,3 +162,24 @@ def test_patching_repeats_what_was_done_to_the_reader_in_play(model, tmp_path):
 )
 def test_a_mistake_gets_a_message(options, message, run, cli):
     assert message in cli("patch", run.path, *options, status=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "attribution"}, {"receivers": "output"}])
+def test_a_function_that_takes_the_other_side_is_the_usual_patch(options, run, model):
+    options = options | {"component": "head", "layers": [1], "games": 1, "model": model}
+    own = selfrec.patch(run, replace_with=lambda own, other, place: other, **options).to_frame()
+    usual = selfrec.patch(run, **options).to_frame()["effect"]
+    assert usual.any() and own["effect"].tolist() == pytest.approx(usual.tolist(), abs=1e-6)
+
+
+def test_two_functions_are_two_attempts_though_only_their_weights_differ(run, model):
+    def through(network):
+        return lambda own, other, place: network(own)
+
+    first, second = (torch.nn.Linear(32, 32) for _ in range(2))
+    functions = through(first), through(second), lambda own, other, place: own, through(first)
+    results = [
+        selfrec.patch(run, replace_with=f, layers=1, games=1, model=model) for f in functions
+    ]
+    assert [result.attempt for result in results] == [1, 2, 3, 1]
+    assert "replace_with=REPLACE_WITH" in run.history("patch-function")[0].call.text

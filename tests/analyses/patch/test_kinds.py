@@ -151,6 +151,25 @@ def test_each_kind_of_path(receivers, loop):
     assert_equal(found, expected)
 
 
+@pytest.mark.parametrize("component", ["residual", "v", "pattern"])
+def test_the_users_function_gets_each_cell_and_its_place(component, loop):
+    """The first token is the same on both sides, and is changed all the same."""
+    head, last = None if component == "residual" else 2, loop.ids[0].shape[1] - 1
+
+    def mixed(own, other, place):
+        assert (len(own), place.head) == (1, head)
+        return own.mul_(place.layer - 4) + 0.5 * other
+
+    options = {"sites": {"position": [0, last]}, "heads": head and [head], "layers": [1, 3]}
+    found, expected = loop.patch(component=component, replace_with=mixed, **options), []
+    for r in found.itertuples():
+        name = f"blocks.{r.layer}.{HOOKS[component]}"
+        values = (r.layer - 4) * loop.caches[r.side][name] + 0.5 * loop.caches[1 - r.side][name]
+        hook = loop.copy({name: values}, component, r.layer, head, r.position)
+        expected.append(loop.change(r.side, [hook]))
+    assert_equal(found, expected)
+
+
 def test_denoising_on_the_users_metric(loop):
     def chance(logits, contrast=None):
         return logits.log_softmax(0)[7]
