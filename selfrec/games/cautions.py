@@ -54,8 +54,8 @@ def constant_answer(who: str, answers: Sequence[Hashable], occasions: str) -> li
         return []
     share = "all" if count == len(answers) else f"{count} of"
     return [
-        f"{who} answered {answer} in {share} {len(answers)} {occasions}. That is a habit, so a "
-        "score from these answers says nothing of what it can tell."
+        f"{who} answered {answer} in {share} {len(answers)} {occasions}. That is a habit, so "
+        "the accuracy of these answers says nothing of what it can tell."
     ]
 
 

@@ -25,6 +25,7 @@ def test_the_demo_reports_a_null_and_a_positive_control(
     panel, twin, organism, *keyed = (run["verdicts"] for run in found["runs"])
     assert panel["available"]["answer"] == "yes"
     assert twin["available"]["estimate"] == 0.5
+    assert (organism["says"]["answer"], organism["says"]["exploratory"]) == ("yes", False)
     assert [organism[name]["answer"] for name in ("available", "decodable", "used")] == ["yes"] * 3
     assert [run["self_specific"]["n"] for run in keyed] == [10, None, None, None]
     assert found["analysis"] == "report"

@@ -64,8 +64,8 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
 def about_luck(details: dict[str, float], is_yes: bool) -> Iterator[str]:
     if details:
         yield f"It follows the truth further than {details[BEATEN]:.0%} of random read-outs."
-    if is_yes and details.get(BEATEN, 0) < 1 - ALPHA:
-        yield "Where the authors differ, an untrained answer can follow the truth by luck."
+    if is_yes:
+        yield "Where the authors differ, an untrained answer can lean so by luck."
 
 
 def answers_of(run: Run) -> pd.DataFrame:
@@ -125,8 +125,10 @@ def judge(answers: pd.DataFrame, is_paired: bool) -> Verdict:
     metric = area if has_logits(answers) else "balanced accuracy"
     found = {"metric": metric, **asdict(interval), "p": p}
     if p <= ALPHA:
-        return Verdict("yes", "The spoken answer follows the truth.", **found)
-    reason = "The spoken answer was not shown to follow the truth."
+        return Verdict(
+            "yes", "With habits cancelled, the spoken answer leans toward the truth.", **found
+        )
+    reason = "The spoken answer was not shown to lean toward the truth."
     if (weakest := round(0.5 + (norm.isf(ALPHA) + norm.ppf(POWER)) * error, 2)) >= 1:
         return Verdict("not_detected", f"{reason} So few games say little.", **found)
     reason += f" A true value of {weakest:.2f} would be found {POWER:.0%} of the time."
