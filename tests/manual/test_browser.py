@@ -45,12 +45,12 @@ def visit(tab, tmp_path):
     faults.clear()
 
     def open_report(shown, link=""):
-        """Runs, or a page that is written already. That stays open from test to test."""
+        """Runs, or a page that is written already."""
         if not isinstance(shown, Path):
             shown = selfrec.report(shown, out=tmp_path / "report.html").summary["report"]
         page.set_viewport_size(DESKTOP)
-        if not page.url.startswith(shown.as_uri()):
-            page.goto(shown.as_uri() + link)
+        page.goto("about:blank")  # So that no test meets what another has drawn or chosen.
+        page.goto(shown.as_uri() + link)
         choose(page)
         return page
 
