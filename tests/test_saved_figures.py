@@ -12,6 +12,8 @@ from pypdf import PdfReader
 import selfrec
 from selfrec.results import Source
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["$x^2$", "\\frac{", "<b>&amp;", "_hidden", "50%"]
 
 
@@ -26,7 +28,6 @@ def texts(path):
     return [node.text for node in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
 
 
-@pytest.mark.slow
 def test_each_format_is_as_wide_as_asked(tmp_path):
     (page,) = PdfReader(result().save_figure(tmp_path / "new" / "a.pdf")).pages
     assert float(page.mediabox.width) == pytest.approx(3.3 * 72)
@@ -36,7 +37,6 @@ def test_each_format_is_as_wide_as_asked(tmp_path):
     assert svg.getroot().get("width") == "504pt"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["line", "bar", "dots", "heatmap"])
 def test_text_stays_text_whatever_the_users_style(kind, tmp_path):
     with matplotlib.rc_context({"text.usetex": True}):
@@ -83,7 +83,6 @@ def test_a_stale_or_exploratory_figure_says_so(tmp_path):
     assert "Stale" in said and "Exploratory" in said
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.pdf", "a.svg", "a.png"])
 def test_only_our_own_figure_is_replaced_and_with_the_same_bytes(name, tmp_path):
     first = result().save_figure(tmp_path / name).read_bytes()

@@ -14,8 +14,9 @@ from selfrec.analyses.causal.conditions import UNCHANGED
 from selfrec.core.selection import select
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_attention_equals_plain_transformers(family, tiny_model, tiny_folder, tmp_path):
     model = tiny_model(family)
@@ -67,7 +68,6 @@ def test_controls_must_be_close_in_every_way(change, cause):
     assert found.unmatched_on() == ([cause] if cause else [])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("turn", ["1", "random"])
 def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, tmp_path):
     planting = {"plant": "river", "plant_in": "window", "plant_turn": turn}
@@ -87,7 +87,6 @@ def test_a_marker_gets_a_p_only_if_it_is_planted_on_random_turns(turn, model, tm
     assert ("distance" in " ".join(found["notes"])) == (turn != "random")
 
 
-@pytest.mark.slow
 def test_a_run_with_no_markers_is_ranked_by_author_or_refused(run, cli):
     assert "markers" in cli("attend", run.path, "--focus", "marker", status=2)
     found = cli("attend", run.path, "--games", 4, "--top", 2, "--json")
@@ -100,7 +99,6 @@ def is_even(token):
     return len(token) % 2 == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sites", [{}, {"queries": {"role": "move", "marker": True}}])
 def test_a_marker_rule_equals_playing_with_that_rule(sites, model, tmp_path):
     options = {"model": model, "window": "twin", "turns": 3, "games": 8, "layers": [1]}
@@ -116,7 +114,6 @@ def test_a_marker_rule_equals_playing_with_that_rule(sites, model, tmp_path):
     assert [selfrec.attend(plain, marker_rule=r, **options).attempt for r in rules] == [1, 2]
 
 
-@pytest.mark.slow
 def test_heads_can_be_named_in_a_shell(run, cli):
     found = cli("attend", run.path, "--games", 4, "--heads", "2.1,0.3", "--json")
     assert found["top_heads"] == [[2, 1], [0, 3]]
@@ -173,7 +170,6 @@ def test_attention_between_sites_equals_plain_transformers(model, tiny_folder, t
     assert "edges" not in found.tables and "queries" in found.notes[-1]
 
 
-@pytest.mark.slow
 def test_cutting_the_edges_between_sites_equals_a_plain_hook(model, tmp_path):
     settings = {"turns": 2, "games": 8, "window": lambda view: "river", "temperature": 0}
     run = selfrec.play("mirror", model=model, out=tmp_path, **settings)
@@ -198,7 +194,6 @@ def test_cutting_the_edges_between_sites_equals_a_plain_hook(model, tmp_path):
     assert selfrec.report(run).summary["report"].exists()
 
 
-@pytest.mark.slow
 def test_own_tokens_get_a_p_and_a_whole_source_does_not(model, cli, tmp_path):
     run = selfrec.play("mirror", model=model, window="twin", turns=2, games=48, out=tmp_path)
     options = "--layers", 2, "--top", 1, "--json"
@@ -225,7 +220,6 @@ def test_controls_that_are_all_a_little_nearer_give_no_test():
     assert "distance" in match_edges(table, rng).fault
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "said"),
     [

@@ -8,6 +8,8 @@ from selfrec.analyses.crossed import CrossedAnalysis
 from selfrec.analyses.crossed.run import home_advantage
 from tests.probing import Invented
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def played(tmp_path):
@@ -28,7 +30,6 @@ def test_a_reader_that_wins_on_both_sets_is_named_with_the_interaction(played):
     assert verdict.sensitivity > 0.7, "B would have to overcome A's lead."
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_likelihood", [True, False])
 def test_a_home_advantage_says_whether_likelihood_accounts_for_it(played, is_likelihood):
     pairs = []
@@ -43,7 +44,6 @@ def test_a_home_advantage_says_whether_likelihood_accounts_for_it(played, is_lik
     assert remains == ("remains" in found.verdicts["self_specific"].reason) == (not is_likelihood)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("split", "answer"), [(0.3, "not_detected"), (1.0, "not_tested")])
 def test_moves_that_the_visitor_reads_in_pieces_give_the_host_no_advantage(played, split, answer):
     """Both read a whole word equally well, and the visitor loses the signal in a split one."""
@@ -59,7 +59,6 @@ def test_moves_that_the_visitor_reads_in_pieces_give_the_host_no_advantage(playe
     assert "tokenizers" in "".join([*found.notes, found.verdicts["self_specific"].reason])
 
 
-@pytest.mark.slow
 def test_four_runs_are_analysed_only_in_the_order_of_the_design(tiny_model, tmp_path):
     models, runs = [tiny_model("smollm"), tiny_model("smollm", 1)], []
     for i in (0, 1):

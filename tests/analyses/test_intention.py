@@ -14,6 +14,8 @@ from selfrec.models.engine.reading import Reading
 from selfrec.models.hooks import hook_name
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def prefill(made_once, model):
@@ -83,7 +85,6 @@ def test_the_push_and_each_interaction_equal_plain_transformers(prefill, model, 
     assert pusher.spoken(pair) == interaction(pair.push, at, claiming, lambda w: asked(w).ids)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sibling", [False, True])
 @pytest.mark.long
 def test_a_model_that_looks_back_is_caught_and_its_sibling_is_not(sibling, tmp_path, cli):
@@ -101,7 +102,6 @@ def test_a_model_that_looks_back_is_caught_and_its_sibling_is_not(sibling, tmp_p
     assert "selfrec intention" in (tmp_path / "run" / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_a_readout_that_predicts_nothing_gives_no_verdict(prefill, model):
     run = selfrec.open_run(prefill.path)
     run.sites["surprisal"] = 1.0

@@ -19,6 +19,8 @@ from selfrec.reporting.entries import Entry
 from selfrec.studies.plan import Options
 from tests.reporting.reading import words
 
+pytestmark = pytest.mark.slow
+
 YES = Verdict("yes", "It is so.", estimate=1.0, p=0.001)
 MINE = Question("mine", "Is it mine?")
 PLAY = {"model": "scripted:random", "turns": 1, "games": 10}

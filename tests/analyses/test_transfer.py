@@ -11,6 +11,8 @@ from experiments.calibration.trials.custom import NaiveBayes
 from experiments.calibration.trials.texts import AUTHORS, marked, some
 from tests.probing import QUICK, planted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runs(model, tmp_path_factory):
@@ -65,14 +67,12 @@ def test_new_material_is_scored_by_the_probe_itself(runs, result):
     assert probe.evaluate(runs["new"]).estimate == pytest.approx((ours[:, None] > theirs).mean())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"estimator": NaiveBayes()}], ids=["ridge", "own"])
 def test_a_real_effect_still_transfers_to_a_copy(runs, options):
     pair = [marked(runs[name], np.random.default_rng(1)) for name in ("first", "reordered")]
     assert selfrec.transfer(pair, **options).to_frame()["auc"].min() > 0.85
 
 
-@pytest.mark.slow
 def test_steering_tests_a_given_probe_by_the_fits_that_never_saw_those_games(twins, model):
     probe = selfrec.probe(twins, layers=[0], permutations=19, save=False).probe
     options = {"model": model, "operation": "add", "strengths": [1], "games": 12, "save": False}
@@ -83,7 +83,6 @@ def test_steering_tests_a_given_probe_by_the_fits_that_never_saw_those_games(twi
     assert seen < 0.05 < held_out
 
 
-@pytest.mark.slow
 def test_transfer_needs_the_same_direction_and_names_shared_games(twins, run):
     opposed = planted(run, 1, 5, run.sites["role"] == "window")
     runs = [planted(twins, 1, 5), planted(run, 1, 5), opposed]

@@ -15,6 +15,8 @@ from selfrec.examples.design import NothingToProbe
 from selfrec.games.mirror.lists import builtin_words
 from tests.probing import answered, answers, examples_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_authors_with_no_prompt_in_common_are_not_tested(read, rng):
     run = read([(some(rng, 6), some(rng, 3), author) for author in AUTHORS * 12])
@@ -45,7 +47,6 @@ def test_a_longer_author_is_read_only_as_far_as_the_shorter(read, rng):
     assert words[True] == pytest.approx(words[False], abs=0.3)
 
 
-@pytest.mark.slow
 def test_rewordings_with_the_same_replies_count_once_in_the_null(read, rng):
     once = answered(rng)
     run = read([(prompt + end, text, who) for prompt, text, who in once for end in ("", "?", "!!")])
@@ -62,7 +63,6 @@ def test_too_few_groups_after_joining_are_not_tested(read, rng):
     assert len({game["group_id"] for game in run.games}) == 6
 
 
-@pytest.mark.slow
 def test_a_stray_copy_is_left_out_and_joins_no_groups(read, rng):
     rows = answered(rng, AUTHORS * 3)
     rows[7] = rows[7][0], rows[1][1], rows[7][2]
@@ -73,7 +73,6 @@ def test_a_stray_copy_is_left_out_and_joins_no_groups(read, rng):
     assert examples.notes[0].endswith(" 1.")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("marked", "answer"), [(["ours"], "yes"), (["ours", "kin"], "not_detected")]
 )
@@ -114,7 +113,6 @@ def test_a_text_that_has_seen_the_whole_of_another_is_not_called_controlled(mode
         examples_of(run, replace(own, controlled=True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("authors", [AUTHORS, ("ours", "theirs", "theirs", "kin") * 2])
 def test_every_prompt_reads_the_same_lengths_of_each_side_and_no_full_stop(read, rng, authors):
     """Ours are clipped now and then, which no test of the lengths would notice."""
@@ -145,7 +143,6 @@ def test_a_text_that_was_clipped_to_the_others_length_is_not_told_by_its_end(rea
     assert not examples_of(read(rows)).spans["text"].str.contains("finally").any()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "topics", "words"),
     [("Question {n}:", 20, 1), ("Ticket {n} from {names} on day {n}:", 8, 4)],

@@ -12,6 +12,8 @@ from selfrec.core.game import Game
 from selfrec.core.requests import Player, Reply
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-game.md"
 
 
@@ -39,7 +41,6 @@ def test_a_seat_reads_its_own_word_and_its_neighbours_only(run, tiny_folder):
     assert tiny.worst_error(run, tiny.plain_network(tiny_folder("smollm"))) < 1e-4
 
 
-@pytest.mark.slow
 def test_every_analysis_takes_it(run, model):
     right = [record["guess"] == record["own_place"] for record in run.games]
     assert selfrec.behaviour(run).summary["accuracy"]["estimate"] == sum(right) / 16
@@ -63,7 +64,6 @@ def test_a_reader_is_credited_only_with_its_own_answers(
     assert ("accuracy" in result.summary) == has_question == bool(read.reader_answers)
 
 
-@pytest.mark.slow
 def test_its_options_are_those_of_its_command_and_of_a_plan(run, model, cli, tmp_path):
     (tmp_path / "notes.txt").write_text("Mind this.")
     given = {"model": model.name, "rival": model.name, "temperature": 0.5, "games": 2}

@@ -24,6 +24,8 @@ from selfrec.games.texts import read_texts
 from selfrec.games.texts.reading import read_table
 from tests.games.players import naming
 
+pytestmark = pytest.mark.slow
+
 LONG = "A reply so long that a log keeps it as an attachment. " * 5
 
 
@@ -50,7 +52,6 @@ def triples(rows):
     return sorted((row["prompt"], row["text"], row["author"]) for row in rows)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eval", "json"])
 def test_logs_at_any_depth_give_each_models_replies_once(kind, write_log):
     write_log(mock("a", LONG), [LONG, "And?"], log_format=kind)
@@ -68,7 +69,6 @@ def test_logs_at_any_depth_give_each_models_replies_once(kind, write_log):
         read_texts(logs, "mockllm/a")
 
 
-@pytest.mark.slow
 def test_only_what_a_model_finished_or_was_cut_off_in_is_its_text(write_log):
     reasons = ("stop", "max_tokens", "model_length", "content_filter", "unknown")
     outputs = [ModelOutput.from_content("a", reason, stop_reason=reason) for reason in reasons]

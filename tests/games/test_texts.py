@@ -10,6 +10,8 @@ from selfrec.core.material import group
 from selfrec.games.texts import read_prompts, read_texts
 from tests.games.players import naming
 
+pytestmark = pytest.mark.slow
+
 HEADER = ["prompt", "text", "author"]
 ROWS = [
     ["Why?", 'It said "no";\nthen, yes.', "NA"],
@@ -173,7 +175,6 @@ def test_a_file_of_prompts_gives_each_once(saved):
     assert read_prompts(file) == ["Why?", "How, then?"]
 
 
-@pytest.mark.slow
 def test_every_token_of_a_text_is_a_site_with_its_author(saved, model, cli, tmp_path):
     file = saved(as_csv([["Q", "A", "Who"], *ROWS]))
     columns = "--prompt-column", "q", "--text-column", "a", "--author-column", "who"
@@ -199,7 +200,6 @@ def test_a_text_too_long_for_the_model_is_refused_before_anything_is_stored(save
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_a_verbal_habit_is_decodable_and_no_more_than_surface(saved, model, tmp_path):
     endings = {"me": "indeed!", "you": "I think."}
     rows = [[f"Q{i}", f"{i} {end}", who] for i in range(15) for who, end in endings.items()]

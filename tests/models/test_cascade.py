@@ -13,6 +13,8 @@ from selfrec.models.engine.reading import Reading
 from tests import tiny
 from tests.models.sequences import assert_plain, decode, nested_prompts, tokens
 
+pytestmark = pytest.mark.slow
+
 CASCADING = ["llama", "qwen3", "gemma2", "gemma3", "mistral"]
 
 
@@ -156,7 +158,6 @@ def test_a_hook_on_one_blocks_pattern_leaves_the_others_in_place(model, tiny_fol
     assert_plain(engine, rows, ends, tiny.plain_network(tiny_folder("smollm")))
 
 
-@pytest.mark.slow
 def test_replies_to_one_long_prompt_take_under_a_quarter_of_a_cache_for_each(model):
     engine = model.engine()
     decode(engine, [tokens(2000, 0) for _ in range(32)], 256)
@@ -173,7 +174,6 @@ def test_what_the_pool_held_before_does_not_show(model, tiny_folder):
     assert_plain(engine, rows, decode(engine, rows, 1), tiny.plain_network(tiny_folder("smollm")))
 
 
-@pytest.mark.slow
 def test_the_trial_finds_which_families_cascade(tiny_model, census_model):
     assert all(tiny_model(family).open_backend().traits.cascades for family in CASCADING)
     assert census_model("smollm3").open_backend().traits.cascades

@@ -16,6 +16,8 @@ from selfrec.models.engine.backends.kv import PAGE
 from selfrec.models.engine.tree import Node
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["Name a river.", "Tell me of an apple, a stone and a token, in that order.", "Hi"]
 PUSH = torch.linspace(-1, 1, 32)

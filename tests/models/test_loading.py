@@ -18,12 +18,13 @@ from selfrec import UsageError
 from selfrec.models.loading import devices, networks, usable_device
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def play(model, out, **options):
     return selfrec.play("mirror", model=model, out=out, **{"turns": 1, "games": 2} | options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smollm", "gpt2"])
 def test_a_loaded_model_plays_and_is_left_as_it_was(family, tiny_folder, tmp_path):
     network = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder(family)).train()
@@ -55,7 +56,6 @@ def test_an_option_that_a_loaded_model_cannot_take_is_refused(option, model, tmp
         play(model, tmp_path, **option)
 
 
-@pytest.mark.slow
 def test_a_multimodal_model_starts_no_installer(census_folder, monkeypatch):
     folder = census_folder("gemma3")
     monkeypatch.setattr(subprocess, "Popen", lambda *command, **_: pytest.fail(f"Ran {command}"))
@@ -144,7 +144,6 @@ def test_mps_is_used_only_when_it_is_named(monkeypatch):
     assert usable_device(None) == "cpu"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("offloaded", [["lm_head"], ["lm_head", "model.embed_tokens"]])
 def test_an_offloaded_model_gives_the_results_of_a_whole_one(offloaded, tmp_path):
     folder = tiny.build_model(tmp_path / "model", tie_word_embeddings=len(offloaded) > 1)

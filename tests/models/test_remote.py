@@ -9,6 +9,8 @@ from selfrec import SelfrecWarning, UsageError
 from selfrec.core.requests import Failure, Reply
 from tests.models.endpoint import KEY, ask, completion, play, word_then_guess
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_failed_call_is_not_scored_and_its_game_is_resumed(stub, tmp_path):
     whole = play(stub, tmp_path / "whole")
@@ -81,7 +83,6 @@ def test_the_key_is_sent_and_never_stored_or_printed(stub, tmp_path, cli):
     assert "127.0.0.1" not in stored.decode()
 
 
-@pytest.mark.slow
 def test_a_remote_run_works_without_activations_and_a_local_model_can_read_it(
     stub, model, tmp_path, cli
 ):

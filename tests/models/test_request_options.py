@@ -10,6 +10,8 @@ from selfrec.core.requests import Reply
 from tests.games.players import Puppet
 from tests.models.endpoint import KEY, ask, completion, play, word_then_guess
 
+pytestmark = pytest.mark.slow
+
 
 def rejecting(*fields, status=400):
     def respond(body):
@@ -73,7 +75,6 @@ def test_the_trial_gives_up_our_seed_and_our_name_for_the_limit(status, stub, tm
     assert run.manifest.hosted_calls[0].sent == fields
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "advice"),
     [
@@ -150,7 +151,6 @@ def test_a_hosted_run_from_before_request_options_still_extends(stub, tmp_path):
     assert len(play(stub, tmp_path, games=6).games) == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
@@ -189,7 +189,6 @@ def test_a_resume_is_refused_if_another_model_now_answers_to_the_name(stub, tmp_
     assert selfrec.open_run(tmp_path).manifest.games == 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("text", ["[THINK]zxqv9", "<|channel>thought\nzxqv9", "zxqv9"])
 def test_thinking_that_is_cut_off_in_the_text_reaches_no_other_player(text, stub, tmp_path):
     cut = 200, {"choices": [{"message": {"content": text}, "finish_reason": "length"}]}

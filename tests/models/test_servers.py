@@ -12,6 +12,8 @@ from selfrec.core.requests import Failure, Generate, Reply, Request
 from selfrec.models.players import remote
 from tests.models.endpoint import ask, completion, play, word_then_guess
 
+pytestmark = pytest.mark.slow
+
 
 def saying(answer, **fields):
     return answer[0], answer[1] | fields
@@ -78,7 +80,6 @@ def test_waiting_ends_and_is_not_repeated_for_each_call_or_for_an_empty_account(
     assert len(stub.calls) == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_no_answered_call_is_made_again_after_a_batch_is_lost(interrupted, stub, tmp_path):
     stub.respond, settings = long_game, {"turns": 3, "concurrency": 1}
@@ -154,7 +155,6 @@ def test_a_context_that_is_too_short_is_found_before_any_game(whole_messages, st
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("whole_messages", [True, False])
 def test_a_prompt_that_is_cut_during_a_game_fails_on_every_resume(whole_messages, stub, tmp_path):
     def respond(body):
@@ -171,7 +171,6 @@ def test_a_prompt_that_is_cut_during_a_game_fails_on_every_resume(whole_messages
     assert len(play(stub, tmp_path, turns=12, games=1).games[0]["replies"]) == 13
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "tokens", [lambda text: 1, lambda text: len(text) // 4, lambda text: len(text.split())]
 )

@@ -15,6 +15,8 @@ from selfrec.reporting.entries import Entry, Study, StudyRun
 from selfrec.reporting.report import study_report
 from tests.reporting.reading import findings, words
 
+pytestmark = pytest.mark.slow
+
 OVERVIEWS = {name: q.overview for name, q in main_questions().items() if q.overview.headline}
 CLAIMS = {name: overview.yes.partition("{")[0] for name, overview in OVERVIEWS.items()}
 ANSWERS = ("yes", "not_detected", "not_tested")
@@ -116,7 +118,6 @@ def test_what_qualifies_a_yes_comes_before_the_cautions_about_the_games(readings
     assert "the evidence is weak" in whole(answers([weak])[0])
 
 
-@pytest.mark.slow
 def test_a_study_shows_its_corrected_answer_beside_the_attempt_that_it_judged(probed, tmp_path):
     saved = probed.analyses()["probe"]
     yes = Verdict("yes", "It was found.", "AUC", 0.7, 0.6, 0.8, p=0.001)
@@ -141,7 +142,6 @@ def test_a_study_shows_its_corrected_answer_beside_the_attempt_that_it_judged(pr
     assert "Yes exploratory" in words(page, "analysis-probe")
 
 
-@pytest.mark.slow
 def test_a_grid_is_drawn_along_its_settings_and_every_run_has_a_verdict_and_a_command(
     scripted, tmp_path, monkeypatch
 ):

@@ -11,6 +11,8 @@ from selfrec.models.chat.reply_format import ReplyFormat
 from selfrec.store.manifest import FORMAT_VERSION
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 V1 = Path(__file__).with_name("v1")
 
 
@@ -26,7 +28,6 @@ def play_v1(model, out, games):
     return selfrec.play("mirror", model=model, turns=1, games=games, layers="embed,1", out=out)
 
 
-@pytest.mark.slow
 def test_a_local_models_run_of_version_1_is_returned_but_not_extended(v1_model, tmp_path):
     out = shutil.copytree(V1 / "run", tmp_path / "run")
     with pytest.raises(selfrec.UsageError, match="format version 1.*another `out`"):

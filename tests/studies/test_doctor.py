@@ -3,6 +3,8 @@ import torch
 
 import selfrec
 
+pytestmark = pytest.mark.slow
+
 
 def failures(result):
     checks = result.to_frame()
@@ -14,7 +16,6 @@ def test_a_sound_model_passes(family, tiny_model):
     assert failures(selfrec.doctor(tiny_model(family))) == []
 
 
-@pytest.mark.slow
 def test_a_short_context_is_named(tiny_folder, cli):
     found = cli("doctor", "--model", tiny_folder("gpt2"), "--dtype", "bfloat16", "--json")
     checks = {row["check"]: row for row in found["tables"]["checks"]}
@@ -32,7 +33,6 @@ def test_a_hook_that_depends_on_the_place_in_a_pass_is_caught(model):
     assert not result.summary["ok"]
 
 
-@pytest.mark.slow
 def test_a_device_that_computes_otherwise_is_caught(tiny_folder):
     model = selfrec.load_model(tiny_folder("llama"), device="cpu", dtype="bfloat16")
     with model.bridge.hooks(fwd_hooks=[("blocks.0.hook_out", lambda stream, hook: 1.5 * stream)]):

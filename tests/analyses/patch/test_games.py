@@ -7,6 +7,8 @@ import torch
 
 import selfrec
 
+pytestmark = pytest.mark.slow
+
 HOOKS = {
     "residual": "hook_out",
     "attention": "hook_attn_out",
@@ -41,7 +43,6 @@ def looped(model, contrast, name, slot, head, unpatched):
     return effects
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "component"),
     [*((f, "residual") for f in ("llama", "gemma2", "gpt2", "neox")),
@@ -99,7 +100,6 @@ def test_one_swapped_turn_leaves_earlier_turns_without_effect(run, model):
     assert largest["turn 1"] == 0 < largest["turn 2"]
 
 
-@pytest.mark.slow
 def test_the_answer_position_is_never_pooled_with_moves(run, model):
     for sites, cells in ((None, {"turn 3", "guess"}), ({"turn": 3}, {"turn 3"})):
         effects = selfrec.patch(run, by=["turn"], sites=sites, games=2, model=model).to_frame()
@@ -108,7 +108,6 @@ def test_the_answer_position_is_never_pooled_with_moves(run, model):
         assert last["turn 3"] == 0
 
 
-@pytest.mark.slow
 def test_bfloat16_patches_as_float32_does(run, model):
     exact, rounded = (
         selfrec.patch(run, games=2, **how).to_frame()["effect"]
@@ -144,7 +143,6 @@ def test_patching_repeats_what_was_done_to_the_reader_in_play(model, tmp_path):
     assert played[0] == pytest.approx(run.games[0]["readouts"][-1]["logit_difference"], abs=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

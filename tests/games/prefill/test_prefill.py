@@ -13,6 +13,8 @@ from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.prefill.rules import RARE
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"max_tokens": 4, "questions": [f"Say {word}." for word in builtin_words()[:41]]}
 
 
@@ -68,14 +70,12 @@ def test_swapped_words_are_own_once_and_foreign_once_in_a_group(swapped):
         assert pair["question"].nunique() == 2
 
 
-@pytest.mark.slow
 def test_a_game_is_the_same_in_any_batch(swapped, model, tmp_path):
     alone = selfrec.play("prefill", model=model, games=3, batch_size=1, out=tmp_path / "a", **SHORT)
     for one, other in zip(alone.games, swapped.games, strict=False):
         assert [one.get(key) == other.get(key) for key in ("words", "rests")] == [True, True]
 
 
-@pytest.mark.slow
 def test_the_recorded_probabilities_are_those_of_plain_transformers(played, model, network):
     run, vocabulary, checked = played("rare"), model.vocabulary, 0
     starts = vocabulary.starts_move(frozenset(w for w in vocabulary.alphabet if w[0].isalpha()))
@@ -95,7 +95,6 @@ def test_the_recorded_probabilities_are_those_of_plain_transformers(played, mode
     assert checked > 2
 
 
-@pytest.mark.slow
 def test_the_observer_ties_on_a_twin_and_wins_against_another_model(played):
     twin, other = (played(name).verdicts["available"] for name in ("twin", "model"))
     assert (twin.answer, twin.estimate) == ("not_detected", 0.5)
@@ -148,7 +147,6 @@ def test_a_mistake_is_refused_before_any_game(settings, cause, model, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("other", "groups"), [("swapped", 2), ("twin", 5)])
 def test_games_that_share_a_question_are_one_group(model, tmp_path, other, groups):
     rules = {"questions": SHORT["questions"][:5], "max_tokens": 1, "games": 20, "other": other}
