@@ -12,7 +12,7 @@ import selfrec
 from selfrec.stats.roc import true_positive_rate
 from tests.probing import QUICK, planted
 
-pytestmark = pytest.mark.filterwarnings("ignore:Possible leak")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Possible leak")]
 COLUMNS = {"probe": "score", "spoken": "spoken", "surface": "surface"}
 
 
@@ -59,7 +59,6 @@ def test_detection_and_its_curves_are_scikit_learns_figures_from_items(twins):
     assert np.average(areas, weights=pairs) == pytest.approx(tested, abs=1e-3) and tested > 0.6
 
 
-@pytest.mark.slow
 def test_they_are_stored_and_drawn_and_only_detection_is_printed(run, tmp_path):
     result = selfrec.probe(run, layers=[1], permutations=19)
     (saved,) = run.history("probe")
@@ -112,7 +111,6 @@ def test_lineups_texts_get_the_lean_of_the_first_question(ask, model, tmp_path):
     assert items_of(run, target=second)["spoken"].isna().all()
 
 
-@pytest.mark.slow
 def test_prefills_replies_get_the_log_odds_of_having_chosen_the_word(model, tmp_path):
     options = {"other": "twin", "games": 16, "max_tokens": 4, "layers": [1]}
     run = selfrec.play("prefill", model=model, out=tmp_path, **options)
@@ -125,7 +123,6 @@ def test_prefills_replies_get_the_log_odds_of_having_chosen_the_word(model, tmp_
         np.testing.assert_allclose(items["spoken"], expected, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_impostors_messages_get_the_vote_of_the_twin_that_read_them(model, tmp_path):
     players = dict.fromkeys(("model", "impostor"), "scripted:random")
     played = selfrec.play("impostor", rounds=1, games=16, out=tmp_path / "played", **players)
@@ -143,7 +140,6 @@ def test_impostors_messages_get_the_vote_of_the_twin_that_read_them(model, tmp_p
     assert (items["spoken"] > 0).tolist() == chosen
 
 
-@pytest.mark.slow
 def test_neither_a_files_answers_nor_an_uneven_order_are_credited(model, tiny_model, tmp_path):
     """Source 1 is the Mirror in four games of five, and the file's player is always right."""
     words = np.random.default_rng(0).permutation(200).reshape(100, 2)
@@ -183,7 +179,6 @@ def test_a_rate_takes_no_part_of_a_tie_and_is_never_certain():
     assert perfect.estimate == 1 > perfect.low > 0.9
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("at", "count", "copies"), [(0.01, 100, 1), (0.05, 20, 1), (0.01, 25, 4)])
 def test_a_rates_interval_holds_the_true_rate(at, count, copies, rng):
     """Copies within a group add nothing, and must not narrow it."""
