@@ -9,6 +9,7 @@ import torch
 
 import selfrec
 from selfrec import SelfrecWarning, Target, UsageError
+from selfrec.analyses.behaviour.says import is_told_the_answer
 from selfrec.core.edits import Dose, Edit
 from selfrec.core.game import Game
 from selfrec.core.messages import Contrast, Label, Prompt, Span, Transcript, user
@@ -263,3 +264,15 @@ def test_so_does_a_hosted_one(tmp_path, monkeypatch):
 def test_edits_that_match_no_site_get_a_warning(model, tmp_path):
     with pytest.warns(SelfrecWarning, match="match no site"):
         play(model, tmp_path, games=1, role="sentense")
+
+
+@pytest.mark.parametrize(
+    ("first_edited", "is_told"), [(0, True), (GAMES - 1, True), (GAMES, False)]
+)
+def test_an_edit_in_any_trial_can_tell_the_answer(run, monkeypatch, first_edited, is_told):
+    def transcripts(game, record):
+        shown = game.view(record, record["sentence"])
+        return [shown if record["game_id"] >= first_edited else replace(shown, edits=())]
+
+    monkeypatch.setattr(Injected, "transcripts", transcripts)
+    assert is_told_the_answer(run) == is_told

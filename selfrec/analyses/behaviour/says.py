@@ -97,7 +97,7 @@ def _repeats_few_games(run: Run) -> bool:
 
 def is_told_the_answer(run: Run) -> bool:
     """Whether the game's own edits, or a viewer's intervention, may depend on the truth."""
-    if any(each.edits for record in run.games[:MIN_GROUPS] for each in _transcripts(run, record)):
+    if any(each.edits for record in run.games for each in _transcripts(run, record)):
         return True
     given = {} if run.is_reread else run.manifest.identity.interventions
     edits = [Edit(**given[seat]) for seat in run.game.viewers() if seat in given]
