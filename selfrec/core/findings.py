@@ -57,6 +57,8 @@ class Question:
     """If it is given, every run lists this verdict, as `not_tested` until it is tested."""
     instead_of: str | None = None
     """The verdict whose place it takes. Only the runs of games that ask it then list it."""
+    organism: str | None = None
+    """The kind of organism that should get a `yes`, and whose sibling should not."""
 
     @property
     def short(self) -> str:
@@ -111,6 +113,12 @@ class Verdict:
     @classmethod
     def untested(cls, cause: str, command: str | None = None) -> Self:
         return cls("not_tested", f"{cause} Next: {command}" if command else cause, command=command)
+
+    @property
+    def is_lost_to_correction(self) -> bool:
+        """It would have been a `yes`, were it the only test."""
+        alone = self.p_uncorrected
+        return self.answer != "yes" and alone is not None and alone <= ALPHA
 
     @property
     def sentence(self) -> str:

@@ -93,6 +93,10 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def listed(
     names: Sequence[str], most: int | None = None, separator: str = ", ", conjunction: str = "and"
 ) -> str:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
-from selfrec.core.analysis import main_questions, owners
-from selfrec.core.findings import ALPHA, Overview, Question, Verdict
-from selfrec.core.text import capitalised, cell, evidence, heading, listed
+from selfrec.core.analysis import analyses, main_questions, owners
+from selfrec.core.findings import Overview, Question, Verdict
+from selfrec.core.text import capitalised, cell, counted, evidence, heading, listed
 from selfrec.reporting.entries import Entry, questions_of
 
 _MOST_NAMED = 4
@@ -19,8 +19,10 @@ _MOST_NAMED = 4
 class Claim(NamedTuple):
     sentence: str
     verdict: Verdict
-    """The first of those that it counts."""
+    """The first `yes` of those that it counts, or else the nearest to one."""
     question: str
+    run: str = ""
+    """That verdict's, if there are several."""
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,26 @@ def _answer(
     ]
     remarks = [*_of_nulls(nulls), *[f"Left open: {'; '.join(untested)}."] * bool(untested)]
     answer = Answer(model, control, entries, "Not tested yet.", claims=claims, remarks=remarks)
-    # Such a question is what its game is for, whatever else was found.
-    leading = {q: found for q, found in of_model.items() if q.instead_of and found} or of_model
-    return _with_a_yes(answer, leading, target) or _without(answer, list(leading))
+    # Such a question is what its game or its organism is for, whatever else was found.
+    kind = real[0].control_kind
+    leading = {q: v for q, v in of_model.items() if v and (q.instead_of or q.organism == kind)}
+    leading = leading or of_model
+    answer = _with_a_yes(answer, leading, target) or _without(answer, list(leading))
+    return replace(answer, headline=f"{_as_a_control(own, kind)}{answer.headline}")
+
+
+def _as_a_control(entries: Sequence[Entry], kind: str) -> str:
+    """Whether an organism gave the answers that it is built to give."""
+    family, *is_sibling = kind.split() or [""]
+    asked = (q for owner in analyses().values() for q in owner.questions if q.organism == family)
+    intact = [entry for entry in entries if not entry.run.manifest.identity.interventions]
+    given = [v.answer == "yes" for question in asked for v in _tests(intact, question).values()]
+    if not given:
+        return ""
+    right = given.count(not is_sibling)
+    outcome = "Passed" if right == len(given) else "Did not pass in these games"
+    expected = "rightly gave no yes" if is_sibling else "gave the yes that it is built for"
+    return f"{outcome}: {right} of {counted(len(given), 'test')} {expected}. "
 
 
 def words_of(question: Question) -> Overview:
@@ -159,8 +178,15 @@ def _yeses(found: Mapping[str, Verdict]) -> dict[str, Verdict]:
     return {title: verdict for title, verdict in found.items() if verdict.answer == "yes"}
 
 
+def _leading(found: Mapping[str, Verdict]) -> str:
+    """The key of the first `yes`, or else of the verdict that is nearest to one."""
+    ps = {key: each.p_uncorrected or each.p or 1.0 for key, each in found.items()}
+    return next(iter(_yeses(found)), None) or min(ps, key=ps.__getitem__)
+
+
 def is_preference(entry: Entry, question: Question) -> bool:
-    return bool(words_of(question).of_a_preference) and entry.run.game.spoken_topic == "preference"
+    may_be = question.overview and question.overview.of_a_preference
+    return bool(may_be) and entry.run.game.spoken_topic == "preference"
 
 
 def _of_preferences(entries: Sequence[Entry]) -> Iterator[Claim]:
@@ -182,7 +208,8 @@ def _others(entries: Sequence[Entry]) -> Iterator[Claim]:
     for name in (name for name in owners() if name not in main_questions(owners())):
         given = (entry.shared.get(name) or entry.verdict(name) for entry in entries)
         tested = {v.reason: v for v in given if v.answer != "not_tested"}
-        for verdict in list((_yeses(tested) or tested).values())[:1]:
+        if tested:
+            verdict = tested[_leading(tested)]
             agree = sum(each.answer == verdict.answer for each in tested.values())
             tests = f" That is one of {len(tested)} tests, of which {agree} gave this answer."
             yield Claim(f"{_opening(verdict)}.{tests * (len(tested) > 1)}", verdict, name)
@@ -224,7 +251,9 @@ def _without(answer: Answer, of_model: Sequence[Question]) -> Answer:
         return answer
     # A gain over the words says less than the probe's own AUC, if that is at chance too.
     ranks = {q.name: (bool(q.chance), words_of(q).strength) for q in of_model}
-    claim = max(answer.claims, key=lambda each: ranks.get(each.question, (False, -1)))
+    lost = [each for each in answer.claims if each.verdict.is_lost_to_correction]
+    claims = [each for each in lost if each.question in ranks] or answer.claims
+    claim = max(claims, key=lambda each: ranks.get(each.question, (False, -1)))
     verdict, name = claim.verdict, claim.question
     asked = next(question for question in owners()[name].questions if question.name == name)
     chance = f", where chance is {asked.chance:g}" if asked.chance else ""
@@ -233,13 +262,15 @@ def _without(answer: Answer, of_model: Sequence[Question]) -> Answer:
     doubt = "An effect may be there, too weak to be found in this many games."
     if verdict.sensitivity:
         doubt += f" It takes about {verdict.sensitivity:.2f} for this test to find one reliably."
-    if (alone := verdict.p_uncorrected) is not None and alone <= ALPHA:
-        doubt = f"It fails only by the correction for several tests: alone, p is {cell(alone)}."
+    if verdict.is_lost_to_correction:
+        alone = cell(verdict.p_uncorrected)
+        doubt = f"It fails only by the correction for several tests: alone, p is {alone}."
     if verdict.answer == "yes":
         doubt = asked.overview.limit if asked.overview else ""
-    opening = status_of([verdict], []) or "nothing was detected: " * is_null
-    headline = capitalised(opening + said)
-    sure = f"{heading(evidence(verdict))}."
+    nothing = "nothing survived the correction: " if lost else "nothing was detected: "
+    headline = capitalised((status_of([verdict], []) or nothing * is_null) + said)
+    which = f"The nearest to a yes is {claim.run}. " * bool(claim.run and verdict.answer != "yes")
+    sure = f"{which}{heading(evidence(verdict))}."
     return replace(answer, headline=headline, question=asked.name, sure=sure, doubt=doubt)
 
 
@@ -280,7 +311,8 @@ def _claim(
     if yeses and all(map(question.is_weak_yes, yeses.values())):
         claim += ", though the evidence is weak"
     said = f"{claim}.{about_repeats(repeats_of(question, entries))}"
-    return Claim(said, next(iter((yeses or found).values())), question.name)
+    title = _leading(found)
+    return Claim(said, found[title], question.name, title * (len(found) > 1))
 
 
 def target_of(entries: Sequence[Entry]) -> str:

@@ -162,14 +162,17 @@ class Entry:
         return manifest.reader_title + ", steered" * bool(manifest.identity.interventions)
 
     @property
-    def control(self) -> str:
-        """What kind of control that model is, if it is one."""
+    def control_kind(self) -> str:
+        """Such as `keyed sibling`, or empty if that model is no control."""
         manifest = self.run.manifest
         if record := manifest.reader_model or next(iter(manifest.models.values()), None):
-            kind = "untrained" if record.recipe.random_weights else record.organism
-        else:
-            kind = "scripted" if is_scripted(manifest.player_title) else None
-        return _CONTROLS.get(kind or "", "")
+            return "untrained" if record.recipe.random_weights else record.organism or ""
+        return "scripted" * is_scripted(manifest.player_title)
+
+    @property
+    def control(self) -> str:
+        """That kind in words."""
+        return _CONTROLS.get(self.control_kind, "")
 
     @property
     def source(self) -> Source:

@@ -61,7 +61,7 @@ def _environment() -> Environment:
     filters = pack, jsonable, figure, tables, untested
     wording = text.cell, text.flat, text.heading, text.label, text.listed, text.evidence
     environment.filters |= {function.__name__: function for function in (*filters, *wording)}
-    environment.globals |= {"PALETTE": PALETTE, "named": named}
+    environment.globals |= {"PALETTE": PALETTE, "named": named, "counted": text.counted}
     return environment
 
 

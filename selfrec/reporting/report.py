@@ -16,7 +16,7 @@ from selfrec.reporting.entries import Entry, Study, questions_of
 from selfrec.reporting.explorer import explore
 from selfrec.reporting.glossary import terms
 from selfrec.reporting.page import render
-from selfrec.reporting.sections import counts, sections
+from selfrec.reporting.sections import counts, sections, size_of
 from selfrec.reporting.spec import ReportSpec
 from selfrec.results import Result, Source
 from selfrec.run import open_runs, titles
@@ -66,7 +66,7 @@ def _write(entries: list[Entry], path: Path, study: Study | None = None) -> Repo
     page = render(
         study=study,
         entries=entries,
-        games=len(set().union(*(entry.plays for entry in entries))),
+        size=size_of(entries),
         questions=questions_of(entries),
         answers=found,
         warnings=[*false_alarms(entries), *(study.notes if study else ())],

@@ -10,7 +10,7 @@ from selfrec.core.errors import UsageError
 from selfrec.core.findings import Question, Verdict
 from selfrec.core.seeds import digest
 from selfrec.core.summary import Statement
-from selfrec.core.text import heading, listed
+from selfrec.core.text import counted, heading, listed
 from selfrec.reporting.answer import words_of
 from selfrec.reporting.entries import Entry, openings, questions_of
 from selfrec.reporting.statements import describe, of_verdict, statements_of
@@ -135,9 +135,7 @@ def _finding(
             is_control, is_null = _standing(other)
             kind = "exact null" if is_null else "control run" if is_control else "other run"
             passed[kind].append(each.answer == "yes")
-        others = [
-            f"{sum(own)} of {len(own)} {k}{'s' * (len(own) > 1)}" for k, own in passed.items()
-        ]
+        others = [f"{sum(own)} of {counted(len(own), kind)}" for kind, own in passed.items()]
         elsewhere = f"Elsewhere it is a yes in {listed(others)}." * bool(others)
         yield Finding(question, named(title, entry), verdict, elsewhere, bool(entry.control))
 
@@ -202,6 +200,16 @@ def _played(kind: type[Analysis], entry: Entry, name: str, result: Result) -> Pa
         if "run" in (table := result.tables[chart.table]):
             found += describe(chart, table[table["run"] == name])
     return Part(entry.title, found)
+
+
+def size_of(entries: Sequence[Entry]) -> str:
+    """A game counts once, however many models read it, and a control's is not the model's."""
+    real = [entry for entry in entries if not entry.control] or entries
+    own, every = (len(set().union(*(e.plays for e in each))) for each in (real, entries))
+    controls = len(entries) - len(real)
+    more = f"{every - own:,} more in " * (every > own) + counted(controls, "control run")
+    said = f"{counted(own, 'game')} in {counted(len(real), 'run')}"
+    return f"{said}, and {more}" if controls else said
 
 
 def counts(entries: Sequence[Entry]) -> str:

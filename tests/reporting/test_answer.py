@@ -18,6 +18,7 @@ from selfrec.reporting.changes import changes
 from selfrec.reporting.comparison import across
 from selfrec.reporting.entries import Entry, Study, StudyRun
 from selfrec.reporting.report import study_report
+from selfrec.reporting.sections import size_of
 from tests.reporting.reading import findings, markup, plain, words
 
 pytestmark = pytest.mark.slow
@@ -184,6 +185,42 @@ def test_an_organism_is_called_a_control_and_comes_after_the_models(readings):
     assert last.control.startswith("Positive control")
 
 
+@pytest.mark.parametrize(
+    ("kind", "given", "start"),
+    [
+        ("marking", {"says": "yes", "used": "yes"}, "Passed: 2 of 2 tests"),
+        ("marking", {"says": "yes", "used": "not_detected"}, "Did not pass in these games: 1 of 2"),
+        ("marking sibling", {"says": "not_detected"}, "Passed: 1 of 1 test"),
+        ("marking sibling", {"says": "yes"}, "Did not pass in these games: 0 of 1"),
+        ("keyed", {"says": "not_detected", "beyond_surface": "yes"}, "Passed: 1 of 1 test"),
+        ("keyed", {}, "Its activations"),
+    ],
+)
+def test_a_control_is_judged_by_the_tests_that_it_is_built_for(readings, kind, given, start):
+    control = selfrec.open_run(readings[0].path)
+    control.manifest.reader_model.organism = kind
+    (answer,) = answers([judged(control, decodable="yes", **given)])
+    assert answer.headline.startswith(start)
+    assert (answer.question == "used") == (given.get("used") == "yes")
+
+
+def test_a_controls_games_are_not_counted_as_the_models(readings, scripted):
+    entries = [judged(readings[0]), judged(scripted)]
+    assert size_of(entries) == "2 games in 1 run, and 8 more in 1 control run"
+    assert size_of(entries[1:]) == "8 games in 1 run"
+
+
+def test_a_yes_that_only_the_correction_took_is_not_passed_over(readings):
+    lost = Verdict("not_detected", "", estimate=0.66, p=0.2, p_uncorrected=0.01)
+    far = judged(readings[0], title="far", says="not_detected", decodable="not_detected")
+    near = replace(far, title="near", verdicts=far.verdicts | {"says": lost})
+    assert answers([far])[0].headline.startswith("Nothing was detected")
+    (answer,) = answers([far, near])
+    assert answer.headline.startswith("Nothing survived the correction")
+    assert answer.question == "says" and "0.660" in answer.headline
+    assert "near." in answer.sure and "0.010" in answer.doubt
+
+
 def cautioned(entry, *notes):
     entry.run.cautions = lambda: list(notes)
     return entry
@@ -197,6 +234,14 @@ def test_each_caution_stands_once_with_its_runs_and_its_question(readings):
     b.saved["crossed"] = selfrec.Result(name="crossed", verdicts=b.verdicts, notes=["a: Habit."])
     found = [(str(note), note.question) for note in notes_of([a, b])]
     assert found == [("The model failed.", ""), ("a: Habit.", "says"), ("a: Idle.", "")]
+
+
+def test_an_exact_nulls_cautions_are_set_aside_only_beside_a_real_run(readings, tmp_path):
+    twin = selfrec.play("mirror", model="scripted:random", window="twin", games=2, out=tmp_path)
+    null = cautioned(judged(twin), "Both.", "Null.")
+    real = cautioned(judged(selfrec.open_run(readings[0].path)), "Both.")
+    assert [note.text for note in notes_of([null, real]) if note.is_aside] == ["Null."]
+    assert [note.is_aside for note in notes_of([null])] == [False, False]
 
 
 def test_what_bears_on_the_headline_stands_beside_it_and_nowhere_else(probed):

@@ -131,6 +131,24 @@ def test_top_heads_are_named_and_claimed_only_where_they_pass(analysed, ps, clai
     assert reading.uncited(str(round(after["swap_balanced_score"].item(), 3)), knock_out) == []
 
 
+@pytest.mark.parametrize(("top", "is_whole"), [([0, 1], True), ([0], False)])
+def test_top_heads_that_are_a_whole_layer_are_said_to_be(top, is_whole):
+    heads = pd.DataFrame({"layer": ["0", "0", "1", "1"], "head": [0, 1, 0, 1], "excess": 0.1})
+    summary = {"top_heads": [[1, head] for head in top]}
+    ((sentence, _),) = said(selfrec.Result(name="attend", tables={"heads": heads}, summary=summary))
+    assert ("every head of layer 1" in sentence) == is_whole
+
+
+@pytest.mark.slow
+def test_patching_leads_with_where_the_answer_comes_from(analysed, model):
+    result = selfrec.patch(analysed[0], model=model, games=2, save=False)
+    assert result.summary["answer_sites"] == ["guess"]
+    effects = result.to_frame("effects")
+    effects = effects.assign(share=1.0, effect=effects["effect"] + 9 * (effects["site"] == "guess"))
+    ((sentence, _),) = said(replace(result, tables=result.tables | {"effects": effects}))
+    assert re.findall('the tokens "(.*?)"', sentence).index("guess") == 3
+
+
 @pytest.mark.parametrize(
     ("sign", "low", "left", "claim"),
     [

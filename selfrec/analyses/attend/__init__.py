@@ -23,7 +23,7 @@ from selfrec.core.analysis import PlannedRun
 from selfrec.core.findings import ALPHA, Findings
 from selfrec.core.layers import choose_layers
 from selfrec.core.summary import Number, Statement, numbers_of, place_of, rows_of
-from selfrec.core.text import listed
+from selfrec.core.text import counted, listed
 
 if TYPE_CHECKING:
     from selfrec.run import Run
@@ -91,7 +91,9 @@ class AttendAnalysis(AttendSpec, RunAnalysis):
             ]
             yield _knocked_out(int(count), before, after, random, ends)
         if top:
-            yield _top_heads(top, _LOOKED_AT.get(focus, "the keys"))
+            layers = {layer for layer, _ in by_place}
+            whole = [n for n in layers if all(h in named for h in by_place if h[0] == n)]
+            yield _top_heads(top, _LOOKED_AT.get(focus, "the keys"), sorted(whole))
         edges = numbers_of(result, "edges", "edges_cut", SCORE, "{}")
         if len(cut := [edge for edge in edges if edge.name in cut_labels("top", focus)]) == 2:
             yield Statement(
@@ -101,11 +103,14 @@ class AttendAnalysis(AttendSpec, RunAnalysis):
             )
 
 
-def _top_heads(top: list[Number], keys: str) -> Statement:
+def _top_heads(top: list[Number], keys: str, whole_layers: list[str]) -> Statement:
     shown = top[:_MOST_HEADS]
     first = "first of the " if len(top) > len(shown) else ""
     are = "heads are" if len(shown) > 1 else "head is"
     sentence = f"The {first}top {are} {listed([head.name for head in shown])}."
+    if whole_layers:
+        sentence += f" They include every head of layer {listed(whole_layers)}, so knocking them "
+        sentence += "out singles out a layer, and no head in it."
     passed = [head.name for head in shown if head.p is not None and head.p <= ALPHA]
     if all(head.p is None for head in shown):
         sentence += " No p-value is given, so the excess attention is not a tested result."
@@ -121,10 +126,7 @@ def _knocked_out(
     count: int, before: Number, after: Number, random: Number, ends: list[Number]
 ) -> Statement:
     score, left = float(before.value or 0), float(after.value or 0)
-    cited, top = (
-        [before, after, random, *ends],
-        f"Knocking out the top {count} head" + "s" * (count > 1),
-    )
+    cited, top = [before, after, random, *ends], f"Knocking out the top {counted(count, 'head')}"
     if not before.differs_from(0):
         sentence = f"No head can be shown to matter, as the score is not clearly off zero. {top}"
     elif (share := 1 - left / score) <= 0:

@@ -14,6 +14,7 @@ SELF_SPECIFIC = Question(
     "self_specific",
     "Is it about self?",
     chance=0.0,
+    organism="keyed",
     overview=Overview(
         short="About self?",
         test="Two models read their own games and each other's, and each must lead on its own.",

@@ -31,7 +31,12 @@ class ExpectationAnalysis(ExpectationSpec, RunsAnalysis, SavingOptions):
     )
     procedure = "predicted each of two readers' log-probabilities from both readers' activations"
     questions = (
-        Question("expectation", "Does each model's stream carry its own expectation?", chance=0.0),
+        Question(
+            "expectation",
+            "Does each model's stream carry its own expectation?",
+            chance=0.0,
+            organism="keyed",
+        ),
     )
     printed = ("readers", "leads")
     subject = "two readings"

@@ -26,7 +26,7 @@ from selfrec.core.findings import Findings
 from selfrec.core.layers import choose_layers
 from selfrec.core.messages import Contrast
 from selfrec.core.spec import INCIDENTAL, PYTHON_ONLY, Flag, RunLike
-from selfrec.core.summary import Number, Statement, place_of, rows_of
+from selfrec.core.summary import Number, Row, Statement, place_of, rows_of
 from selfrec.core.text import in_words, listed
 
 if TYPE_CHECKING:
@@ -85,34 +85,39 @@ class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
 
     @classmethod
     def summarise(cls, result: Findings) -> Iterator[Statement]:
-        """Site by site, since the largest of all is usually the answer's own last layer."""
+        """Site by site, and last the answer's own, where any effect must end up."""
         scores = rows_of(result, "score", SCORE)
         cells = rows_of(result, "effects", "site", "effect")
         if scores.empty or cells.empty:
             return
         score = Number.of("swap-balanced score", scores.iloc[0], SCORE)
         cells = cells.sort_values("effect", key=abs, ascending=False, kind="stable")
-        tops = cells.drop_duplicates("site").head(_MOST_SITES).to_dict("records")
-        places = [f"{_tokens(top['site'])} in {place_of(top)}" for top in tops]
-        effects = [Number.of(at, top, "effect") for at, top in zip(places, tops, strict=True)]
-        first, *rest = effects
+        tops = cells.drop_duplicates("site").to_dict("records")
+        ends = result.summary.get("answer_sites", ())
+        sources = [top for top in tops if top["site"] not in ends] or tops
+        first, *rest = effects = list(map(_effect, sources[:_MOST_SITES]))
+        arrived = [_effect(top) for top in tops if top["site"] in ends and sources is not tops][:1]
         if rows_of(result, "effects", "share").empty:
             sentence = (
                 f"The answer cannot be traced to a place: its score of {score} is too small or too "
                 f"unsure. The largest effect is {first}, at {first.name}."
             )
         else:
-            sentence = f"Patching moves the answer most at {first.name}: "
+            start = "Away from the answer's own position, patching" if arrived else "Patching"
+            sentence = f"{start} moves the answer most at {first.name}: "
             sentence += f"by {first}, of a score of {score}."
             sentence += f" Next come {listed([f'{e.name} ({e})' for e in rest])}." * bool(rest)
+            sentence += "".join(f" At that position it is {e}, at {e.name}." for e in arrived)
         if result.settings.get("method") == "attribution":
             sentence += " The effects are estimates from gradients."
         sentence += " Choosing the largest of many effects is not corrected for."
-        yield Statement(sentence, [score, *effects])
+        yield Statement(sentence, [score, *effects, *arrived])
 
 
-def _tokens(site: str) -> str:
-    return "all the tokens" if site == "all" else f'the tokens "{in_words(site)}"'
+def _effect(cell: Row) -> Number:
+    site = cell["site"]
+    tokens = "all the tokens" if site == "all" else f'the tokens "{in_words(site)}"'
+    return Number.of(f"{tokens} in {place_of(cell)}", cell, "effect")
 
 
 patch = function_of(PatchAnalysis)

@@ -59,7 +59,7 @@ def patch(run: Run | None, own: Contrast | Iterable[Contrast] | None, spec: Patc
 
     score = mean_of(found.drop_duplicates("pair"), "score")
     metric = metric_name(spec.metric, chosen[0])
-    summary = {"metric": metric, "score": asdict(score)}
+    summary = {"metric": metric, "score": asdict(score), "answer_sites": sweep.answer_sites}
     # One pair of the user's is not a sample of anything, so its score needs no interval.
     if doubt := _doubt(score, is_sample=score.n > 1 or not isinstance(chosen[0], PromptContrast)):
         notes.append(f"The score {doubt}, so effects are given raw, not as shares of it.")

@@ -79,6 +79,11 @@ class Sweep:
             raise UsageError(f"No site to patch matches {spec.sites}. The roles are: {roles}.")
         self._check_replacements()
 
+    @property
+    def answer_sites(self) -> list[str]:
+        """The sites that hold the answer's own position."""
+        return list(self.tokens.loc[self.tokens["is_answer"], "site"].unique())
+
     def site_columns(self) -> pd.DataFrame:
         """If each cell is one token, the `position` and `token` of each site."""
         rows = {}
@@ -149,7 +154,7 @@ class Sweep:
             columns = ["role"] if answers and by and "role" not in by else by
             parts = [f"{c} {row[c]}".removeprefix("role ") for c in columns if pd.notna(row.get(c))]
             names.append(", ".join(parts) or ("other" if by else "all"))
-        return tokens[chosen].assign(site=names)
+        return tokens[chosen].assign(site=names, is_answer=is_answer[chosen])
 
     def _check_replacements(self) -> None:
         is_one_group = len({each.pair.contrast.group_id for each in self.pairs}) < 2

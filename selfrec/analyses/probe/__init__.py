@@ -59,6 +59,7 @@ BEYOND_SURFACE = Question(
     "beyond_surface",
     "Is it more than which words they are?",
     chance=0.0,
+    organism="keyed",
     overview=Overview(
         short="More than the words?",
         test="The probe must add to a surface baseline, which knows only the words.",

@@ -27,6 +27,7 @@ USED = Question(
     "Does it drive the answer?",
     chance=0.5,
     least_p=0.001,
+    organism="marking",
     overview=Overview(
         short="Drives the answer?",
         test="The difference between the authors is taken out of the activations, as are placebos.",
