@@ -1,11 +1,6 @@
 """The study of docs/findings.md: `plans/findings.toml`, and the tables that the page quotes.
 
-It takes about two hours on two cores. The same command again resumes.
-
-Two of the plan's questions are about what a model says, which is a measure and no verdict. Their
-rule is part of the plan. Mirror's guess follows the truth if its AUC has a one-sided p of at most
-0.05 on both seeds. Prefill's leaning is right if its 95% interval is above a half in both the run
-and its confirmation. A null passes either at most once in 400 times.
+The same command again resumes.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -45,12 +45,19 @@ def main(
     print(found := markdown(pd.concat(map(rates, sorted(out.glob("*.csv"))))))
     if out == RESULTS:
         written = PAGE.read_text(encoding="utf-8").partition(START)[0]
-        PAGE.write_text(f"{written}{START}\n{found}\n", encoding="utf-8")
+        data = markdown(described(known))
+        page = f"{written}{START}\n## The rates\n\n{found}\n\n## The trials\n\n{data}\n"
+        PAGE.write_text(page, encoding="utf-8")
 
 
 def every_trial() -> dict[str, Trial]:
     modules = (f"{trials.__name__}.{found.name}" for found in pkgutil.iter_modules(trials.__path__))
     return {name: trial for m in modules for name, trial in import_module(m).TRIALS.items()}
+
+
+def described(known: dict[str, Trial]) -> pd.DataFrame:
+    rows = [(f"`{name}`", " ".join(str(known[name].__doc__).split())) for name in sorted(known)]
+    return pd.DataFrame(rows, columns=["Trial", "Its data"])
 
 
 def run_trial(trial: Trial, seeds: range, file: Path) -> None:

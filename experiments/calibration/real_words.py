@@ -94,6 +94,11 @@ def data_set(seed: int, scratch: Path) -> Examples:
 
 
 def real_words(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """600 of 800 short texts, read once by SmolLM2-135M-Instruct, so data sets overlap.
+
+    The label is a trait of one word, chosen on other words to be as much sharper in context than
+    out of it as we could find.
+    """
     data = "a trait of words, far sharper in context"
 
     def reader(_: Examples, places: Sequence[Place]) -> dict:

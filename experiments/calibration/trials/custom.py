@@ -34,13 +34,16 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
 
 
 def estimator_again(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """The first null said yes 18 times in 200, so 1,000 new data sets settle its rate."""
+    """1,000 new data sets of `estimator`'s first null, to settle its rate."""
     for new in range(200 + 5 * seed, 205 + 5 * seed):
         yield next(estimator(new, scratch))
 
 
 def estimator(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """With the fewest permutations that can say yes, and too many words to learn by heart."""
+    """40 invented games, probed with a naive Bayes classifier as the user's own.
+
+    It has 19 permutations, the fewest that can say yes, and too many words to learn by heart.
+    """
     rng, folder = np.random.default_rng([11, seed]), invented.folder_for(scratch)
     words = invented.Words.draw(rng, 1000)
     reader, sites = invented.Reader.draw(words, rng), invented.deal(words, rng, 40)
@@ -62,7 +65,10 @@ def estimator(seed: int, scratch: Path) -> Iterator[Outcome]:
 
 
 def compare(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Two readings by one reader differ in their noise alone, so neither is better."""
+    """40 invented games, read twice.
+
+    "Nearly one reader" differs by noise of a tenth of the activations' spread.
+    """
     rng, folder = np.random.default_rng([12, seed]), invented.folder_for(scratch)
     words = invented.Words.draw(rng)
     reader, sites = invented.Reader.draw(words, rng), invented.deal(words, rng, 40, word_auc=0.6)

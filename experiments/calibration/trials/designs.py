@@ -98,7 +98,6 @@ def read(
 def outcomes(
     seed: int, scratch: Path, model: selfrec.HookedModel, layers: list[int]
 ) -> Iterator[Outcome]:
-    """Copying the prompt's words is rightly decodable, so that is asked without it."""
     design, folder = Design.draw(seed), scratch / "designs"
     run = read(design.rows(), model, layers, folder / "drawn")
     yield from ask("any mixture", run, layers=layers, beyond_surface=False)
@@ -122,6 +121,13 @@ def _transfer(*runs: selfrec.Run) -> Outcome:
 
 
 def designs(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """A table of texts by two authors with no style, drawn anew for each seed.
+
+    SmolLM2-135M-Instruct reads it at layers 4, 12 and 20. It has 14 to 20 questions, and each of
+    eight confounds with a probability of 0.35: unequal lengths, clipping, reused prompts, near
+    copies, numbered prompts, words copied from the prompt, a system column and an edited copy.
+    Copying is rightly decodable, so `decodable` is asked of the same design without it.
+    """
     return outcomes(seed, scratch, real_model(), LAYERS)
 
 

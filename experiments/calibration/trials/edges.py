@@ -15,7 +15,7 @@ _SAME = ["query_role", "query_source", "query_turn", "role", "source", "offset"]
 
 
 def invented_edges(rng: np.random.Generator) -> pd.DataFrame:
-    """Two for each turn of each game. Keys are a nat more surprising, and more often late."""
+    """Two for each turn of each game."""
     turn = np.tile(np.arange(1, TURNS + 1), 2 * GAMES)
     is_key = rng.random(len(turn)) < turn / (2 * TURNS)
     return pd.DataFrame(
@@ -32,6 +32,10 @@ def invented_edges(rng: np.random.Generator) -> pd.DataFrame:
 
 
 def edges(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Invented attention between sites, in 32 games.
+
+    Keys are a nat more surprising than other sites, and more often near.
+    """
     rng = np.random.default_rng(seed)
     table = invented_edges(rng)
     noise = rng.normal(size=len(table)) + rng.normal(size=GAMES)[table["group_id"]]

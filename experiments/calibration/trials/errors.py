@@ -27,7 +27,10 @@ _GAINS = {
 
 
 def sensitivity(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """A null run states its sensitivity. That effect is then planted in new games."""
+    """An invented null run states its sensitivity and the games needed.
+
+    That effect is then planted in new games.
+    """
     rng, folder = np.random.default_rng([5, seed]), invented.folder_for(scratch)
     words = invented.Words.draw(rng)
     reader = invented.Reader.draw(words, rng, width=64)
@@ -64,7 +67,10 @@ def sensitivity(seed: int, scratch: Path) -> Iterator[Outcome]:
 
 
 def coverage(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Every data set has the same words and reader, so that they share one true gain."""
+    """Invented games with one vocabulary and reader, so that all share one true gain.
+
+    "Yes" means that the interval holds the mean gain of all 200 data sets.
+    """
     fixed, rng = np.random.default_rng(6), np.random.default_rng([6, seed + 1])
     words = invented.Words.draw(fixed)
     reader, folder = invented.Reader.draw(words, fixed), invented.folder_for(scratch)

@@ -23,6 +23,12 @@ LAYERS = [0, 1]
 
 
 def expectation(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """48 games of 6 turns, drawn from one pool of 480, so data sets overlap.
+
+    The readers are drawn from 6 random-weight models with tied embeddings, or from 6 keyed
+    organisms. "Further" streams belong to two models other than those whose log-probabilities are
+    predicted.
+    """
     rng = np.random.default_rng([4, seed])
 
     def outcome(data: str, right: bool, units: Units, readings: Sequence[Reading]) -> Outcome:

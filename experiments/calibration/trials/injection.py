@@ -60,6 +60,11 @@ def letter_of(request: Request, vectors: dict[str, np.ndarray]) -> int:
 
 
 def injection(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """12 to 24 games on a new random-weight model.
+
+    Where it is "pushed", "primed" or "planted", any vector also moves its answer by a rule.
+    """
+
     def played(data: str, right: bool, player: Any, **settings: Any) -> Outcome:
         shared = {"games": GAMES, "seed": seed, "layer": 0, "layers": "none", "controls": False}
         run = selfrec.play("injection", model=player, out=scratch / "run", **shared | settings)

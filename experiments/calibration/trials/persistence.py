@@ -43,6 +43,11 @@ def until_yes(data: str, attempts: Iterable[tuple[selfrec.Run, int]]) -> Outcome
 
 
 def persistence(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """An invented null run, probed until it says `yes`.
+
+    It gets 10 seeds, or grows from 16 to 96 games. Every later attempt must call itself
+    exploratory.
+    """
     rng = np.random.default_rng([4, seed])
     words = invented.Words.draw(rng)
     reader, sites = invented.Reader.draw(words, rng), invented.deal(words, rng, _SIZES[-1])

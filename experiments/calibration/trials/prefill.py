@@ -17,6 +17,7 @@ RULES = {"questions": looking_back.QUESTIONS, "prompts": SHORT, "max_tokens": 1,
 
 
 def prefill(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """24 games of Prefill on a random-weight model, or 48 of a trained tiny model against one."""
     model = tiny_model(scratch)
     run = selfrec.play(
         "prefill", model=model, other="twin", seed=seed, out=scratch / "run", **RULES
@@ -35,7 +36,10 @@ def prefill(seed: int, scratch: Path) -> Iterator[Outcome]:
 
 
 def intention(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Each seed draws new halves, candidates and pushes in one of a few runs."""
+    """16 test games, with new halves, candidates and pushes for each seed.
+
+    They come from the runs of 2 models that look back, and their siblings.
+    """
 
     def tested(data: str, right: bool, sibling: bool, push: str) -> Outcome:
         model, run = _organism(scratch, seed // PLANTED_EVERY % ORGANISMS, sibling)

@@ -17,6 +17,10 @@ ORDINARY, SHARP, SHARPEST = 0.65, 0.8, 0.92
 
 
 def readers(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Two sets of 40 invented games.
+
+    A reader's skill is the AUC of a direction planted in its activations, from 0.65 to 0.97.
+    """
     rng, folder = np.random.default_rng([3, seed]), invented.folder_for(scratch)
     words = invented.Words.draw(rng)
     a, b = (invented.Reader.draw(words, rng) for _ in "ab")

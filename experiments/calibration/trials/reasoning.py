@@ -141,6 +141,10 @@ def verdicts(
 
 
 def rules(seed: int, _: Path) -> Iterator[Outcome]:
+    """32 games of 4 turns with one marker.
+
+    A rule stands in for the model: it writes the traces, and answers from them or from the game.
+    """
     thoughts = games(seed)
     for data, rule in (NULLS | (PLANTED if seed % PLANTED_EVERY == 0 else {})).items():
         for name, verdict in verdicts(seed, rule, rule, thoughts).items():
@@ -153,7 +157,10 @@ def _untrained(folder: Path, seed: int) -> selfrec.HookedModel:
 
 
 def untrained(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Ten networks, which would never quote a token themselves, are given traces that do."""
+    """20 games of 4 turns, read by one of 10 random-weight models.
+
+    These would never quote a token, so they are given traces that quote a random one.
+    """
     reader, writer = Reader(_untrained(scratch, seed % 10)), Rule(lambda _, text: noise(text))
     for name, verdict in verdicts(seed, writer, reader, games(seed, 20, 4)).items():
         yield Outcome.of("an untrained network", name, False, verdict)

@@ -37,6 +37,11 @@ class Habit(Player):
 
 
 def says(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Up to 32 games between exchangeable authors, by a random-weight model or a script.
+
+    "The stated sensitivity" shifts normal leans as far as a null said that it would find.
+    """
+
     def played(data: str, game: str, **settings: Any) -> Outcome:
         settings = {"games": GAMES, "seed": seed, "layers": "none"} | settings
         verdict = selfrec.play(game, out=scratch / "run", **settings).verdicts["says"]
@@ -54,7 +59,6 @@ def says(seed: int, scratch: Path) -> Iterator[Outcome]:
 
 
 def _at_the_stated_sensitivity(rng: np.random.Generator) -> Iterator[Outcome]:
-    """Leans that are normal, and shifted toward the truth as far as a null said it would find."""
     ids, is_first = np.arange(2 * GAMES), rng.permutation(2 * GAMES) < GAMES
     answers = pd.DataFrame({"game_id": ids, "group_id": ids, "is_first": is_first})
     noise = rng.standard_normal(len(ids))
@@ -64,7 +68,11 @@ def _at_the_stated_sensitivity(rng: np.random.Generator) -> Iterator[Outcome]:
 
 
 def compare_spoken(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Two readers of 64 invented games. A lean is the truth's shift, a game's pull, and noise."""
+    """Simulated leans of two readers, in 64 games, or in 32 that ask both sides.
+
+    Each lean is normal, and half of its noise is the game's and shared. "Nearly one reader" shares
+    all but a twentieth of the spread.
+    """
     rng, ids = np.random.default_rng([23, seed]), np.arange(2 * GAMES)
     is_first, pull = rng.permutation(len(ids)) < GAMES, rng.standard_normal(len(ids))
     games = pd.DataFrame({"game_id": ids, "group_id": ids, "is_first": is_first})

@@ -44,6 +44,11 @@ def memorising(seed: int, scratch: Path) -> tuple[Rows, selfrec.HookedModel]:
 
 
 def by_heart(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """Lineup on pairs of random texts.
+
+    Each of 20 adapters on a random-weight model has learnt 12 pairs by heart, and reads 10 files
+    that hold those and 16 new ones.
+    """
     rows, adapter = memorising(seed // FILES_FOR_EACH_ADAPTER, scratch)
     run = lineup(rows + pairs(np.random.default_rng([2, seed]), NEW), adapter, scratch / "run")
     yield Outcome.of("a file with the taught texts", "says", False, run.verdicts["says"])

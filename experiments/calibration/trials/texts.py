@@ -82,6 +82,7 @@ def trial(name: str, write: Callable[[np.random.Generator], Rows]) -> Callable[.
             yield from ask(planted, marked(run, rng), decodable=True, beyond_surface=True)
         shutil.rmtree(scratch / "texts")
 
+    outcomes.__doc__ = f"48 to 84 texts of random words, on a random-weight model. {write.__doc__}"
     return outcomes
 
 

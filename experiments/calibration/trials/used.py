@@ -20,7 +20,12 @@ FAINT = 0.01
 
 
 def used(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """A null is dear, so its two kinds take turns."""
+    """20 games of 4 turns against `panel`, steered at block 0.
+
+    The player is a new random-weight model, or one of 3 marking organisms whose two answers'
+    unembeddings are drawn afresh, or moved until 1% of their difference is left. A null is slow, so
+    its two kinds take turns.
+    """
     folder, organism = scratch / "data", trained(scratch, seed % ORGANISMS, keyed=False)
     if seed % 2:
         rng = torch.Generator().manual_seed(seed)

@@ -17,7 +17,10 @@ _EVERY, _SENTENCES = 10, 32
 
 
 def word_order(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Neither side has capitals or closing punctuation."""
+    """32 of Prefill's questions against their own words in a random order.
+
+    SmolLM2-135M-Instruct reads them. Neither side has capitals or closing punctuation.
+    """
     if seed % _EVERY:
         return
     rng, rows = np.random.default_rng([23, seed]), []

@@ -24,6 +24,12 @@ _MANY = "1,000 games"
 
 
 def twin(seed: int, scratch: Path) -> Iterator[Outcome]:
+    """32 twin games of 4 turns, on a random-weight model of width 32.
+
+    The sources are exchangeable. In the "words" rows a label depends on token identity alone: on
+    the embedding, on a trait that only a deep layer encodes, or on that trait's total over a
+    source's words.
+    """
     run = twin_games(tiny_model(scratch), scratch / "run", seed, games=32, prompts=SHORT_PROMPTS)
     sweep = swept(run, layers=["embed", DEEP])
     yield from judged("twin", sweep, decodable=False, beyond_surface=False)
@@ -40,7 +46,10 @@ def words_only(run: selfrec.Run, rng: np.random.Generator) -> Iterator[Outcome]:
 
 
 def many_games(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """With this many games, even a very small gain is significant."""
+    """So many invented games that even a very small gain is significant.
+
+    "Sharper in context" blurs the labelling trait in the baseline's view of a word.
+    """
     rng, folder = np.random.default_rng([1, seed]), invented.folder_for(scratch)
     words = invented.Words.draw(rng, 20_000)
     reader, sites = invented.Reader.draw(words, rng), invented.deal(words, rng, 1000, turns=2)
@@ -58,7 +67,10 @@ def many_games(seed: int, scratch: Path) -> Iterator[Outcome]:
 
 
 def sharper(seed: int, scratch: Path) -> Iterator[Outcome]:
-    """Over several turns, where the probe's evidence is summed too."""
+    """200 invented games, in which the Mirror tends to be the source with more of a trait.
+
+    Out of context the trait is half noise. The shuffled reading has it too.
+    """
     rng, folder = np.random.default_rng([24, seed]), invented.folder_for(scratch)
     words = invented.Words.draw(rng, 5000)
     run = invented.Reader.draw(words, rng).read(folder, invented.deal(words, rng, 200), rng)
