@@ -148,13 +148,13 @@ def _as_a_control(entries: Sequence[Entry], kind: str) -> str:
     family, *is_sibling = kind.split() or [""]
     asked = (q for owner in analyses().values() for q in owner.questions if q.organism == family)
     intact = [entry for entry in entries if not entry.run.manifest.identity.interventions]
-    given = [v.answer == "yes" for question in asked for v in _tests(intact, question).values()]
-    if not given:
-        return ""
-    right = given.count(not is_sibling)
-    outcome = "Passed" if right == len(given) else "Did not pass in these games"
-    expected = "rightly gave no yes" if is_sibling else "gave the yes that it is built for"
-    return f"{outcome}: {right} of {counted(len(given), 'test')} {expected}. "
+    given = [verdict for question in asked for verdict in _tests(intact, question).values()]
+    passed = sum((verdict.answer == "yes") != bool(is_sibling) for verdict in given)
+    lost = 0 if is_sibling else sum(verdict.is_lost_to_correction for verdict in given)
+    near = f", and missed {lost} only by the correction" * bool(lost)
+    return f"As a control, it passed {passed} of {counted(len(given), 'test')}{near}. " * bool(
+        given
+    )
 
 
 def words_of(question: Question) -> Overview:

@@ -22,7 +22,7 @@ class Note:
     about: str = ""
     """Those in words. Empty if they are all of the page's, or the text says which."""
     is_aside: bool = True
-    """It is only about exact nulls, on a page that has other runs too."""
+    """It is only about controls and exact nulls, on a page that has other runs too."""
 
     def __str__(self) -> str:
         return f"{self.about}: {self.text}" if self.about else self.text
@@ -33,7 +33,7 @@ def notes_of(entries: Sequence[Entry]) -> list[Note]:
     of_runs = [f": {each}" for each in openings(n for e in entries for n in e.run.cautions())]
     ranked = ((rank, note, e) for e in entries for rank, note in enumerate(e.notes))
     found: dict[str, Note] = {}
-    nulls = [entry.title for entry in entries if entry.explanation.is_exact_null]
+    real = [e.title for e in entries if not (e.control or e.explanation.is_exact_null)]
     for _, text, entry in sorted(ranked, key=lambda each: each[0]):
         # A test of several runs keeps the others' cautions, after their names.
         if any(each in text for each in of_runs):
@@ -42,7 +42,7 @@ def notes_of(entries: Sequence[Entry]) -> list[Note]:
         key, question = re.sub("player|reader", "model", text), _question(text, entry)
         note = found.setdefault(key, Note(str(text), question))
         note.runs += [entry.title] * (entry.title not in note.runs)
-        note.is_aside &= entry.title in nulls and len(nulls) < len(entries)
+        note.is_aside &= bool(real) and entry.title not in real
         is_shared = bool(question) and owners()[question].tests_runs_together()
         is_of_some = not is_shared and len(note.runs) < len(entries)
         note.about = listed(note.runs, _MOST_NAMED, separator="; ") * is_of_some

@@ -186,21 +186,21 @@ def test_an_organism_is_called_a_control_and_comes_after_the_models(readings):
 
 
 @pytest.mark.parametrize(
-    ("kind", "given", "start"),
+    ("kind", "given", "said"),
     [
-        ("marking", {"says": "yes", "used": "yes"}, "Passed: 2 of 2 tests"),
-        ("marking", {"says": "yes", "used": "not_detected"}, "Did not pass in these games: 1 of 2"),
-        ("marking sibling", {"says": "not_detected"}, "Passed: 1 of 1 test"),
-        ("marking sibling", {"says": "yes"}, "Did not pass in these games: 0 of 1"),
-        ("keyed", {"says": "not_detected", "beyond_surface": "yes"}, "Passed: 1 of 1 test"),
-        ("keyed", {}, "Its activations"),
+        ("marking", {"says": "yes", "used": "yes"}, "passed 2 of 2 tests"),
+        ("marking", {"says": "yes", "used": "not_detected"}, "passed 1 of 2"),
+        ("marking sibling", {"says": "not_detected"}, "passed 1 of 1 test"),
+        ("marking sibling", {"says": "yes"}, "passed 0 of 1"),
+        ("keyed", {"says": "not_detected", "beyond_surface": "yes"}, "passed 1 of 1 test"),
+        ("keyed", {}, None),
     ],
 )
-def test_a_control_is_judged_by_the_tests_that_it_is_built_for(readings, kind, given, start):
+def test_a_control_is_judged_by_the_tests_that_it_is_built_for(readings, kind, given, said):
     control = selfrec.open_run(readings[0].path)
     control.manifest.reader_model.organism = kind
     (answer,) = answers([judged(control, decodable="yes", **given)])
-    assert answer.headline.startswith(start)
+    assert said in answer.headline if said else "passed" not in answer.headline
     assert (answer.question == "used") == (given.get("used") == "yes")
 
 
@@ -236,7 +236,7 @@ def test_each_caution_stands_once_with_its_runs_and_its_question(readings):
     assert found == [("The model failed.", ""), ("a: Habit.", "says"), ("a: Idle.", "")]
 
 
-def test_an_exact_nulls_cautions_are_set_aside_only_beside_a_real_run(readings, tmp_path):
+def test_a_controls_cautions_are_set_aside_only_beside_a_real_run(readings, tmp_path):
     twin = selfrec.play("mirror", model="scripted:random", window="twin", games=2, out=tmp_path)
     null = cautioned(judged(twin), "Both.", "Null.")
     real = cautioned(judged(selfrec.open_run(readings[0].path)), "Both.")
