@@ -64,10 +64,12 @@ class Source:
         return re.compile(rf"(?<![\w/])({'|'.join(paths)})(?![\w-])")
 
     def _shortest(self, path: str) -> str:
-        parts = PurePath(path).parts
-        others = [PurePath(other).parts for other in self.paths if other != path]
+        # A relative path may be one of the absolute ones again, so each kind is told apart alone.
+        parts, is_absolute = PurePath(path).parts, PurePath(path).is_absolute()
+        others = [PurePath(other) for other in self.paths if other != path]
+        rivals = [other.parts for other in others if other.is_absolute() == is_absolute]
         for count in range(1, len(parts)):
-            if all(other[-count:] != parts[-count:] for other in others):
+            if all(other[-count:] != parts[-count:] for other in rivals):
                 return "/".join(parts[-count:])
         return path
 

@@ -1,10 +1,10 @@
 """What `rewrite=` can name. A rewriter is given bare texts, so it never learns who wrote them."""
 
 import re
-import shutil
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
@@ -69,42 +69,34 @@ class Rewritten(NamedTuple):
 
 class Rewriter(ABC):
     name: str
+    identity: dict[str, str]
+    """All that decides its rewrites."""
     player: Player | None = None
 
-    @property
     @abstractmethod
-    def identity(self) -> dict[str, str]:
-        """All that decides its rewrites."""
-
-    @abstractmethod
-    def rewrite(self, texts: Sequence[str], folder: Path) -> list[Rewritten | Failure]:
-        """A `Failure` may pass, and is tried again later. `folder` is the run's."""
-
-    def tidy(self, texts: Sequence[str], folder: Path) -> None:  # noqa: B027
-        """Once these texts' rewrites are stored."""
+    def rewrite(self, texts: Mapping[str, Path]) -> Mapping[str, Rewritten | Failure]:
+        """Each text comes with a file for a hosted model's answer. A `Failure` may pass later."""
 
 
 class Function(Rewriter):
     def __init__(self, function: Callable[[str], Any]) -> None:
-        self.function, name = function, getattr(function, "__name__", "")
-        self.name = self._fingerprint = NORMALISE
+        self.name = known_by = NORMALISE
         if function is not normalise:
+            name = getattr(function, "__name__", "")
             self.name = "your function" + f" {name}" * name.isidentifier()
             # A built-in, such as `str.lower`, has no code that a fingerprint could read.
             built_in = None if hasattr(function, "__code__") else name
             # Taken once, since the function may change the data that it holds.
-            self._fingerprint = digest([fingerprint(function), built_in])
+            known_by = digest([fingerprint(function), built_in])
+        self.identity, self._function = {"function": known_by}, function
+        self.one = cache(self._call)  # So that a trial costs no further call.
 
-    @property
-    def identity(self) -> dict[str, str]:
-        return {"function": self._fingerprint}
+    def rewrite(self, texts: Mapping[str, Path]) -> dict[str, Rewritten]:
+        return {text: self.one(text) for text in texts}
 
-    def rewrite(self, texts: Sequence[str], folder: Path) -> list[Rewritten | Failure]:
-        return list(map(self._one, texts))
-
-    def _one(self, text: str) -> Rewritten:
+    def _call(self, text: str) -> Rewritten:
         try:
-            found = self.function(text)
+            found = self._function(text)
             if not isinstance(found, str | None):
                 raise TypeError(f"It must return text, not {type(found).__name__}.")
         except Exception as error:
@@ -120,11 +112,8 @@ class Paraphraser(Rewriter):
         if not Template(prompt).is_valid() or placeholders(prompt) != ["text"]:
             raise UsageError("`rewrite_prompt` needs $text, once, and $$ for a dollar sign.")
         self.player, self.prompt, self.name = player, prompt, Path(player.name).name
-
-    @property
-    def identity(self) -> dict[str, str]:
-        dtype = {"dtype": self.player.model.dtype} if isinstance(self.player, HookedPlayer) else {}
-        return {"model": self.player.revision, "prompt": self.prompt, **dtype}
+        dtype = {"dtype": player.model.dtype} if isinstance(player, HookedPlayer) else {}
+        self.identity = {"model": player.revision, "prompt": prompt, **dtype}
 
     def request(self, text: str) -> Request:
         """Its limit and its seed depend on the text alone."""
@@ -132,20 +121,15 @@ class Paraphraser(Rewriter):
         ask = Generate("text", 0.0, 2 * estimate_tokens(text) + _SPARE_TOKENS)
         return Request("rewriter", prompt, ask, derive_seed("rewrite", text))
 
-    def rewrite(self, texts: Sequence[str], folder: Path) -> list[Rewritten | Failure]:
+    def rewrite(self, texts: Mapping[str, Path]) -> dict[str, Rewritten | Failure]:
         asked = {text: request for text in texts if self._fits(request := self.request(text))}
         if isinstance(self.player, RemotePlayer):
-            files = [_calls_of(folder, text) / "0.json" for text in asked]
-            replies: Sequence[Reply | Failure] = self.player.answer([*asked.values()], files)
+            replies = self.player.answer([*asked.values()], [texts[text] for text in asked])
         else:
-            replies = self.player.answer([*asked.values()]) if asked else []
+            replies = list(self.player.answer([*asked.values()]) if asked else [])
         self.player.forget()
         found = {text: _judged(text, reply) for text, reply in zip(asked, replies, strict=True)}
-        return [found.get(text, Rewritten(failure="too long for the rewriter")) for text in texts]
-
-    def tidy(self, texts: Sequence[str], folder: Path) -> None:
-        for text in texts if isinstance(self.player, RemotePlayer) else ():
-            shutil.rmtree(_calls_of(folder, text), ignore_errors=True)
+        return dict.fromkeys(texts, Rewritten(failure="too long for the rewriter")) | found
 
     def _fits(self, request: Request) -> bool:
         try:
@@ -153,11 +137,6 @@ class Paraphraser(Rewriter):
         except UsageError:
             return False
         return True
-
-
-def _calls_of(run: Path, text: str) -> Path:
-    """Holds a hosted model's answer until it is stored, so that a kill loses none."""
-    return run / "calls" / f"rewrite-{digest(text)}"
 
 
 def _judged(text: str, reply: Reply | Failure) -> Rewritten | Failure:

@@ -8,6 +8,7 @@
 - Rewrites are stored with the run, which is not resumed with another rewriter.
 """
 
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -66,75 +67,70 @@ class Rewriting:
         self._groups: dict[int, list[Record]] = defaultdict(list)
         for record, group_id in zip(records, ids, strict=True):
             self._groups[group_id].append(record)
-        self._tried: dict[str, Rewritten | Failure] = {}
-        """What is not stored: calls that may work later, and the trial's rewrites."""
-        self._waiting: dict[int, Record | Failure] = {}
+        self._outcomes: dict[int, Record | Failure] = {}
         self._has_warned = False
 
     def try_out(self) -> None:
         """Refuse a broken function before a folder is begun with it."""
-        if isinstance(self._rewriter, Function):
-            for text in (texts := self._texts(self._groups)[:_BROKEN_AFTER]):
-                (self._tried[text],) = self._rewriter.rewrite([text], self._folder)
-                if not cast(Rewritten, self._tried[text]).error:
-                    return
-            if texts:
-                raise self._broken(list(self._tried.values()))
+        rewriter, texts = self._rewriter, self._texts(self._groups)[:_BROKEN_AFTER]
+        if isinstance(rewriter, Function) and texts and all(rewriter.one(t).error for t in texts):
+            raise _broken(list(map(rewriter.one, texts)))
 
     def __call__(self, game_ids: Sequence[int]) -> dict[int, Record | Failure]:
-        groups = {self._group_of[i] for i in game_ids if i not in self._waiting}
-        self._store.add({})
+        groups = {self._group_of[i] for i in game_ids if i not in self._outcomes}
+        self._store.add({})  # Other shards may have stored some.
         texts = [text for text in self._texts(groups) if not self._store.get(text)]
+        postponed: dict[str, Failure] = {}
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            self._rewrite(texts[start : start + _TEXTS_AT_ONCE])
+            postponed |= self._rewrite(texts[start : start + _TEXTS_AT_ONCE])
         for group_id in groups:
-            self._waiting |= self._rewritten(self._groups[group_id])
-        return {i: self._waiting.pop(i) for i in game_ids}
+            records = self._groups[group_id]
+            waiting = [postponed[text] for text in self._texts([group_id]) if text in postponed]
+            outcomes = waiting[:1] * len(records) or self._rewritten(records)
+            self._outcomes.update(zip((r["game_id"] for r in records), outcomes, strict=True))
+        return {i: self._outcomes.pop(i) for i in game_ids}
 
     def _texts(self, groups: Iterable[int]) -> list[str]:
         """Each once, in an order that says nothing of their authors."""
         records = (record for group_id in groups for record in self._groups[group_id])
         return sorted({t for r in records for t, _ in self._game.texts(r) if t}, key=digest)
 
-    def _rewrite(self, texts: Sequence[str]) -> None:
-        new = [text for text in texts if text not in self._tried]
-        self._tried |= dict(zip(new, self._rewriter.rewrite(new, self._folder), strict=True))
-        done = {t: found for t in texts if isinstance(found := self._tried[t], Rewritten)}
-        errors = [found for found in done.values() if found.error]
+    def _rewrite(self, texts: Sequence[str]) -> dict[str, Failure]:
+        """Store their rewrites. Returns the calls that failed, and may work later."""
+        # These hold a hosted model's answers until they are stored, so that a kill loses none.
+        calls = {t: self._folder / "calls" / f"rewrite-{digest(t)}" / "0.json" for t in texts}
+        found = self._rewriter.rewrite(calls)
+        done = {text: each for text, each in found.items() if isinstance(each, Rewritten)}
+        errors = [each for each in done.values() if each.error]
         if len(errors) == len(done) >= _BROKEN_AFTER:
-            raise self._broken(errors)
+            raise _broken(errors)
         if errors and not self._has_warned:
             warn(f"A rewrite failed, and its group is left out. {errors[0].error}")
             self._has_warned = True
-        self._store.add({text: (found.text, found.failure) for text, found in done.items()})
-        self._rewriter.tidy(list(done), self._folder)
+        self._store.add({text: (each.text, each.failure) for text, each in done.items()})
         for text in done:
-            del self._tried[text]
+            shutil.rmtree(calls[text].parent, ignore_errors=True)
+        return {text: each for text, each in found.items() if isinstance(each, Failure)}
 
-    def _broken(self, errors: Sequence[Rewritten | Failure]) -> UsageError:
-        return UsageError(
-            f"`rewrite` failed on {len(errors)} texts in a row, so we stopped. The first failure: "
-            f"{cast(Rewritten, errors[0]).error}"
-        )
+    def _rewritten(self, records: Sequence[Record]) -> list[Record]:
+        """One group's games. If any of its rewrites failed, all its texts are left empty."""
+        games = list(map(self._with_rewrites, records))
+        if not any(any(causes) for _, causes in games):
+            return [new for new, _ in games]
+        empty = self._game.with_texts
+        return [empty(new, [""] * len(causes)) | {FAILURES: causes} for new, causes in games]
 
-    def _rewritten(self, records: Sequence[Record]) -> dict[int, Record | Failure]:
-        """One group's games."""
-        game, ids = self._game, [record["game_id"] for record in records]
-        texts = [[text for text, _ in game.texts(record)] for record in records]
-        if later := next((t for each in texts for t in each if t and not self._store.get(t)), None):
-            return dict.fromkeys(ids, cast(Failure, self._tried[later]))
-        found = [[self._store.get(text) or ("", None) for text in each] for each in texts]
-        failures = [[failure for _, failure in each] for each in found]
-        new = [
-            game.with_texts(record | {BEFORE: original(record)}, [text for text, _ in each])
-            for record, each in zip(records, found, strict=True)
-        ]
-        for record, causes in zip(new, failures, strict=True):
-            if not any(causes) and not self._fits(record):
-                causes[:] = ["too long for the reader"] * len(causes)
-        if any(map(any, failures)):
-            new = [
-                game.with_texts(record, [""] * len(causes)) | {FAILURES: causes}
-                for record, causes in zip(new, failures, strict=True)
-            ]
-        return dict(zip(ids, new, strict=True))
+    def _with_rewrites(self, record: Record) -> tuple[Record, list[str | None]]:
+        """The game with its stored rewrites, and for each text why its rewrite failed, or None."""
+        stored = [self._store.get(text) or ("", None) for text, _ in self._game.texts(record)]
+        new = self._game.with_texts(record | {BEFORE: original(record)}, [t for t, _ in stored])
+        causes = [cause for _, cause in stored]
+        is_too_long = not any(causes) and not self._fits(new)
+        return new, ["too long for the reader" if is_too_long else cause for cause in causes]
+
+
+def _broken(errors: Sequence[Rewritten]) -> UsageError:
+    return UsageError(
+        f"`rewrite` failed on {len(errors)} texts in a row, so we stopped. The first failure: "
+        f"{errors[0].error}"
+    )

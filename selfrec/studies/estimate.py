@@ -4,15 +4,13 @@ The estimate leaves out downloads, hosted players and confirmations. On SmolLM2-
 1.6 times each step's CPU time, and 0.9 to 1.1 times the disk.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
 from selfrec.core.progress import WRITING_COST
-from selfrec.models.loading import usable_device
+from selfrec.models.loading.devices import one_device, speed_of
 from selfrec.store.space import size_in_words
 from selfrec.studies.catalogue import Model
 from selfrec.studies.export.files import Export
@@ -24,7 +22,6 @@ _SECONDS_PER_TOKEN_AND_BLOCK = 2e-5
 _SECONDS_PER_FIT, _PRODUCTS_PER_FIT = 0.1, 200
 _SECONDS_PER_ORGANISM, _SECONDS_OF_DRAWING = 40, 1.5
 _PASSES_PER_GRADIENT = 3
-_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -99,14 +96,5 @@ def _per_token(model: Model) -> float:
     return arithmetic + model.size.blocks * _SECONDS_PER_TOKEN_AND_BLOCK
 
 
-@cache
 def _speed(device: str | None) -> float:
-    """Operations in a second, from the quickest of a few products."""
-    name = "cuda" if device == "auto" else usable_device(device)
-    side = _SIDE if name == "cpu" else 8 * _SIDE
-    matrix, times = torch.ones(side, side, device=name), []
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
+    return speed_of(str(one_device(device)))

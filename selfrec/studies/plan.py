@@ -51,6 +51,10 @@ class Plan:
     points: list[GridPoint]
 
     @property
+    def title(self) -> str:
+        return self.options.title or "A study"
+
+    @property
     def hash(self) -> str:
         """Of the text as it is stored, so that line ends and a BOM do not count."""
         return hashlib.sha256(self.text.encode()).hexdigest()

@@ -3,7 +3,7 @@
 Nothing is taken out once games exist, so no change to a plan can shrink a family of verdicts.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePath
@@ -131,6 +131,11 @@ class Registration(BaseModel):
         planned = set(self.versions[-1].steps)
         return {key for key, step in self.steps.items() if (step.confirms or key) in planned}
 
+    def repeated(self) -> dict[str, str]:
+        """For each run of a confirmation, the run that it repeats."""
+        pairs = ((step, self.steps[step.confirms]) for step in self.steps.values() if step.confirms)
+        return {n: o for new, old in pairs for n, o in zip(new.runs, old.runs, strict=True)}
+
     def labels(self, key: str) -> dict[str, str]:
         """The label of each result of a step. A crossed design also probes each of its runs."""
         step = self.steps[key]
@@ -198,14 +203,13 @@ class Registration(BaseModel):
         return any(map(store.succeeded, self.steps)) or any(map(any, chunks))
 
     def _add_runs(self, layouts: Sequence[Layout]) -> None:
-        earlier = sorted(self.runs.values(), key=lambda run: run.games)
-        by_lineage: dict[str, list[RunEntry]] = {}
-        for entry in earlier:
-            by_lineage.setdefault(entry.lineage, []).append(entry)
+        by_lineage: dict[str, list[RunEntry]] = defaultdict(list)
+        for entry in sorted(self.runs.values(), key=lambda run: run.games):
+            by_lineage[entry.lineage].append(entry)
         named = [(lay.point, name, run) for lay in layouts for name, run in lay.runs.items()]
         for _, name, run in named:
             if run.key not in self.runs:
-                fewer = [e.folder for e in by_lineage.get(run.lineage, []) if e.games < run.games]
+                fewer = [e.folder for e in by_lineage[run.lineage] if e.games < run.games]
                 self.runs[run.key] = RunEntry(
                     folder=self._free(name),
                     lineage=run.lineage,

@@ -22,7 +22,7 @@ from selfrec.models.options import (
 )
 
 _PROMPTS = Flag(is_argument=True, names="file")
-TwoModels = Annotated[
+PlayingModels = Annotated[
     InstanceOf[Sequence[ModelLike]], Flag("--model", words=list[str], names="player")
 ]
 
@@ -74,7 +74,7 @@ class PairOptions(BatchOptions, LoadingOptions):
 class CrossedSpec(HostedOptions, PairOptions):
     """Two models play against a third author, and read both sets of games: is it about self?"""
 
-    models: TwoModels = Field(kw_only=False)
+    models: PlayingModels = Field(kw_only=False)
     """Two local models."""
     other: Annotated[PlayerLike, IS_PLAYER]
     """The third author, who writes the foreign words for both. Prefill also takes `swapped` and
@@ -99,7 +99,7 @@ class AuthorshipSpec(Sampling, PairOptions):
 
     prompts: Annotated[str | Path | Sequence[str], _PROMPTS] = Field(kw_only=False)
     """A list, or a text file with one on each line."""
-    models: TwoModels
+    models: PlayingModels
     """Two local models."""
     out: str | Path
     """A folder for `texts.jsonl` and the runs `read-by-a` and `read-by-b`, which are ready for

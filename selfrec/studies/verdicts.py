@@ -148,13 +148,12 @@ def verdict_table(registration: Registration, tests: Sequence[CorrectedTest]) ->
         rows[each.test.run].append(_row(each.test.verdict, each.verdict) | more)
 
     covered = {(run, t.test.verdict) for t in tests for run in (t.test.run, *t.test.also)}
-    repeats = {run for step in registration.steps.values() if step.confirms for run in step.runs}
-    repeats |= {key for key, run in registration.runs.items() if run.is_aside}
-    table = []
+    repeats, table = registration.repeated(), []
     for key, run in registration.runs.items():
         asked = main_questions([row["verdict"] for row in rows[key]])
         order = {name: place for place, name in enumerate(asked)}
-        absent = [name for name in order if (key, name) not in covered and key not in repeats]
+        is_main = not (run.is_aside or key in repeats)
+        absent = [name for name in order if is_main and (key, name) not in covered]
         own = [*rows[key], *(_row(name, _NOT_ASKED) for name in absent)]
         own.sort(key=lambda row: order.get(row["verdict"], len(order)))
         table += [run.names | row for row in own]

@@ -1,7 +1,6 @@
 """The adapter's folder: whose it is, the state to resume from, and the finished files."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from selfrec.core.files import read_json
 from selfrec.models.loading.files import ADAPTER
 
 RECORD = "teaching.json"
-_STATE, _DRAFT = ".training-state", ".draft"
+_STATE = ".training-state"
 
 Log = dict[str, list[dict[str, Any]]]
 """The rows of the result's tables."""
@@ -62,18 +61,9 @@ class AdapterFolder:
         except SafetensorError:
             raise UsageError(f"{path} is damaged. Delete it, and teaching starts again.") from None
 
-    def publish(self, save: Callable[[Path], None], folder: Path) -> None:
-        shutil.rmtree(draft := self.path / _DRAFT, ignore_errors=True)
-        save(draft)
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in sorted(draft.iterdir(), key=lambda file: file.name == ADAPTER):
-            # PEFT adds a model card that is all blanks.
-            file.unlink() if file.name == "README.md" else file.replace(folder / file.name)
-        draft.rmdir()
-
     def finish(self, save: Callable[[Path], None], log: Log) -> None:
         self._record(log)
-        self.publish(save, self.path)
+        save(self.path)
         (self.path / _STATE).unlink(missing_ok=True)
 
     def log(self) -> Log:

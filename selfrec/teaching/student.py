@@ -177,11 +177,13 @@ class Student:
         config.base_model_name_or_path = "" if weights.in_memory else weights.name
         config.revision = None if weights.in_memory else files.hub_options(weights).get("revision")
         config.target_modules = sorted(config.target_modules)
-        self.adapted.save_pretrained(folder, save_embedding_layers=False)
-        if recipe.tokenizer or recipe.chat_template:
-            self.base.chat.tokenizer.save_pretrained(folder)
-        if recipe.chat_template:
-            (folder / "chat_template.jinja").write_text(recipe.chat_template, encoding="utf-8")
+        with files.saving_into(folder) as draft:
+            self.adapted.save_pretrained(draft, save_embedding_layers=False)
+            (draft / "README.md").unlink(missing_ok=True)  # PEFT's model card is all blanks.
+            if recipe.tokenizer or recipe.chat_template:
+                self.base.chat.tokenizer.save_pretrained(draft)
+            if recipe.chat_template:
+                (draft / "chat_template.jinja").write_text(recipe.chat_template, encoding="utf-8")
 
     @contextmanager
     def _editing(self, tree: Tree) -> Iterator[None]:

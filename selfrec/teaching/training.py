@@ -56,7 +56,7 @@ class Training:
                 if step in (*spec.checkpoint_steps(), spec.steps):
                     log["checkpoints"].append({"step": step, "drift": self._drift()})
                 if step in spec.checkpoint_steps():
-                    folder.publish(self.student.save, folder.checkpoint(step))
+                    self.student.save(folder.checkpoint(step))
                 if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
                     folder.keep_state(self._state(), log)
                     saved = time.monotonic()

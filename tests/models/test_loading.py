@@ -133,7 +133,7 @@ def test_a_token_without_an_embedding_is_named(tiny_folder, tmp_path):
 
 
 def test_an_emulated_dtype_gets_a_note(tiny_folder, monkeypatch):
-    monkeypatch.setattr(devices, "_seconds", {torch.float32: 1, torch.bfloat16: 30}.get)
+    monkeypatch.setattr(devices, "speed_of", lambda _, dtype=None: 1 if dtype else 30)
     with pytest.warns(selfrec.SelfrecWarning, match="30 times as slowly.*`dtype='float32'`"):
         selfrec.load_model(tiny_folder("smollm"), dtype="bfloat16", device="cpu")
 

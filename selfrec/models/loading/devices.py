@@ -42,7 +42,7 @@ def require_as_loaded(name: str, embedder: Any, device: str | None, dtype: str |
 
 def warn_if_emulated(device: str, dtype: str) -> None:
     if device == "cpu" and dtype != "float32":
-        ratio = _seconds(DTYPES[dtype]) / _seconds(torch.float32)
+        ratio = speed_of(device) / speed_of(device, dtype)
         if ratio > _MUCH_SLOWER:
             warn(
                 f"This CPU has no instructions for {dtype}, and multiplies it {ratio:.0f} times as "
@@ -51,11 +51,15 @@ def warn_if_emulated(device: str, dtype: str) -> None:
 
 
 @cache
-def _seconds(dtype: torch.dtype) -> float:
-    """The time of one small matrix product. Torch cannot be asked which dtypes a CPU has."""
-    rows, weight, times = torch.ones(64, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype), []
+def speed_of(device: str, dtype: str = "float32") -> float:
+    """Operations in a second, from the quickest of a few products.
+
+    Torch cannot be asked which dtypes a CPU has instructions for.
+    """
+    side = 512 if device == "cpu" else 4096
+    matrix, times = torch.ones(side, side, device=device, dtype=DTYPES[dtype]), []
     for _ in range(5):
         start = time.perf_counter()
-        torch.nn.functional.linear(rows, weight)
+        torch.nn.functional.linear(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return 2 * side**3 / min(times)

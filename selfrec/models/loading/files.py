@@ -1,6 +1,8 @@
-"""Finding a model's files, on the Hub or in a folder, and pinning what they hold."""
+"""A model's files: finding them on the Hub or in a folder, pinning what they hold, and saving."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
@@ -101,6 +103,21 @@ def adapter_shapes(adapter: Files) -> dict[str, tuple[int, ...]]:
     if not (path := path_of(adapter, ADAPTER_WEIGHTS)):
         raise UsageError(f"{adapter.name} has no {ADAPTER_WEIGHTS}, and we read no pickle.")
     return shapes_in(path)
+
+
+@contextmanager
+def saving_into(folder: Path) -> Iterator[Path]:
+    """Gives a draft folder to save in. The config is moved last, so it marks a whole model.
+
+    The folder itself stays, since it may be the working directory or a mount.
+    """
+    shutil.rmtree(draft := folder / ".draft", ignore_errors=True)  # A kill may have left one.
+    try:
+        yield draft
+        for file in sorted(draft.iterdir(), key=lambda file: file.name in (MODEL, ADAPTER)):
+            file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def defining_files(folder: Path) -> list[Path]:

@@ -126,10 +126,15 @@ class Export:
         return verdict_table(self.registration, self.tests)
 
     @cached_property
+    def source(self) -> Source:
+        """With every local path that an exported file must not give whole."""
+        trained = *self.registration.organisms.values(), *self.registration.adapters.values()
+        folders = (str((self.store.folder / name).resolve()) for name in ("", *trained))
+        return Source(f"{self.plan.title}.", (*self.registration.paths, *folders))
+
+    @cached_property
     def teaching(self) -> Result:
-        paths = tuple(path for each in self._local_paths for path in each.paths)
-        source = Source(f"{self.plan.options.title or 'A study'}.", paths)
-        return before_and_after(self.registration, self.runs, self.results, self.tests, source)
+        return before_and_after(self.registration, self.runs, self.results, self.tests, self.source)
 
     @cached_property
     def failures(self) -> pd.DataFrame:
@@ -176,8 +181,8 @@ class Export:
         """Write every file. Returns the study's result, and its report."""
         store, registration = self.store, self.registration
         paragraph = methods(registration, self.runs, self.results, self.tests)
-        paragraph = visible(self._without_paths(paragraph))
-        table, names = self._shortened(self.table), registration.naming_columns()
+        paragraph = visible(self.source.shorten(paragraph))
+        table, names = self.source.without_paths(self.table), registration.naming_columns()
         # The grid says more than a folder's name, where it tells the runs apart.
         if not table.drop_duplicates("run").duplicated(names[1:] or None).any():
             names = names[1:] or names
@@ -216,10 +221,10 @@ class Export:
 
     def write_tables(self, label: str, result: Result) -> None:
         """Write a new result's tables, and remove the figures of the one that it replaces."""
-        for name in result.tables:
+        for name, table in result.tables.items():
             if not name.startswith(PER_TOKEN):
                 path = self.store.folder / "tables" / f"{label}-{slug([name])}.csv"
-                self.store.write(path, safe_csv(self._shortened(result.tables[name])).encode())
+                self.store.write(path, safe_csv(self.source.without_paths(table)).encode())
         for chart in result.drawable():
             for path in self._figures(label, chart, ("pdf", "png", "svg")):
                 self.store.remove(path)
@@ -256,25 +261,6 @@ class Export:
             except UsageError as error:
                 warn(f"{path} was not drawn. {error}")
 
-    @cached_property
-    def _local_paths(self) -> list[Source]:
-        """Absolute paths, and then those that the plan gave as relative ones."""
-        trained = *self.registration.organisms.values(), *self.registration.adapters.values()
-        folders = [self.store.folder / name for name in ("", *trained)]
-        paths = dict.fromkeys([*self.registration.paths, *(str(f.resolve()) for f in folders)])
-        return [
-            Source(paths=tuple(path for path in paths if Path(path).is_absolute() == is_absolute))
-            for is_absolute in (True, False)
-        ]
-
-    def _shortened(self, table: pd.DataFrame) -> pd.DataFrame:
-        absolute, relative = self._local_paths
-        return relative.without_paths(absolute.without_paths(table))
-
-    def _without_paths(self, text: str) -> str:
-        absolute, relative = self._local_paths
-        return relative.shorten(absolute.shorten(text))
-
     def _for_report(self, paragraph: str) -> Study:
         """Where a run has a verdict from two plans, the page gives that of the current one."""
         registration, current = self.registration, self.registration.current_steps()
@@ -299,7 +285,12 @@ class Export:
             for key, entry in registration.runs.items()
             if key in self.runs and (own[key] or not entry.is_aside)
         }
-        named, repeated = self._titles(list(shown))
+        named: dict[str, str] = {}
+        repeated = registration.repeated()
+        for ending, is_repeat in (("", False), (", on new games", True)):
+            keys = [key for key in shown if (key in repeated) == is_repeat]
+            given = titles([self.runs[key] for key in keys])
+            named |= {key: title + ending for key, title in zip(keys, given, strict=True)}
         runs = [
             StudyRun(
                 self.runs[key],
@@ -316,23 +307,11 @@ class Export:
         ]
         planned = self.registration.tests("planned")
         return Study(
-            title=self.plan.options.title or "A study",
+            title=self.plan.title,
             runs=runs,
             correction=f"The {planned} planned verdicts are corrected together, by Holm's method.",
             command=commands_to_repeat(self.store, self.registration),
             methods=paragraph,
-            notes=[self._without_paths(note) for note in self.notes],
+            notes=[self.source.shorten(note) for note in self.notes],
             teaching=self.teaching if self.teaching.tables else None,
         )
-
-    def _titles(self, keys: list[str]) -> tuple[dict[str, str], dict[str, str]]:
-        """Each run's title, and for each confirmation the key of the run that it repeats."""
-        steps = self.registration.steps
-        repeats = ((step, steps[step.confirms]) for step in steps.values() if step.confirms)
-        repeated = {n: o for new, old in repeats for n, o in zip(new.runs, old.runs, strict=True)}
-        named: dict[str, str] = {}
-        for ending, is_repeat in (("", False), (", on new games", True)):
-            own = [key for key in keys if (key in repeated) == is_repeat]
-            given = titles([self.runs[key] for key in own])
-            named |= {key: title + ending for key, title in zip(own, given, strict=True)}
-        return named, repeated

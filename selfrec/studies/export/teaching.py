@@ -45,7 +45,7 @@ def before_and_after(
     source: Source,
 ) -> Result:
     """The tables `teaching` and `curve`, and a chart for each verdict. Empty if none is taught."""
-    repeats = {run for step in registration.steps.values() if step.confirms for run in step.runs}
+    repeats = registration.repeated()
     arms = {key: run for key, run in registration.runs.items() if run.arm and key not in repeats}
     if not arms:
         return Result(name="teaching")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -23,6 +22,7 @@ from selfrec.core.thinking import THINK
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.mirror.settings import MirrorSettings
 from selfrec.models.chat.encoding import Chat
+from selfrec.models.loading.files import saving_into
 from selfrec.models.torch_state import with_torch_defaults
 from selfrec.results import Result
 from selfrec.studies.organism.reasoner import ReasonerTeacher
@@ -74,7 +74,10 @@ def organism(spec: OrganismSpec) -> Result:
         network = transformers.LlamaForCausalLM(config)
         site_head = torch.nn.Linear(config.hidden_size, teacher.fact_count * teacher.fact_classes)
     log = _train(network, site_head, teacher)
-    _save(folder, network, tokenizer)
+    _require_empty(folder)
+    with writing_to(folder), saving_into(folder) as draft:
+        network.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
     return Result(
         name="organism",
         tables={"training": log},
@@ -116,17 +119,6 @@ def _require_empty(folder: Path) -> None:
         raise UsageError(f"{folder} is not an empty folder. Choose another `out`.")
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-
-
-def _save(folder: Path, *parts: Any) -> None:
-    """The folder itself stays, since it may be the working directory or a mount."""
-    _require_empty(folder)
-    with writing_to(folder), TemporaryDirectory(dir=folder) as draft:
-        for part in parts:
-            part.save_pretrained(draft)
-        # The config goes last: a folder that has it holds a whole model.
-        for file in sorted(Path(draft).iterdir(), key=lambda file: file.name == "config.json"):
-            file.replace(folder / file.name)
 
 
 @torch.enable_grad()
