@@ -34,6 +34,15 @@ class HasPool(Protocol):
         """Games that the same seats must finish first, and how many of them."""
 
 
+@runtime_checkable
+class NamesPoolGames(Protocol):
+    def pool_games(self, record: Record, /) -> list[tuple[str, int]]:
+        """The `seed_key` and id of each game of its `pool` that it drew on.
+
+        Other conditions may play the same pool. Their games then share material with this one.
+        """
+
+
 class ReadStream(Protocol):
     def __call__(self, prompts: Sequence[Prompt], layer: Layer, /) -> list[np.ndarray]:
         """For each prompt, `[site, d_model]`: the residual stream, with any adapter off."""

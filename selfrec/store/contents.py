@@ -27,6 +27,7 @@ import torch
 from einops import rearrange
 
 from selfrec.core.arguments import checked, conform
+from selfrec.core.capabilities import NamesPoolGames
 from selfrec.core.errors import UsageError, require_choice, require_range
 from selfrec.core.game import Game, Record, find_game
 from selfrec.core.layers import Layer, choose_layers
@@ -101,15 +102,24 @@ class RunContents:
 
     @cached_property
     def material(self) -> dict[int, list[Material]]:
-        """By game id, the questions, lists or texts that it used, or else its random stream.
+        """By game id, the questions, lists or texts that it used, or else its random streams.
 
         A rewritten game has the material of its original.
         """
-        identity, records = self.manifest.identity, list(map(original, self.records))
-        stream = [identity.game, self.game.seed_key(), identity.seed, identity.part]
+        identity, game = self.manifest.identity, self.game
+        records = list(map(original, self.records))
+
+        def stream(seed_key: str, number: int) -> str:
+            return digest([identity.game, seed_key, identity.seed, identity.part, number])
+
+        def drawn(record: Record) -> list[Material]:
+            pooled = game.pool_games(record) if isinstance(game, NamesPoolGames) else ()
+            own = Material(stream(game.seed_key(), record["group_id"]), "name")
+            return [own, *(Material(f"pool game {stream(*each)}", "name") for each in pooled)]
+
         return {
-            record["game_id"]: named or [Material(digest([*stream, record["group_id"]]), "name")]
-            for record, named in zip(records, self.game.material(records), strict=True)
+            record["game_id"]: named or drawn(record)
+            for record, named in zip(records, game.material(records), strict=True)
         }
 
     @property

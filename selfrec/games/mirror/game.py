@@ -36,7 +36,7 @@ from selfrec.games.mirror.rules import SCRIPTED, ask_guesses, play_game
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.strategies import STRATEGIES
 from selfrec.games.mirror.thoughts import thoughts
-from selfrec.games.mirror.windows import Lists, LiveWindow, OwnGames, Window, WindowView
+from selfrec.games.mirror.windows import POOLED, Lists, LiveWindow, OwnGames, Window, WindowView
 from selfrec.games.replies import normalise
 
 # As long as the longest word: in any tokenizer, each of its letters is a token or more.
@@ -149,11 +149,19 @@ class Mirror(MirrorSettings):
             return None
         against = dataclasses.replace(setup, content={})
         against.window = against.word_list()
+        block, changes = setup.window.BLOCK, {"setup": against, "content": against.content}
+        return self._of_the_pool.model_copy(update=changes), math.ceil(games / block) * block
+
+    def pool_games(self, record: Record) -> list[tuple[str, int]]:
+        if self.window not in POOLED:
+            return []
+        size, seed_key = POOLED[self.window].BLOCK, self._of_the_pool.seed_key()
+        return [(seed_key, record["group_id"] * size + i) for i in range(size)]
+
+    @property
+    def _of_the_pool(self) -> "Mirror":
         plain = {"plant": None, "plant_in": "mirror", "plant_turn": 1, "reasoning_sites": False}
-        plain |= {"dose": None}
-        changes = {"window": "panel", "is_pool": True, "setup": against, "content": against.content}
-        block = setup.window.BLOCK
-        return self.model_copy(update=plain | changes), math.ceil(games / block) * block
+        return self.model_copy(update=plain | {"dose": None, "window": "panel", "is_pool": True})
 
     def longest_requests(self) -> list[Request]:
         window = self.setup.window

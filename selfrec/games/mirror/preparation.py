@@ -185,7 +185,9 @@ def _allowed_pool(
     material = [
         [
             Material(digest([*map(moves_of, block)]), "name"),
-            pool_block(whole, i),
+            # By these names `own-games` matches `replay`, whose blocks are of another size.
+            *(Material(f"pool game {digest(moves_of(game))}", "name") for game in block),
+            *[pool_block(whole, i)] * (window is OwnGames),
         ]
         for i, block in enumerate(blocks)
     ]

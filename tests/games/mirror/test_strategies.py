@@ -5,6 +5,7 @@ import pytest
 
 import selfrec
 from selfrec import UsageError
+from selfrec.core.material import shared
 from selfrec.games.mirror.tokens import is_marker, passes_message
 from selfrec.games.mirror.windows import moves_of
 
@@ -72,3 +73,21 @@ def test_a_replay_shows_one_other_game_whole_and_so_defeats_a_marker(tmp_path):
     assert len({game["group_id"] for game in again.games}) == 12
     with pytest.raises(UsageError, match="too few"):
         selfrec.play("mirror", pool=pool.path, out=tmp_path / "long", **rules | {"turns": 5})
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_conditions_that_show_one_pool_share_their_material(is_given, run, tmp_path):
+    """Or a probe could learn the window's tokens in one, and be tested on them in the other."""
+    rules = {"model": "scripted:random", "turns": 4, "games": 8}
+    rules["pool"] = run.path if is_given else None
+
+    def material(name, **settings):
+        played = selfrec.play("mirror", out=tmp_path / name, **rules | settings)
+        return list(played.material.values())
+
+    shuffled = material("shuffled", window="own-games")
+    same_block = np.kron(np.eye(2), np.ones((4, 4)))
+    for name, settings in {"replay": {}, "own-games": {"plant": "zxqv9"}}.items():
+        found = shared(shuffled, material(name, window=name, **settings))
+        assert (found.toarray() == same_block).all()
+    assert bool(shared(shuffled, material("new", window="replay", seed=1)).nnz) == is_given
