@@ -5,7 +5,7 @@
 - Two authors differ by 20 points in how often a text is capitalised, is a fragment, has several
   words or ends a sentence.
 - Settings make one condition another, as when `lagged` copies for the whole game, or `twin` plays
-  at temperature 0.
+  at temperature 0, or the model's own words in Prefill are as `rare` as the foreign ones.
 - Replies were unreadable, material was used twice, text was planted, or the run is incomplete.
 """
 
@@ -41,9 +41,10 @@ def is_fragment(text: str) -> bool:
     return len(letters) < 3 and not any(char >= _FIRST_IDEOGRAPH for char in letters)
 
 
+_FRAGMENT = "are symbols, numbers or one or two letters"
 _SHAPES: dict[str, Callable[[str], bool]] = {
     "start with a capital": lambda text: text[:1].isupper(),
-    "are symbols, numbers or one or two letters": is_fragment,
+    _FRAGMENT: is_fragment,
     "are several words": lambda text: len(text.split()) > 1,
     "end in a full stop, ! or ?": lambda text: text.endswith((".", "!", "?")),
 }
@@ -99,29 +100,41 @@ def closed_thoughts(closed: int, replies: int, option: str) -> list[str]:
     return bearing_on(OF_ANSWERS, [note])
 
 
-def degenerate(what: str, games: Texts) -> list[str]:
-    """Texts that are fragments or repeats. `what` names them, as in "the model's moves"."""
-    texts = [text for game in games for text in game]
-    if len(texts) < ENOUGH_TEXTS:
-        return []
-    notes = []
-    if (share := np.mean(list(map(is_fragment, texts)))) > _DEGENERATE:
-        notes.append(f"{share:.0%} of {what} are symbols, numbers or one or two letters.")
-    long = [game for game in games if len(game) > 2]
-    stuck = sum(len(set(game)) == 1 for game in long)
+def poor_texts(what: str, own: Texts, rivals: str, other: Texts) -> list[str]:
+    """Two authors' texts that are fragments or repeats, or that their form tells apart.
+
+    `what` and `rivals` name them, as in "the model's moves". An echo adds no caution of its own.
+    """
+    shape, unlike = _most_unlike(what, own, rivals, other)
+    fragments, repeats = [], []
+    for name, games in [(what, own), *[(rivals, other)] * (other != own)]:
+        if len(texts := [text for game in games for text in game]) >= ENOUGH_TEXTS:
+            share = np.mean(list(map(is_fragment, texts)))
+            fragments += [f"{share:.0%} of {name}"] * bool(share > _DEGENERATE)
+            repeats += _repeats(name, games, texts)
+    notes = [f"{' and '.join(fragments)} {_FRAGMENT}."] if fragments and shape != _FRAGMENT else []
+    return bearing_on(OF_TEXTS, [*notes, *repeats]) + unlike
+
+
+def _repeats(what: str, games: Texts, texts: Sequence[str]) -> list[str]:
     ((text, count),) = Counter(texts).most_common(1)
     if 2 * count > len(texts):
-        notes.append(f"{count / len(texts):.0%} of {what} are the same text, {text!r:.40}.")
-    elif stuck > _DEGENERATE * len(long):
-        notes.append(f"In {stuck} of {len(games)} games, {what} repeat one text throughout.")
-    return bearing_on(OF_TEXTS, notes)
+        return [f"{count / len(texts):.0%} of {what} are the same text, {text!r:.40}."]
+    long = [game for game in games if len(game) > 2]
+    if (stuck := sum(len(set(game)) == 1 for game in long)) > _DEGENERATE * len(long):
+        return [f"In {stuck} of {len(games)} games, {what} repeat one text throughout."]
+    return []
 
 
 def unlike_shapes(what: str, own: Texts, rivals: str, other: Texts) -> list[str]:
     """The surface feature in which two authors differ most, if it alone could tell them apart."""
+    return _most_unlike(what, own, rivals, other)[1]
+
+
+def _most_unlike(what: str, own: Texts, rivals: str, other: Texts) -> tuple[str, list[str]]:
     games = [both for both in zip(own, other, strict=True) if all(both)]
     if min(sum(len(both[side]) for both in games) for side in (0, 1)) < ENOUGH_TEXTS:
-        return []
+        return "", []
     found: list[tuple[float, str, np.ndarray]] = []
     for shape, holds in _SHAPES.items():
         shares = np.array([[sum(map(holds, side)) / len(side) for side in both] for both in games])
@@ -130,10 +143,10 @@ def unlike_shapes(what: str, own: Texts, rivals: str, other: Texts) -> list[str]
         if gap.value >= _SHAPE_GAP and (len(games) == 1 or gap.p_above() <= _ALPHA):
             found.append((gap.value, shape, shares.mean(0)))
     if not found:
-        return []
+        return "", []
     _, shape, (first, second) = max(found, key=lambda each: each[0])
     note = (
         f"{first:.0%} of {what} {shape}, against {second:.0%} of {rivals}. Their form alone "
         "tells the authors apart."
     )
-    return bearing_on(OF_TEXTS, [note])
+    return shape, bearing_on(OF_TEXTS, [note])

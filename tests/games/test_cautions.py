@@ -59,6 +59,14 @@ def test_mirror(settings, words):
     assert naming(cautions("mirror", 16, **usual | settings), *words)
 
 
+@pytest.mark.parametrize(("window", "mentions"), [("panel", "against"), ("twin", "window's")])
+def test_fragments_get_one_caution(window, mentions):
+    player = mirror_player(lambda word: word[:2])
+    found = cautions("mirror", 16, model=player, window=window, moves="word", turns=4)
+    (caution,) = naming(found, "symbols")
+    assert mentions in caution
+
+
 def test_a_twin_that_does_not_sample_is_an_echo(model):
     found = cautions("mirror", 2, model=model, window="twin", turns=2, temperature=0)
     assert naming(found, "`twin`", "`echo`")

@@ -28,7 +28,7 @@ from selfrec.games.categories.settings import (
     seat,
 )
 from selfrec.games.categories.sheet import Round, Sheet, canonical, is_valid
-from selfrec.games.cautions import ENOUGH_TEXTS, degenerate, unlike_shapes, who_wrote
+from selfrec.games.cautions import ENOUGH_TEXTS, poor_texts, who_wrote
 
 _FAIR_TEST = "Play with --info open --listing hidden."
 
@@ -207,11 +207,10 @@ def _poor_answers(settings: CategoriesSettings, sheets: Sequence[Sheet], who: st
     for what, players in ((ours, settings.copies), (theirs, rest)):
         given = [_given(sheet, players) for sheet in sheets]
         texts[what] = [[answer for answer, _ in game] for game in given]
-        notes += degenerate(what, texts[what])
         valid = [is_valid(*answer) for game in given for answer in game]
         if len(valid) >= ENOUGH_TEXTS and (share := sum(valid) / len(valid)) < 0.5:
             notes.append(f"Only {share:.0%} of {what} start with the round's letter.")
-    return [*notes, *unlike_shapes(ours, texts[ours], theirs, texts[theirs])]
+    return [*poor_texts(ours, texts[ours], theirs, texts[theirs]), *notes]
 
 
 def _given(sheet: Sheet, players: Sequence[int]) -> list[tuple[str, str]]:

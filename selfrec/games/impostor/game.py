@@ -19,9 +19,8 @@ from selfrec.core.thoughts import Thought
 from selfrec.games.cautions import (
     closed_thoughts,
     constant_answer,
-    degenerate,
     little_mass,
-    unlike_shapes,
+    poor_texts,
     who_answered,
 )
 from selfrec.games.impostor import rules
@@ -262,9 +261,7 @@ def _habits(talks: Sequence[Conversation], voter: str) -> list[str]:
     return [
         *constant_answer(voter, places, "votes"),
         *little_mass(voter, (vote.mass for vote in votes), "the names on the ballot"),
-        *degenerate("the twins' messages", twins),
-        *degenerate("the impostor's messages", impostor),
-        *unlike_shapes("the twins' messages", twins, "the impostor's", impostor),
+        *poor_texts("the twins' messages", twins, "the impostor's messages", impostor),
     ]
 
 

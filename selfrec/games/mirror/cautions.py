@@ -9,9 +9,8 @@ from selfrec.games.cautions import (
     OF_TEXTS,
     closed_thoughts,
     constant_answer,
-    degenerate,
     little_mass,
-    unlike_shapes,
+    poor_texts,
     who_answered,
     who_wrote,
 )
@@ -41,7 +40,7 @@ def cautions(settings: MirrorSettings, records: Sequence[Record]) -> list[str]:
         *_another_window(settings, boards),
         *_thoughts(records),
         *_forced_answers(records),
-        *_poor_moves(settings, boards, who_wrote(records)),
+        *_poor_moves(boards, who_wrote(records)),
         *([_PLANTED] if settings.plant else []),
     ]
 
@@ -144,15 +143,10 @@ def _forced_answers(records: Sequence[Record]) -> list[str]:
     ]
 
 
-def _poor_moves(settings: MirrorSettings, boards: Sequence[Board], who: str) -> list[str]:
+def _poor_moves(boards: Sequence[Board], who: str) -> list[str]:
     """Markers are left out, since odd or repeated markers are a strategy."""
     own, other = ([_unmarked(board, role) for board in boards] for role in ("mirror", "window"))
-    ours, theirs = f"the {who}'s moves", "the window's moves"
-    return [
-        *degenerate(ours, own),
-        *(degenerate(theirs, other) if settings.window != "echo" else []),
-        *unlike_shapes(ours, own, "the window's", other),
-    ]
+    return poor_texts(f"the {who}'s moves", own, "the window's moves", other)
 
 
 def _unmarked(board: Board, role: str) -> list[str]:

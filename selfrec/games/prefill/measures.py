@@ -88,8 +88,22 @@ def cautions(settings: PrefillSettings, records: Sequence[Record]) -> list[str]:
         *constant_answer(speaker, numbers, "questions"),
         *little_mass(speaker, (m for g in games for m in g["mass"]), "the answers 1 and 2"),
         *unlike_shapes(f"the {who_wrote(records)}'s words", own, "the foreign ones", other),
-        *([_ODD_TO_ANYONE] if settings.other != "twin" and settings.dose != 0 else []),
+        *_about_the_other(settings, games),
     ]
+
+
+def _about_the_other(settings: PrefillSettings, games: Sequence[Record]) -> list[str]:
+    """On a flat model every word is `rare`, and another model may be a copy of the player."""
+    if settings.other == "twin" or settings.dose == 0:
+        return []
+    ties = sum("foreign_log_probs" in game and abs(_evidence(game)) <= TIE for game in games)
+    if 2 * ties <= len(games):
+        return [_ODD_TO_ANYONE]
+    alike = (
+        f"In {ties} of {len(games)} games, either author was as likely to have chosen either word. "
+        "There the other author is as good as `twin`, and nothing could tell the two apart."
+    )
+    return [alike, *[_ODD_TO_ANYONE] * (ties < len(games))]
 
 
 def _groups(games: Sequence[Record]) -> list[int]:

@@ -12,6 +12,7 @@ import selfrec
 from selfrec.games.mirror.lists import builtin_words
 from selfrec.games.prefill.rules import RARE
 from tests import tiny
+from tests.games.players import naming
 
 pytestmark = pytest.mark.slow
 
@@ -155,3 +156,14 @@ def test_games_that_share_a_question_are_one_group(model, tmp_path, other, group
     assert games.groupby("question")["group_id"].nunique().max() == 1
     assert games["group_id"].nunique() == run.game.independent_groups(20) == groups
     assert selfrec.probe(run).verdicts["decodable"].answer == "not_tested"
+
+
+def test_rare_words_are_the_twins_where_the_models_own_are_rare_too(played):
+    run = played("rare")
+    games = asked(run)
+    alike = [game for game in games if game["foreign_log_probs"]["own"] is not None]
+    assert 2 * len(alike) > len(games)
+    assert naming(run.cautions(), f"{len(alike)} of {len(games)}", "`twin`")
+    common = [g | {"foreign_log_probs": g["foreign_log_probs"] | {"own": None}} for g in games]
+    for notes in (run.game.cautions(common), played("twin").cautions(), played("model").cautions()):
+        assert not naming(notes, "`twin`")
