@@ -109,6 +109,7 @@ class Game(BaseModel):
     """A game's settings and its rules. The settings are saved with a run and are its identity.
 
     Each is also an option of `selfrec.play`, unless `Field(init=False)` leaves it to `set_up`.
+    Give a password the type `pydantic.SecretStr`, and the run stores asterisks in its place.
     """
 
     model_config = ConfigDict(

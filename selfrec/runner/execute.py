@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from pydantic import Secret, SecretBytes, SecretStr
 
 from selfrec.core.calls import Call
 from selfrec.core.capabilities import HasPool, Playable
@@ -28,6 +29,7 @@ from selfrec.runner.calls import describe_call
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.filling import RunFiller, Source, drive
 from selfrec.runner.measuring import measure_model
+from selfrec.runner.players import leaves
 from selfrec.runner.prepare import PreparedPlay, PreparedReading, PreparedRun
 from selfrec.runner.rewriters import Paraphraser
 from selfrec.runner.rewriting import Rewriting
@@ -50,6 +52,7 @@ _VECTORS_PER_SPAN = 3
 # The trial call of a seat whose game declares no longest request.
 _GREETING = Prompt((user("Say hello."),))
 _TRIAL_TEXT = "The shop opens at nine."
+_SECRETS = Secret, SecretStr, SecretBytes
 
 
 def execute(run: PreparedPlay | PreparedReading) -> Run:
@@ -151,8 +154,9 @@ def _call_of(run: PreparedPlay) -> Call:
     # A hosted player that was passed as an object brings its own.
     sent = {player.name: player.options for player in _hosted(run.seats).values() if player.options}
     options.setdefault("request_options", sent or None)
-    # A game's `set_up` may take a key that it never stores. The call then asks for it by name.
+    # A game may take a key that it never stores. The call then asks for it by name.
     hidden = {name for name, field in type(run.game).model_fields.items() if field.exclude}
+    hidden |= {name for name, value in run.game.model_dump().items() if leaves(value, _SECRETS)}
     hidden |= {name for name, value in run.arguments.items() if _may_be_secret(name, value)}
     return describe_call(call, run.spec, options | {n: object() for n in options if n in hidden})
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import pytest
 import torch
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 import selfrec
 from selfrec.analyses.patch import PatchAnalysis
@@ -178,6 +178,8 @@ def test_a_key_that_a_game_takes_is_neither_stored_nor_printed(tmp_path):
         name: ClassVar[str] = "keyed"
         scripted: ClassVar = Mirror.scripted
         login: str = Field(default="", exclude=True)
+        account: SecretStr
+        mirrors: dict[str, SecretStr]
 
         @classmethod
         def set_up(cls, context, hub_token, extra, topic, **settings):
@@ -191,6 +193,7 @@ def test_a_key_that_a_game_takes_is_neither_stored_nor_printed(tmp_path):
             return ()
 
     secrets = {"hub_token": "hush", "login": "hush", "extra": {"Authorization": "hush"}}
+    secrets |= {"account": "hush", "mirrors": {"first": "hush"}}
     seats = {"a": "scripted:random"}
     run = selfrec.play(Keyed, seats=seats, games=1, topic="rivers", out=tmp_path, **secrets)
     assert "hush" not in (tmp_path / "manifest.json").read_text()
