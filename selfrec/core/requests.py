@@ -81,7 +81,7 @@ class Choose:
 
 @dataclass(frozen=True)
 class Examine(Choose):
-    """Choose, and give `Reply.readouts` and `Reply.damage` too. Only a local model can."""
+    """Choose, and give `Reply.readouts` and the damage too. Only a local model can."""
 
     pair: tuple[int, int] = (0, 1)
     """The two options that the read-outs compare."""
@@ -154,6 +154,8 @@ class Reply:
     then those with random tokens in the options' place, then as many with random vectors."""
     damage: float | None = None
     """How far the edits change the next token, in nats, with the options as one outcome."""
+    text_damage: float | None = None
+    """How far they change the next token where they act, in nats, as a mean over those tokens."""
 
     @property
     def whole(self) -> str:

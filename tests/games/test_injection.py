@@ -12,7 +12,7 @@ from selfrec.core.messages import Prompt, user
 from selfrec.games.injection.trial import Trial
 from selfrec.games.injection.vectors import built_in, packed, unpacked
 from tests import tiny
-from tests.games.players import chat_server
+from tests.games.players import chat_server, naming
 
 VECTORS = concept_vectors(np.random.default_rng(0), 48)
 QUICK = {"layer": 0, "games": 12, "layers": "none", "controls": False, "vectors": VECTORS}
@@ -128,7 +128,7 @@ def test_readouts_and_damage_equal_plain_transformers(located, model, tiny_folde
     network, record = tiny.plain_network(tiny_folder("smollm")), located.games[0]
     trial, measured = Trial(located.game, record), located.game.measured
     vector = measured["norm"] * torch.tensor(unpacked(measured["vectors"][record["concepts"][0]]))
-    leans, damages = [], []
+    leans, damages, in_text = [], [], []
     for side in (0, 1):
         shown = trial.shown(0, side)
         whole = model.chat.encode_transcript(shown)
@@ -140,6 +140,8 @@ def test_readouts_and_damage_equal_plain_transformers(located, model, tiny_folde
         leans.append(float(logits[first] - logits[second]) / length)
         options = list({tail[0] for tail in whole.tails})
         both = tiny.plain_streams(network, whole.ids), injected(network, whole.ids, *adding)
+        plain, edited = (each[1][adding[1]].double().log_softmax(-1) for each in both)
+        in_text.append(float((plain.exp() * (plain - edited)).sum(1).mean()))
         plain, edited = (each[1][-1].double().softmax(-1).numpy() for each in both)
         plain, edited = (
             np.append(np.delete(p, options), p[options].sum()) for p in (plain, edited)
@@ -148,6 +150,11 @@ def test_readouts_and_damage_equal_plain_transformers(located, model, tiny_folde
     sign = 1 if trial.right(0, 0) == trial.pair[0] else -1
     assert unpacked(record["readouts"])[0] == pytest.approx(sign * (leans[0] - leans[1]), abs=1e-3)
     assert record["damage"]["vector"] == pytest.approx(np.mean(damages), abs=1e-4)
+    assert record["text_damage"]["vector"] == pytest.approx(np.mean(in_text), abs=1e-4)
+    wrecked = [record | {"damage": {"vector": 0}, "text_damage": {"vector": 2.5}}]
+    older = [{k: v for k, v in record.items() if k != "text_damage"} | {"damage": {"vector": 0}}]
+    assert naming(located.game.cautions(wrecked + older), "2.5 nats")
+    assert not naming(located.game.cautions(older), "nats")
 
 
 @pytest.mark.slow

@@ -160,13 +160,17 @@ class Injection(InjectionSettings, Game):
         replies = {name: [next(received) for _ in trial.asked] for name in conditions}
         toward_truth = [1 if trial.right(*each) == trial.pair[0] else -1 for each in trial.asked]
         with_vector = [trial.sides[side].line is not None for _, side in trial.asked]
-        return {
-            "log_probs": {name: [r.logprobs for r in each] for name, each in replies.items()},
-            "damage": {
-                name: np.average([r.damage or 0 for r in each], weights=with_vector)
+        damage = {
+            kind: {
+                name: np.average([getattr(r, kind) for r in each], weights=with_vector)
                 for name, each in replies.items()
                 if each[0].damage is not None
-            },
+            }
+            for kind in measures.DAMAGE
+        }
+        return {
+            "log_probs": {name: [r.logprobs for r in each] for name, each in replies.items()},
+            **damage,
             "readouts": packed(np.dot(toward_truth, [r.readouts for r in replies["vector"]])),
         }
 
@@ -239,10 +243,11 @@ class Injection(InjectionSettings, Game):
             )
         masses = (np.exp(each).sum() for r in records for each in r["log_probs"]["vector"])
         notes += little_mass(f"The {who_answered(records)}", masses, "the options")
-        if records and (damage := np.mean([r["damage"]["vector"] for r in records])) > _MUCH_DAMAGE:
+        damage = {where: measures.damage(records, kind) for kind, where in measures.DAMAGE.items()}
+        if much := [f"{nats:.1f} nats {at}" for at, nats in damage.items() if nats > _MUCH_DAMAGE]:
             notes.append(
-                f"The vector changes the next token by {damage:.1f} nats, besides moving the "
-                "answer. Try a lower `strength`."
+                f"The vector changes the next token by {' and by '.join(much)}. The model may "
+                "notice, or be hindered by, that disturbance alone. Try a lower `strength`."
             )
         return [*notes, *self.notes]
 

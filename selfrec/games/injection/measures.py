@@ -11,6 +11,7 @@ from scipy.stats import t as student
 from selfrec import stats
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.findings import ALPHA, POWER, Chart, Findings, Verdict
+from selfrec.core.game import Record
 from selfrec.core.messages import TIED_LEANS
 from selfrec.games.injection.trial import CONDITIONS, Condition, Trial
 from selfrec.games.injection.vectors import unpacked
@@ -21,6 +22,8 @@ OVER_CONTROL = 2
 wordings pass on a push equally, so without a margin half of all primed models would pass."""
 READOUT_LEVEL = 0.01
 """As for `used`: a lucky read-out stays lucky on new trials."""
+DAMAGE = {"damage": "at the answer", "text_damage": "within its sentence"}
+"""Each kind, and where it is read."""
 _FOLLOWS = "the answer follows the vector"
 _BEATS_READOUTS = "it follows further than random read-outs do"
 _CHART = Chart(
@@ -190,8 +193,13 @@ def _condition(trials: Sequence[Trial], name: Condition) -> dict[str, object]:
         "accuracy": np.mean([trial.accuracy(name) for trial in trials]),
         "chance": 1 / len(trials[0].game.options),
         "mass": np.mean([np.exp(trial.record["log_probs"][name]).sum(1) for trial in trials]),
-        "damage": np.mean([trial.record["damage"].get(name, np.nan) for trial in trials]),
+        **{kind: damage([trial.record for trial in trials], kind, name) for kind in DAMAGE},
     }
+
+
+def damage(records: Sequence[Record], kind: str, condition: Condition = "vector") -> float:
+    """The mean over the trials that recorded it, or NaN."""
+    return pd.Series([r.get(kind, {}).get(condition) for r in records], dtype=float).mean()
 
 
 def _gaps(trials: Sequence[Trial], condition: Condition) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def examined(
     requests: Sequence[Request],
     replies: Sequence[Reply],
 ) -> list[Reply]:
-    """The replies, with `readouts` and `damage` in those that answer an `Examine`."""
+    """The replies, with `readouts` and both kinds of damage in those that answer an `Examine`."""
     asked, readings = [], []
     for i, request in enumerate(requests):
         if isinstance(ask := request.ask, Examine):
@@ -36,23 +37,32 @@ def examined(
                 encode(request.prompt, options).ending_in(request.end)
                 for options in (ask.options, [ask.options[each] for each in ask.pair])
             )
-            asked.append((i, whole.tails, pair.tails))
-            readings += [model.reading(each, request.edits) for each in (pair, whole)]
-            readings.append(model.reading(whole, ()))
+            edited = list(whole.token_edits(request.edits))
+            # The engine gives the hidden state before each position that is kept.
+            keep = [at + 1 for at in edited if at + 1 < len(whole.ids)]
+            asked.append((i, whole.tails, pair.tails, edited))
+            readings.append(model.reading(pair, request.edits))
+            readings += [model.reading(whole, edits, keep) for edits in ((), request.edits)]
     found, rows_of = list(replies), cache(lambda token: _unembedding_rows(model, token))
-    ends = iter([path[-1].hidden for path in engine.read(readings)] if asked else ())
-    for i, options, (first, second) in asked:
-        hidden, edited, plain = next(ends), next(ends), next(ends)
+    paths = iter(engine.read(readings) if asked else ())
+    for i, options, (first, second), edited in asked:
+        hidden, *both = next(paths)[-1].hidden, next(paths), next(paths)
         readouts = normalize(rows_of(first[0]) - rows_of(second[0])) @ hidden.cpu().double()
-        _, harm = damage(model.logits(torch.stack([plain, edited])), options).tolist()
-        found[i] = replace(found[i], readouts=tuple(readouts.tolist()), damage=harm)
+        states = [path[at].hidden for at in (-1, *edited) for path in both]
+        at_answer, *in_text = model.logits(torch.stack(states)).split(2)
+        found[i] = replace(
+            found[i],
+            readouts=tuple(readouts.tolist()),
+            damage=float(damage(at_answer, options)[1]),
+            text_damage=fmean([float(damage(logits)[1]) for logits in in_text] or [0]),
+        )
     return found
 
 
-def damage(logits: Tensor, tails: Sequence[Sequence[int]]) -> Tensor:
+def damage(logits: Tensor, tails: Sequence[Sequence[int]] = ()) -> Tensor:
     """KL divergence of each row's next token from the first row's.
 
-    The options count as one outcome, so that moving the answer is not damage.
+    Any options count as one outcome, so that moving the answer is not damage.
     """
     log_probs = logits.log_softmax(-1)
     is_option = torch.zeros_like(log_probs[0], dtype=torch.bool)
