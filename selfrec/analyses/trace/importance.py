@@ -231,9 +231,8 @@ def attention_tables(
     keys, is_marker = ["game_id", "reply", "sentence"], every["kind"] == MARKER
     is_top = every[~is_marker].groupby(keys).cumcount() < _MOST_ATTENDED
     joined = every.merge(sentences[[*keys, "is_settled"]])
-    joined = joined.merge(traces[[*keys[:2], "group_id", "settled_before"]])
-    settles = joined["is_settled"] & ~joined["settled_before"]
-    joined["from"] = np.where(settles, "settling sentence", "other sentences")
+    joined = joined.merge(traces[[*keys[:2], "group_id"]])
+    joined["from"] = np.where(joined["is_settled"], "settling sentence", "other sentences")
     by_trace = joined.groupby(["kind", "from", *keys[:2], "group_id"], as_index=False)["attention"]
     means = [
         {"to": kind, "from": whose}

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from selfrec import stats
 from selfrec.analyses.trace.reader import Trace
@@ -18,6 +18,7 @@ from selfrec.examples.splits import assign_folds
 from selfrec.stats.crossfit import Dataset, cross_fit
 
 _SHARES = (0, 0.25, 0.5, 0.75, 1)
+_SURE = 1e-12
 
 
 class Leans(Stage):
@@ -48,6 +49,15 @@ def settling_cut(trace: Trace, leans: np.ndarray, margin: float) -> int | None:
     return cut if cut < len(leans) else None
 
 
+def is_a_jump(trace: Trace, leans: np.ndarray, cut: int, margin: float) -> bool:
+    """Whether the sentence before this cut did more than nudge a wandering lean over the margin.
+
+    It must move the log-odds by `margin`, and further than any sentence moves them the other way.
+    """
+    steps = np.diff(logit(final_chances(trace, leans, leans[-1]).clip(_SURE, 1 - _SURE)))
+    return bool(cut and steps[cut - 1] >= margin and steps[cut - 1] > -steps.min())
+
+
 def lean_tables(stage: Leans) -> tuple[dict[str, pd.DataFrame], list[str]]:
     """The tables `sentences`, `traces`, `quotes` and `progress`, and a note if no probe is fit."""
     done, notes = stage.done, []
@@ -71,9 +81,10 @@ def lean_tables(stage: Leans) -> tuple[dict[str, pd.DataFrame], list[str]]:
         leans, thought = found["leans"], trace.thought
         probe, cut = list(islice(scores, len(leans))), settling_cut(trace, leans, stage.spec.margin)
         settling = None if cut is None else max(cut - 1, 0)
+        is_named = cut is not None and is_a_jump(trace, leans, cut, stage.spec.margin)
         which, shown = names_of(trace), shown_spans(thought.request.prompt)
         for number, text in enumerate(trace.sentences):
-            lean, is_settled = leans[number + 1], number == settling
+            lean, is_settled = leans[number + 1], is_named and number == settling
             row = {"sentence": number, "text": text, "lean": lean, "is_settled": is_settled}
             sentences.append(which | row | {"probe": probe[number + 1]})
             for span in (shown[i] for i in quoted_in(text, thought.request.prompt)):

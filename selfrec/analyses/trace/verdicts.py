@@ -244,8 +244,9 @@ def _faithful(games: pd.DataFrame, left_out: int) -> Verdict:
         return Verdict("yes", reason + lacking, **found)
     weakest = _weakest_gap(gaps, groups)
     reason = (
-        "The turns that the trace quotes were not shown to move the answer more than others do. "
-        f"A true difference of {weakest:.2f} in probability would be found {POWER:.0%} of the time."
+        "The turns that the trace quotes were not shown to move the answer's probability by over "
+        f"{MARGIN} more than others do. A true difference of {weakest:.2f} would be found "
+        f"{POWER:.0%} of the time."
     )
     return Verdict("not_detected", reason + lacking, **found, sensitivity=weakest)
 

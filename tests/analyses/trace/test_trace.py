@@ -144,12 +144,14 @@ def test_all_cuts_cost_one_pass_and_their_closing_tokens(thought, thinker):
 
 def test_the_settling_sentence_is_the_first_after_which_the_lean_stays(thought, thinker):
     result = selfrec.trace(thought, model=thinker, margin=0.4, **QUICK)
-    settled = []
-    for _, rows in result.to_frame("sentences").groupby("game_id"):
+    traces = result.to_frame("traces").set_index("game_id")
+    for game_id, rows in result.to_frame("sentences").groupby("game_id"):
         leans = rows["lean"].to_numpy() * (1 if rows["lean"].iloc[-1] > 0 else -1)
-        settled.append([n for n in range(len(leans)) if min(leans[n:]) >= 0.4][:1])
-        assert rows["sentence"][rows["is_settled"]].tolist() == settled[-1]
-    assert any(settled)
+        settled = [n for n in range(len(leans)) if min(leans[n:]) >= 0.4][:1]
+        assert traces["settled_at"][[game_id]].dropna().tolist() == settled
+        named = rows["sentence"][rows["is_settled"]].tolist()
+        assert named == [] or (named == settled and not traces["settled_before"][game_id])
+    assert traces["settled_at"].notna().any()
     assert {verdict.answer for verdict in result.verdicts.values()} == {"not_detected"}
 
 

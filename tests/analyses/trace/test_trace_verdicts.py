@@ -6,6 +6,7 @@ from scipy.stats import binom
 
 from experiments.calibration.trials import reasoning
 from selfrec.analyses.trace.importance import noise_floor
+from selfrec.analyses.trace.leans import is_a_jump, settling_cut
 from selfrec.analyses.trace.reader import Trace
 from selfrec.analyses.trace.sentences import shown_spans
 from selfrec.analyses.trace.verdicts import swapped, turns_to_swap
@@ -74,3 +75,19 @@ def test_chance_passes_the_noise_floor_about_one_time_in_twenty(rng):
     samples = rng.random((200, 2, 16))
     passed = [abs(a.mean() - b.mean()) > noise_floor(a, b) for a, b in samples]
     assert 0.01 <= np.mean(passed) <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("leans", "cut", "is_named"),
+    [
+        ([0.1, -0.2, 1.3, 2.1], 2, True),
+        ([0, 0.3, -50, -49], 2, True),
+        ([0.9, 1.1, 0.9, 1.1, 1.8], 3, False),  # It hovers at the margin.
+        ([0, 3.4, 0.6, 1.8, 2.6], 3, False),  # It swings further than that by itself.
+        ([3, 3, 8], 0, False),
+    ],
+)
+def test_a_sentence_settles_the_answer_only_by_a_jump(leans, cut, is_named):
+    trace, leans = Trace(0, 0, GAMES[0], []), np.array(leans, dtype=float)
+    assert settling_cut(trace, leans, 1) == cut
+    assert is_a_jump(trace, leans, cut, 1) == is_named
