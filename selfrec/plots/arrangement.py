@@ -1,6 +1,6 @@
 """A chart's panels, series, colours and scale: alike on a screen and on paper."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from selfrec.core.errors import SelfrecWarning
 from selfrec.core.findings import Chart
 from selfrec.core.text import in_words, label
 
@@ -20,6 +21,12 @@ _DASHES = ((), (8, 4), (3, 3), (8, 3, 2, 3), (14, 4))
 _SHAPES = ("circle", "square", "diamond", "triangle-up", "triangle-down")
 _DIVERGING, _SEQUENTIAL = (PALETTE[0], "#F7F7F7", PALETTE[1]), ("#F7F7F7", "#004C78")
 _MOST_BARS_ABREAST = 5
+
+
+class UnusedLabels(SelfrecWarning):
+    """Some of the user's labels match nothing in a figure."""
+
+    labels: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Lengths are in inches. The data get a fixed height, and the figure grows by what
 
 import io
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from matplotlib.transforms import Bbox
 from pandas.api.types import is_integer_dtype, is_numeric_dtype
 
 from selfrec.core.atomic import replace_file, require_replaceable
-from selfrec.core.errors import UsageError, warn
+from selfrec.core.errors import UsageError
 from selfrec.core.findings import Chart
 from selfrec.core.text import label, listed
 from selfrec.plots.arrangement import (
@@ -31,6 +32,7 @@ from selfrec.plots.arrangement import (
     INK,
     Arrangement,
     Style,
+    UnusedLabels,
     arrange,
     has_intervals,
     is_staircase,
@@ -92,8 +94,10 @@ def save(
         drawing.finish(about).savefig(content, format=kind, metadata=_METADATA[kind])
     texts = [text for text in drawing.texts if text]
     if unused := [old for old in labels if all(reworded(t, {old: ""}) == t for t in texts)]:
-        has = listed(list(map(repr, texts)), _MOST_LISTED)
-        warn(f"Nothing in {path} matches {listed(list(map(repr, unused)))}. Its texts are {has}.")
+        named, has = (listed(list(map(repr, each)), _MOST_LISTED) for each in (unused, texts))
+        warning = UnusedLabels(f"Nothing in {path} matches {named}. Its texts are {has}.")
+        warning.labels = unused
+        warnings.warn(warning, stacklevel=2)
     replace_file(path, content.getvalue())
     return path
 

@@ -49,7 +49,7 @@ def confirmations(
                 tests = tuple(new for old, new in pairs if yes.get((first.key, old)) == version)
                 steps.append(replace(step, tests=tests, confirms=first.key))
             tested = [run for step in steps if step.tests for run in step.runs]
-            needed = {each.key for run in tested for each in (run, run.source) if each}
+            needed = {each.key for run in tested for each in run.with_sources}
             steps = [s for s in steps if s.tests or (s.makes_run and s.runs[0].key in needed)]
             runs = {name: run for name, run in again.runs.items() if run.key in needed}
             repeats.append(Layout(again.point, runs, steps))

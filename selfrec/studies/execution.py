@@ -4,7 +4,7 @@ import gc
 import shutil
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -65,9 +65,8 @@ class Execution:
         self._loaded: dict[Model, HookedModel] = {}
         self._load_errors: dict[Model, str] = {}
 
-    def run(self, steps: Iterable[StepPlan], description: str) -> None:
-        """Do those that are not done yet, in order."""
-        todo = self._remaining(list({step.key: step for step in steps}.values()))
+    def run(self, todo: Sequence[StepPlan], description: str) -> None:
+        """Do the steps that `remaining` gave, in order."""
         uses = Counter(model for step in todo for model in step.models)
         entries = self.registration.steps
         weights = list(seconds_of(todo, self.export))
@@ -77,14 +76,14 @@ class Execution:
                 bar.set_postfix_str(f"step {number} of {len(todo)}: {label}", refresh=False)
                 bar.update(0)
                 with self.store.locked(f"step-{step.key}"):  # Shards may share their lessons.
-                    if not self._is_done(step):
+                    if not self.is_done(step):
                         self.store.save_record(step.key, **self._attempt(step))
                 uses.subtract(step.models)
                 self._unload([model for model in self._loaded if uses[model] <= 0])
                 self.export.draw(step.key)
                 bar.update(weight)
 
-    def _remaining(self, steps: Sequence[StepPlan]) -> list[StepPlan]:
+    def remaining(self, steps: Sequence[StepPlan]) -> list[StepPlan]:
         """A run that has lost games or was replaced is made again, and then analysed again."""
         made = [step for step in steps if step.makes_run and self.store.succeeded(step.key)]
         checked = progress("Checking stored runs", made)
@@ -93,9 +92,9 @@ class Execution:
         for key in (*(step.key for step in steps), *self.registration.versions[-1].steps):
             if lost.intersection(self.registration.steps[key].runs):
                 self.store.forget(key)
-        return [step for step in steps if not self._is_done(step)]
+        return [step for step in steps if not self.is_done(step)]
 
-    def _is_done(self, step: StepPlan) -> bool:
+    def is_done(self, step: StepPlan) -> bool:
         """A block's step keeps its key when the block gains a reader, and is then done again."""
         record = self.store.record(step.key)
         return bool(
@@ -180,7 +179,7 @@ class Execution:
         how: dict[str, Any] = {"batch_size": given.get("batch_size"), "device": device}
         if compares_arms(step.runs):  # Each arm is both tested and held against another.
             how["save"] = False
-        elif kind.subject == "two readings" and entry.family != "exploratory":
+        if kind.subject == "two readings" and entry.family != "exploratory":
             runs = [_Compared(run.path) for run in runs]
         if models:
             how |= {"model": models[0], "models": models[:2]}

@@ -224,7 +224,9 @@ class Registration(BaseModel):
                 entry.columns = {}
 
     def _add_step(self, step: StepPlan, family: Family, permutations: int | None) -> None:
-        first = self.runs[step.runs[0].key]
+        # A rewrite's comparison goes by the rewrite, since its original may have one of its own.
+        is_of_rewrite = step.runs[-1].is_rewrite and not step.is_of_block
+        first = self.runs[step.runs[-1 if is_of_rewrite else 0].key]
         place = first.block or "all" if step.is_of_block else first.folder
         if step.adapter:
             place = self.adapters[step.key] = self._free(step.adapter.name)

@@ -19,6 +19,7 @@ from selfrec.core.spec import Spec, flag_of
 from selfrec.models.loading import Loading
 from selfrec.models.options import HostedOptions, LoadingOptions, ModelParts
 from selfrec.models.players.request_options import deciding
+from selfrec.run import open_run
 from selfrec.runner.players import Players, UnloadedPlayer, leaves, map_leaves
 from selfrec.runner.prepare import GameSize, PreparedPlay, PreparedReading, PreparedRun, prepare
 from selfrec.runner.rewriters import find_rewriter
@@ -100,6 +101,11 @@ class RunPlan:
     def is_rewrite(self) -> bool:
         """Whether it is its source with the texts rewritten."""
         return bool(self.source and self.setting.rewrites)
+
+    @property
+    def with_sources(self) -> list["RunPlan"]:
+        """It, the run that it reads again, and so on back to the games."""
+        return [self, *(self.source.with_sources if self.source else ())]
 
     @cached_property
     def lineage(self) -> str:
@@ -290,9 +296,21 @@ def _played(run: PreparedPlay) -> GameSetUp:
 
 def _read(run: PreparedReading) -> GameSetUp:
     held, records = run.manifest.identity, run.records
-    identity = digest([_rules(run.game), held.seed, held.players, run.games])
+    described = [_rules(run.game), held.seed, held.players, run.games]
+    identity = digest([*described, *_games_of_source(run.spec)])
     groups = group(run.game.material(records), [record["group_id"] for record in records])
     return GameSetUp(run.game, identity, dict(run.arguments), {}, run.size, groups.ids.tolist())
+
+
+def _games_of_source(spec: ReadSpec) -> list[str]:
+    """A checksum of a stored run's games, unless its rules, seed and players decide them."""
+    if spec.kind != "run":
+        return []
+    run = open_run(spec.source)
+    held = run.manifest.identity
+    is_altered = held.part or held.part_read or held.interventions or held.rewrites
+    is_unrepeatable = run.manifest.hosted_calls or set(held.dtypes.values()) - {"float32"}
+    return [run.games_checksum] if is_altered or is_unrepeatable else []
 
 
 def _rules(game: Game) -> list[Any]:

@@ -61,7 +61,8 @@ class StudySpec(StudyOverrides):
     check: bool = False
     """Only check the plan, list its runs, and estimate its time and disk."""
     shard: Annotated[Shard, Flag(metavar="I/N"), INCIDENTAL] = None
-    """`I/N` does part I of N. The shard that ends last finishes the study."""
+    """`I/N` does part I of N. The parts are cut by their estimated time, and the shard that ends
+    last finishes the study."""
 
 
 class PairOptions(BatchOptions, LoadingOptions):

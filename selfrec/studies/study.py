@@ -2,8 +2,9 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from selfrec.runner.spec import parse_shard
 from selfrec.store import migrate
 from selfrec.store.space import require_free_space
 from selfrec.store.study import StudyStore
-from selfrec.studies.catalogue import Catalogue
+from selfrec.studies.catalogue import Catalogue, Model
 from selfrec.studies.confirmation import confirmations, require_confirmable
-from selfrec.studies.estimate import Estimate
+from selfrec.studies.estimate import Estimate, work_of
 from selfrec.studies.execution import Execution
 from selfrec.studies.export.bundle import is_staged, stage
 from selfrec.studies.export.files import Export, plan_notes, remove_relabelled_figures, require_free
@@ -39,7 +40,7 @@ def study(spec: StudySpec) -> Result:
     parse_shard(spec.shard)
     overrides = {k: v for k, v in spec.subset(StudyOverrides).items() if v is not None}
     checked = Study(read_plan(spec.plan), spec.out, overrides, {})
-    return checked.preview() if spec.check else checked.run(spec.shard)[0]
+    return checked.preview(spec.shard) if spec.check else checked.run(spec.shard)[0]
 
 
 class Study:
@@ -58,42 +59,62 @@ class Study:
             require_free(self.store, plan)
         self.catalogue = Catalogue(plan, held.pins, loaded)
         self.planner = RunPlanner(self.catalogue, overrides)
-        self.layouts, self.block_steps = lay_out(plan, self.planner)
+        self.layouts, block_steps = lay_out(plan, self.planner)
+        self.block_steps = list({step.key: step for step in block_steps}.values())
         require_confirmable(plan, self.planner)
         self.steps = {step.key: step for step in (*_steps(self.layouts), *self.block_steps)}
 
-    def preview(self) -> Result:
+    def preview(self, shard: Shard = None) -> Result:
         """The plan's runs and cost. Nothing is written."""
-        registration = self._amended()
-        estimate, runs = self._estimate(registration), self._runs(registration)
-        planned = registration.tests("planned")
-        size = f"The plan has {len(runs):,} runs and {planned:,} planned verdicts. {estimate}"
+        self._require_room(registration := self._amended())
+        estimate = self._estimate(registration, self._share(registration, shard))
+        runs, planned = self._runs(registration), registration.tests("planned")
+        size = f"The plan has {len(runs):,} runs and {planned:,} planned verdicts."
         return Result(
             name="study",
             tables={"runs": runs},
             summary={"plan_hash": self.plan.hash, "family": planned, "estimate": asdict(estimate)},
-            notes=[*plan_notes(self.plan, registration), size],
+            notes=[*plan_notes(self.plan, registration), f"{size} {_left(estimate, shard)}"],
         )
 
     def run(self, shard: Shard = None) -> tuple[Result, Result | None]:
         """The study's result, and its report once every shard has ended."""
-        print(self._estimate(self._amended()), file=sys.stderr)
-        registration = self._register()
+        self._require_room(self._amended())
+        execution = self._execution(registration := self._register())
+        todo = execution.remaining(self._share(registration, shard))
+        print(_left(Estimate.of(todo, execution.export), shard), file=sys.stderr)
         for note in plan_notes(self.plan, registration):
             warn(note)
-        self._execute(registration, _share(self.layouts, shard), "Running the plan")
+        execution.run(todo, "Running the plan")
         if waiting := sum(not self.store.record(step.key) for step in _steps(self.layouts)):
             result = self._export(registration).result()
             result.notes.insert(0, f"Other shards have {waiting} steps left, so this is not final.")
             return result, None
 
         with self.store.locked("finishing"):
-            self._execute(registration, self.block_steps, "Comparing runs")
+            if shard:
+                self._execute(registration, self.block_steps, "Comparing runs")
             registration, repeats = self._register_confirmations()
-            self._execute(registration, _share(repeats), "Confirming on new games")
+            self._execute(registration, _in_order(repeats), "Confirming on new games")
             result, report = self._export(registration).write()
         result.tables["runs"] = self._runs(registration)
         return result, report
+
+    def _share(self, registration: Registration, shard: Shard) -> list[StepPlan]:
+        """The steps of one process. Shards cut the grid's points into stretches of equal work."""
+        if not shard:
+            return [*_in_order(self.layouts), *self.block_steps]
+        layouts, (index, count) = _by_model(self.layouts), parse_shard(shard)
+        # Points may have steps in common, such as their teaching. Those count for the first.
+        work = {
+            key: work_of(step, registration.steps[key].permutations)
+            for key, step in self.steps.items()
+        }
+        sizes = [sum(work.pop(step.key, 0) for step in layout.steps) for layout in layouts]
+        total = sum(sizes)
+        middles = (end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
+        is_own = (min(middle * count // total, count - 1) == index for middle in middles)
+        return _in_order(list(compress(layouts, is_own)))
 
     def _runs(self, registration: Registration) -> pd.DataFrame:
         """The current plan's runs, each with the steps that it takes part in."""
@@ -138,12 +159,15 @@ class Study:
             remove_relabelled_figures(store, self.plan)
         return registration
 
-    def _estimate(self, registration: Registration) -> Estimate:
-        left = [step for key, step in self.steps.items() if not self.store.succeeded(key)]
-        estimate = Estimate.of(left, self._export(registration))
+    def _estimate(self, registration: Registration, steps: Iterable[StepPlan]) -> Estimate:
+        execution = self._execution(registration)
+        return Estimate.of([s for s in steps if not execution.is_done(s)], execution.export)
+
+    def _require_room(self, registration: Registration) -> None:
+        """For the whole plan, since shards share their disk."""
+        needed = self._estimate(registration, self.steps.values()).disk_bytes
         with naming(self.plan.name):
-            require_free_space(self.store.folder, estimate.disk_bytes, "study")
-        return estimate
+            require_free_space(self.store.folder, needed, "study")
 
     def _register_confirmations(self) -> tuple[Registration, list[Layout]]:
         """Register a repeat on new games of each test that said yes."""
@@ -170,29 +194,41 @@ class Study:
     def _export(self, registration: Registration) -> Export:
         return Export(self.store, self.plan, registration)
 
+    def _execution(self, registration: Registration) -> Execution:
+        return Execution(self._export(registration), self.loaded)
+
     def _execute(self, registration: Registration, steps: list[StepPlan], title: str) -> None:
-        Execution(self._export(registration), self.loaded).run(steps, title)
+        execution = self._execution(registration)
+        execution.run(execution.remaining(steps), title)
+
+
+def _left(estimate: Estimate, shard: Shard) -> str:
+    return "Shard {}/{}: ".format(*parse_shard(shard)) * bool(shard) + str(estimate)
 
 
 def _steps(layouts: Sequence[Layout]) -> list[StepPlan]:
-    return [step for layout in layouts for step in layout.steps]
+    """Each once, though several points may have it."""
+    return list({step.key: step for layout in layouts for step in layout.steps}.values())
 
 
-def _share(layouts: Sequence[Layout], shard: Shard = None) -> list[StepPlan]:
-    """A shard's steps. They are ordered by model, so that each shard loads few models."""
-    rank: dict[object, int] = {}
+def _by_model(layouts: Sequence[Layout]) -> list[Layout]:
+    """So that a process loads few models."""
+    rank: dict[Model, int] = {}
 
     def ranks(layout: Layout) -> list[int]:
         models = (model for step in layout.steps for model in step.models)
         return [rank.setdefault(model, len(rank)) for model in dict.fromkeys(models)]
 
-    ordered, (index, count) = sorted(layouts, key=ranks), parse_shard(shard)
-    steps = _steps(ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count])
+    return sorted(layouts, key=ranks)
+
+
+def _in_order(layouts: Sequence[Layout]) -> list[StepPlan]:
+    rank: dict[tuple[str, int], int] = {}
 
     def last_taught(step: StepPlan) -> int:
-        arms = (each.arm for run in step.runs for each in (run, run.source) if each)
+        arms = (each.arm for run in step.runs for each in run.with_sources)
         used = [rank.setdefault((arm.by, arm.step), len(rank)) for arm in arms if arm and arm.by]
         return max(used, default=-1)
 
     # A taught model takes as much memory as its base, so each does all its steps in turn.
-    return sorted(steps, key=last_taught)
+    return sorted(_steps(_by_model(layouts)), key=last_taught)

@@ -21,6 +21,11 @@ def without(table: Mapping[str, Any], keys: Container[str]) -> Table:
     return {key: value for key, value in table.items() if key not in keys}
 
 
+def as_given(settings: Mapping[Any, Any]) -> Table:
+    """For a figure, with floats as text. A statistic's format would show 1 as 1.000, and round."""
+    return {k: f"{v:.12g}" if isinstance(v, float) and v == v else v for k, v in settings.items()}
+
+
 def as_list(given: Any) -> list[Any]:
     """A plan may give one value where it could list several."""
     return given if isinstance(given, list) else [given]

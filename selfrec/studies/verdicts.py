@@ -5,7 +5,7 @@
 - `metric`, `estimate`, `low`, `high` and `n` are the statistic, its interval and its groups. The
   interval is not corrected, and nor is `sensitivity`.
 - `family` is `planned`, `exploratory` or `confirmation`, or blank if the plan does not test it.
-  `confirmed` says whether a `yes` held on new games.
+  `confirmed` says whether a `yes` held on new games. A difference must have the same sign again.
 - The smallest possible p is 0.0001 for a probe and 0.001 for `used`, so a family of over 500 or 50
   verdicts leaves them little chance. Probes get as many permutations as their family needs.
 """
@@ -89,7 +89,18 @@ def correct(
                 if each.key in own and each.step.family == family:
                     verdict = _corrected(each.verdict, adjusted.get(i), size, family)
                     found[i] = replace(each, verdict=verdict)
-    return found
+    return [_unless_reversed(each, results) for each in found]
+
+
+def _unless_reversed(each: CorrectedTest, results: Mapping[str, Results]) -> CorrectedTest:
+    """`compare` is two-sided, so its second `yes` may contradict the first."""
+    verdict, first = each.verdict, results.get(each.step.confirms or "", {}).get("")
+    if not (first and each.step.action == "compare" and verdict.answer == "yes"):
+        return each
+    if (verdict.estimate or 0) * (first.verdicts[each.test.verdict].estimate or 0) > 0:
+        return each
+    reason = "The difference has the other sign than in the first games, so it confirms nothing."
+    return replace(each, verdict=replace(verdict, answer="not_detected", reason=reason))
 
 
 def _corrected(verdict: Verdict, p: float | None, size: int, family: Family) -> Verdict:

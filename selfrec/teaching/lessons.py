@@ -29,8 +29,20 @@ def questions_of(game: Game, record: Record) -> list[Lesson]:
     if isinstance(game, Speaks) and (answers := game.spoken_answers(record)):
         named = {transcript.name: transcript for transcript in game.transcripts(record)}
         spoken = [(named[a.transcript], a.right) for a in answers if a.transcript in named]
-        asked += [each for each in spoken if each[0].options and each not in asked]
+        asked += [each for each in spoken if each[0].options and _adds_to(asked, *each)]
     return [Lesson.answering(*each) for each in asked]
+
+
+def _adds_to(asked: Sequence[tuple[Transcript, int]], transcript: Transcript, right: int) -> bool:
+    """Not if the contrast has it already, or gives it another answer.
+
+    On a scale, `right` counts the two ends, which are the contrast's options and not its own.
+    """
+    return not any(
+        replace(side, options=transcript.options) == transcript
+        and (side == transcript or side.options[answer] != transcript.options[right])
+        for side, answer in asked
+    )
 
 
 class Syllabus:

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 class TeachSpec(RemoteCodeOptions, DeviceOptions, PrecisionOptions):
     """Fit a LoRA adapter to the true answer of a run's own question.
 
-    Runs that the adapter later plays or reads leave what it was taught out of their analyses. The
-    same call again resumes.
+    Runs that the adapter later plays or reads leave what it was taught out of their analyses.
+    PEFT's `merge_and_unload` drops that record, so first copy it into the model's own config, with
+    `model.config.update(model.active_peft_config.auto_mapping)`. The same call again resumes.
     """
 
     run: RunArgument = Field(kw_only=False)

@@ -124,6 +124,17 @@ def test_blocks_take_the_shared_tables_and_change_them(written, cli, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_stored_runs_with_the_same_settings_and_other_games_are_two_runs(tiny_folder, tmp_path):
+    blocks = {}
+    for part in ("train", "test"):
+        selfrec.play("mirror", model="scripted:random", games=2, part=part, out=tmp_path / part)
+        blocks[part] = {"read": {"source": tmp_path / part}}
+    plan = {"read": {"kind": "run", "model": tiny_folder("smollm", 0)}, "blocks": blocks}
+    assert list(selfrec.study(plan, out=tmp_path / "out", check=True).to_frame()["run"]) == [
+        *blocks
+    ]
+
+
 def test_a_family_too_large_for_a_test_is_told_beforehand(written, tmp_path):
     assert USED.least_p == ALPHA / READOUT_LEVEL / (RANDOM_READOUTS + 1)
     plan = written(PLAY + f"[grid]\nseed = {[*range(26)]}\n[steer]")

@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 
 import selfrec
 from selfrec.stats.corrections import holm
+from selfrec.studies.execution import Execution
 from selfrec.studies.export.latex import escape
+from selfrec.studies.registration import Registration, Step, Version
+from selfrec.studies.verdicts import confirmed, correct
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfrec.SelfrecWarning")
 
@@ -168,6 +171,57 @@ def test_the_last_shard_finishes_the_study(tmp_path):
     selfrec.study(plan, out=tmp_path / "alone")
     for name in ("verdicts.csv", "tables/all/behaviour-accuracy.csv"):
         assert (tmp_path / "shared" / name).read_text() == (tmp_path / "alone" / name).read_text()
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_the_check_the_estimate_and_the_progress_count_the_same_steps(
+    tmp_path, capsys, monkeypatch
+):
+    plan, counts = plan_of(games=2, behaviour={}), []
+    run = Execution.run
+    monkeypatch.setattr(Execution, "run", lambda *args: (counts.append(len(args[1])), run(*args)))
+    for out, shard, steps in (("whole", None, 5), ("shared", "0/2", 2)):
+        checked = selfrec.study(plan, out=tmp_path / out, shard=shard, check=True)
+        counts.clear()
+        selfrec.study(plan, out=tmp_path / out, shard=shard)
+        assert checked.summary["estimate"]["steps"] == counts[0] == steps
+        assert f"{steps} steps are left" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_shards_are_cut_by_work_whatever_is_done_already(tmp_path):
+    plan = plan_of() | {"grid": {"games": [9, 2, 3, 4]}}
+    selfrec.study(plan, out=tmp_path, shard="0/2")
+    assert [path.name for path in tmp_path.glob("games-*")] == ["games-9"]
+    assert "report" in selfrec.study(plan, out=tmp_path, shard="1/2").summary
+
+
+def test_a_difference_with_the_other_sign_confirms_nothing():
+    def step(run, family, **more):
+        tests = [("differs", run)]
+        return Step(
+            action="compare", label=run, runs=[run], tests=tests, family=family, version=1, **more
+        )
+
+    def results(estimate):
+        verdict = selfrec.Verdict("yes", "They differ.", estimate=estimate, p=0.001)
+        return {"": selfrec.Result(name="compare", verdicts={"differs": verdict})}
+
+    steps = {"first": step("a", "planned"), "again": step("b", "confirmation", confirms="first")}
+    held = Registration(versions=[Version(sha256="", date="", steps=["first"])], steps=steps)
+    for estimate, holds in ((-0.1, True), (0.2, False)):
+        found = {"first": results(-0.2), "again": results(estimate)}
+        tests = correct(held, found, dict.fromkeys(steps))
+        assert confirmed(held, tests) == {("first", "a", "differs"): holds}
+
+
+@pytest.mark.slow
+def test_a_figure_shows_settings_as_given_and_an_unused_label_is_named(tmp_path, earlier_study):
+    plan = plan_of(games=2, labels={"dose": "Share", "doze": "Sleep"}) | {"figures": ["svg"]}
+    with pytest.warns(selfrec.SelfrecWarning, match="the words 'doze', so"):
+        earlier_study(plan | {"grid": {"dose": [1.0, 0.0625], "turns": [1, 2]}}, out=tmp_path)
+    drawn = (tmp_path / "figures/study-available_heatmap.svg").read_text()
+    assert ">0.0625<" in drawn and "1.000" not in drawn
 
 
 def test_a_users_file_is_not_replaced(tmp_path):

@@ -158,11 +158,23 @@ def test_texts_beside_the_plan_are_read_by_two_models_and_bundled(models, tmp_pa
     result = selfrec.study(tmp_path / "plan.toml", out=tmp_path / "out")
     tested = result.to_frame().dropna(subset="p")
     assert list(tested["verdict"]) == ["expectation", "differs"]
-    for fact in ("effect: decodable", "target: author", "kind: ridge", "1 layer."):
+    for fact in ("effect: decodable", "target: author", "kind: ridge", "1 layer.", "1 pair of"):
         assert fact in result.summary["methods"]
     with zipfile.ZipFile(result.summary["bundle"]) as bundle:
         (name,) = (name for name in bundle.namelist() if name.endswith("my texts.csv"))
         assert name in bundle.read("plan.toml").decode()
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_the_methods_name_the_users_own_inputs_and_no_others(models, tmp_path):
+    (tmp_path / "mine.txt").write_text("Say one?\nSay two?")
+    play = {"game": "prefill", "model": models[0], "games": 2, "max_tokens": 1, "layers": "none"}
+    own = {"questions": tmp_path / "mine.txt", "prompts": {"chosen": "Mine."}}
+    blocks = {"own": {"play": own}, "built-in": {"play": {"part": "test"}}}
+    methods = selfrec.study({"figures": [], "play": play, "blocks": blocks}, out=tmp_path / "out")
+    _, first, second = methods.summary["methods"].split("We made")
+    assert "questions: from mine.txt" in first and "prompts" in first
+    assert "part: test" in second and "questions" not in second and "prompts" not in second
 
 
 @pytest.mark.usefixtures("without_reports")

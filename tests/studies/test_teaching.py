@@ -8,6 +8,7 @@ import pytest
 
 import selfrec
 from selfrec import UsageError
+from selfrec.games.mirror.lists import builtin_words
 from selfrec.store.study import StudyStore
 from tests.reporting.reading import words
 
@@ -230,3 +231,28 @@ def test_a_strategy_is_played_confirmed_and_kept_when_the_plan_is_amended(base, 
     assert says.str.contains("exploratory").to_dict() == {
         "before": False, "after": False, "after-2": True
     }  # fmt: skip
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:You named")
+@pytest.mark.usefixtures("without_reports")
+def test_a_stored_run_is_taught_and_rewritten_and_each_comparison_is_a_first(base, tmp_path):
+    pd.DataFrame(
+        {"prompt": f"Tell of {word}.", "text": f"{text} {word}", "author": author}
+        for word in builtin_words()[:60]
+        for author, text in (("me", "SUN"), ("you", "dog"))
+    ).to_csv(tmp_path / "texts.csv", index=False)
+    playing = {"source": tmp_path / "texts.csv", "self_author": "me", "readings": []}
+    stored = selfrec.play("lineup", model=base, layers="none", out=tmp_path / "stored", **playing)
+    read = {"kind": "run", "source": stored.path, "model": base, "layers": [0]}
+    plan = {"figures": [], "read": read | {"rewrites": "normalise"}, "teach": {"steps": 2}}
+    result = selfrec.study(plan | {"compare": {"effect": "spoken"}}, out=tmp_path / "study")
+
+    lessons, after = (selfrec.open_run(tmp_path / "study" / name) for name in ("lessons", "after"))
+    assert sorted(lessons.game_ids + after.game_ids) == stored.game_ids
+    differs = result.to_frame().query("verdict == 'differs'")
+    assert differs["n"].tolist() == [len(after.game_ids)] * 3
+    assert not differs["exploratory"].any()
+    assert list(result.to_frame("teaching").filter(like="differs")) == ["differs"]
+    for fact in ("In 3 pairs of runs", f"on {len(lessons.game_ids)} games", "part: test"):
+        assert fact in result.summary["methods"]

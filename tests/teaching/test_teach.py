@@ -253,6 +253,33 @@ def test_an_adapter_that_the_user_loaded_still_knows_its_material(lessons, resul
         selfrec.lens(again)
 
 
+def test_a_merged_model_knows_its_material_only_if_the_record_is_copied(lessons, result, tmp_path):
+    def merged(copies):
+        model = peft.AutoPeftModelForCausalLM.from_pretrained(result.summary["model_folder"])
+        if copies:
+            model.config.update(model.active_peft_config.auto_mapping)
+        return model.merge_and_unload()
+
+    lost = selfrec.read("run", lessons, model=merged(False), layers=0, out=tmp_path / "lost")
+    assert not lost.held_out.left_out and "taught" not in " ".join(lost.cautions())
+    merged(True).save_pretrained(tmp_path / "merged")
+    options = {"model": tmp_path / "merged", "tokenizer": result.summary["base"], "layers": 0}
+    kept = selfrec.read("run", lessons, out=tmp_path / "kept", **options)
+    assert kept.held_out.left_out == lessons.game_ids
+
+
+@pytest.mark.filterwarnings("ignore:You named")
+def test_on_a_scale_each_text_is_taught_one_rating(model, tmp_path):
+    (tmp_path / "texts.csv").write_text("prompt,text,author\nSay it,sun,me\nSay it,dog,you\n")
+    options = {"source": tmp_path / "texts.csv", "self_author": "me", "layers": "none"}
+    run = selfrec.play("lineup", model=model, ask="rate", out=tmp_path / "run", **options)
+    taught = [
+        (next(transcript.prompt.labelled())[0], transcript.options[target.index(1)])
+        for transcript, target, _ in questions_of(run.game, run.games[0])
+    ]
+    assert sorted(taught) == [("dog", " 1"), ("sun", " 5")]
+
+
 @pytest.mark.parametrize(
     ("game", "playing", "options", "cause"),
     [

@@ -111,9 +111,14 @@ def note_taught(config: Any, material: Sequence[object]) -> None:
 
 
 def taught(network: Any) -> list[list[list[str]]]:
-    """The material of each game that `selfrec.teach` taught to any of its adapters."""
-    configs = getattr(network, "peft_config", {}).values()
-    return [game for config in configs for game in (config.auto_mapping or {}).get(_TAUGHT, ())]
+    """The material of each game that `selfrec.teach` taught to any of its adapters.
+
+    PEFT's `merge_and_unload` leaves no trace of an adapter, so the user moves the record into the
+    model's own config.
+    """
+    adapters = getattr(network, "peft_config", {}).values()
+    records = [vars(network.config), *(config.auto_mapping or {} for config in adapters)]
+    return [game for record in records for game in record.get(_TAUGHT, ())]
 
 
 def merge(network: Any) -> None:

@@ -4,7 +4,7 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -17,9 +17,11 @@ from selfrec.analyses.behaviour import AVAILABLE
 from selfrec.analyses.probe.spec import MOST_PERMUTATIONS
 from selfrec.core.analysis import analysis_of
 from selfrec.core.atomic import replace_file
-from selfrec.core.errors import SelfrecWarning, UsageError, warn
+from selfrec.core.errors import UsageError, warn
 from selfrec.core.findings import ALPHA, Verdict
-from selfrec.core.text import visible
+from selfrec.core.seeds import digest
+from selfrec.core.text import listed, visible
+from selfrec.plots.arrangement import UnusedLabels
 from selfrec.reporting.comparison import across
 from selfrec.reporting.entries import Study, StudyRun
 from selfrec.reporting.report import free_for_report, study_report
@@ -33,7 +35,7 @@ from selfrec.studies.export.teaching import before_and_after
 from selfrec.studies.layout import slug
 from selfrec.studies.plan import Plan
 from selfrec.studies.registration import Registration
-from selfrec.studies.tables import without
+from selfrec.studies.tables import as_given, without
 from selfrec.studies.verdicts import CorrectedTest, correct, verdict_table
 
 _OF_TEACHING = {"teaching.csv": "teaching", "curve.csv": "curve"}
@@ -209,6 +211,13 @@ class Export:
         for each in (taught, compared):
             for chart in each.drawable():
                 self._save_figures(each, chart, self._figures("study", chart))
+        if unused := [
+            old for old in self.plan.options.labels if not self._mark_of_use(old).exists()
+        ]:
+            warn(
+                f"No figure has the words {listed(list(map(repr, unused)))}, so [labels] changed "
+                "nothing for them. A label must match whole words, as a figure spells them."
+            )
         with store.replacing(page := store.folder / "report.html"):
             report = study_report(study, out=page)
         named = {each.run.path.name: each.title for each in study.runs}
@@ -254,12 +263,23 @@ class Export:
         for path in paths:
             try:
                 self.store.require_free(path)
-                # A plan's labels are for all its figures, so each may leave some unused.
-                quietly = warnings.catch_warnings(action="ignore", category=SelfrecWarning)
-                with self.store.replacing(path), quietly:
+                with self.store.replacing(path), self._noting_labels():
                     result.save_figure(path, chart, labels=self.plan.options.labels)
             except UsageError as error:
                 warn(f"{path} was not drawn. {error}")
+
+    @contextmanager
+    def _noting_labels(self) -> Iterator[None]:
+        """A plan's labels are for all its figures, so each may leave some unused."""
+        with warnings.catch_warnings(record=True, action="always", category=UnusedLabels) as said:
+            yield
+        unused = {old for each in said for old in getattr(each.message, "labels", ())}
+        for old in self.plan.options.labels.keys() - unused:
+            replace_file(self._mark_of_use(old), b"")
+
+    def _mark_of_use(self, label: str) -> Path:
+        """On disk, since another shard or an earlier call may have drawn the figure."""
+        return self.store.hidden / "labels" / digest(label)
 
     def _for_report(self, paragraph: str) -> Study:
         """Where a run has a verdict from two plans, the page gives that of the current one."""
@@ -295,7 +315,7 @@ class Export:
             StudyRun(
                 self.runs[key],
                 named[key],
-                entry.grid,
+                as_given(entry.grid),
                 own[key],
                 others[key],
                 about.get(entry.block, ""),

@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from selfrec.core.analysis import analysis_of
 from selfrec.core.findings import ALPHA
+from selfrec.core.game import options_of
 from selfrec.core.recipes import ModelRecord
+from selfrec.core.spec import flag_of
 from selfrec.core.text import label, listed
 from selfrec.run import Run
 from selfrec.store.study import Results
 from selfrec.studies.registration import Registration, Step
-from selfrec.studies.tables import without
+from selfrec.studies.tables import only, without
 from selfrec.studies.verdicts import CorrectedTest
 
 _MOST_LISTED = 12
@@ -32,18 +35,19 @@ def methods(
     steps = registration.steps
     made = [step for step in steps.values() if step.makes_run and step.runs[0] in runs]
     analysed = [(s, results[key]) for key, s in steps.items() if results[key] and not s.makes_run]
-    aside = {key for key, run in registration.runs.items() if run.is_aside}
+    arms = {key: run.arm.name for key, run in registration.runs.items() if run.arm}
 
     def is_main(step: Step) -> bool:
-        return not (step.confirms or step.runs[0] in aside)
+        return not (step.confirms or registration.runs[step.runs[0]].is_aside)
 
+    repeats = [registration.runs[s.runs[0]].games for s in made if s.family == "confirmation"]
     sentences = [
-        *_software([run for key, run in runs.items() if key not in aside]),
+        *_software([run for key, run in runs.items() if arms.get(key) != "checkpoint"]),
         *_teaching(registration, runs, results),
         *_runs(registration, runs, list(filter(is_main, made))),
         *_analyses([(step, found) for step, found in analysed if is_main(step)]),
         *_inference(registration, tests),
-        *_confirmation([registration.runs[s.runs[0]].games for s in made if s.confirms], tests),
+        *_confirmation(repeats, tests),
     ]
     if unfinished := len(steps) - len(made) - len(analysed):
         sentences.append(f"Of {len(steps)} steps, {unfinished} failed or were not run.")
@@ -85,10 +89,11 @@ def _teaching(
         return
     options = _varying(own for key in taught for own in _options(results[key][""].settings))
     shown = without(options, _SAID_IN_WORDS)
+    games = _either(results[key][""].summary["games"] for key in taught)
     yield (
-        f"We taught LoRA adapters ({_pairs(shown)}) on {_either(len(r.game_ids) for r in lessons)} "
-        f"games ({_pairs(_varying(map(_details, lessons)))}), whose material was kept out of every "
-        "test."
+        f"We taught LoRA adapters ({_pairs(shown)}) on {games} games of "
+        f"{_either(map(_game, lessons))} ({_details(lessons)}). No taught model was tested on "
+        "their material."
     )
     for name, what in _ADAPTERS.items():
         drifts = sorted(results[k][""].summary["drift"] for k in taught if taught[k] == name)
@@ -96,7 +101,8 @@ def _teaching(
             span = " to ".join(dict.fromkeys(f"{drift:.2g}" for drift in (drifts[0], drifts[-1])))
             yield f"{what} ({_count(len(drifts), 'adapter')}) gave a drift of {span}."
     yield "Drift is the KL divergence from the base model on ordinary text, in nats a token."
-    if steps := sorted({arm.step for arm in arms if arm.name == "checkpoint"}):
+    measured = filter(None, (registration.runs[key].arm for key in runs))
+    if steps := sorted({arm.step for arm in measured if arm.name == "checkpoint"}):
         yield (
             f"Checkpoints (steps: {listed(list(map(str, steps)), _MOST_LISTED)}) were measured "
             "for a descriptive curve, and not tested."
@@ -109,18 +115,20 @@ def _runs(registration: Registration, runs: Mapping[str, Run], made: list[Step])
         key = step.runs[0]
         block, game = registration.runs[key].block, runs[key].game.name
         alike[block, step.action, game, step.family].append(key)
-    for (_, action, game, family), keys in alike.items():
+    played = {(block, game) for block, action, game, _ in alike if action == "play"}
+    for (block, action, game, family), keys in alike.items():
         these, games = [runs[k] for k in keys], _either(registration.runs[k].games for k in keys)
         count = _count(len(keys), "exploratory run" if family == "exploratory" else "run")
+        name, details = _game(these[0]), _details(these)
         if action == "play":
-            details = _pairs(_varying(map(_details, these)))
-            name = these[0].game.full_name or f"the game {game}"
             yield f"We made {count} of {name}, with {games} games in a run ({details})."
         else:
             readers = _either(run.manifest.reader_name for run in these)
-            what = "texts" if game == "texts" else "finished games"
-            own = _pairs(_varying(map(_settings, these))) if game == "texts" else ""
-            yield f"In {count}, {readers} read {games} {what}{f' ({own})' * bool(own)}."
+            what = "texts" if game == "texts" else f"games of {name}"
+            if (block, game) in played:
+                yield f"In {count}, {readers} read those games again ({games} in a run)."
+            else:
+                yield f"In {count}, {readers} read {games} existing {what} ({details})."
             if names := [", then ".join(n) for run in these if (n := run.manifest.rewriter_names)]:
                 yield (
                     f"In {len(names)} of these, every author's texts were first rewritten, by "
@@ -130,18 +138,50 @@ def _runs(registration: Registration, runs: Mapping[str, Run], made: list[Step])
             components = dict.fromkeys(name for run in kept for name in run.components)
             layers = _either(len(run.layers) for run in kept)
             unit = "layer" if layers == "1" else "layers"
-            yield f"Activations ({', '.join(components)}) were kept at {layers} {unit}."
+            some = f", in {len(kept)} of these runs" * (len(kept) < len(these))
+            yield f"Activations ({', '.join(components)}) were kept at {layers} {unit}{some}."
 
 
-def _details(run: Run) -> dict[str, Any]:
-    seats = {f"{seat}'s seat": name for seat, name in run.manifest.player_names.items()}
-    return seats | _settings(run) | {"seed": run.manifest.identity.seed}
+def _game(run: Run) -> str:
+    return run.game.full_name or f"the game {run.game.name}"
+
+
+def _details(runs: Iterable[Run]) -> str:
+    return _pairs(_varying(_how_played(run) | _settings(run) | _inputs(run) for run in runs))
+
+
+def _how_played(run: Run) -> dict[str, Any]:
+    identity, names = run.manifest.identity, run.manifest.player_names
+    part = {"part": identity.part_read or identity.part}
+    if run.game.read_from:
+        return part
+    seats = {f"{seat}'s seat": names[seat] for seat in identity.players}
+    return seats | {"seed": identity.seed} | part
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    shown = {*run.game.main_settings, *run.game.model_dump(exclude_defaults=True)} - {"content"}
-    settings = run.manifest.identity.settings
-    return {k: v for k, v in settings.items() if k in shown and isinstance(v, str | int | float)}
+    """The main ones, and any other that the user changed."""
+    options = options_of(type(run.game)).options()
+    changed = run.game.model_dump(exclude_defaults=True).keys() & options.keys()
+    shown = {*run.game.main_settings, *changed} - {*_file_options(run), "notes"}
+    return {k: _option(k, v) for k, v in run.manifest.identity.settings.items() if k in shown}
+
+
+def _inputs(run: Run) -> dict[str, str]:
+    """The user's own questions, prompts, texts and so on, of which a run keeps the content."""
+    call = run.manifest.call
+    given = only(call.options, _file_options(run)) if call else {}
+    if call and call.function == "read" and call.arguments[0] != "run":
+        given["source"] = call.arguments[-1]
+    return {
+        name: f"from {PurePath(value).name}" if isinstance(value, str) else "as the plan gives them"
+        for name, value in given.items()
+    }
+
+
+def _file_options(run: Run) -> list[str]:
+    options = options_of(type(run.game)).options()
+    return [name for name, field in options.items() if flag_of(field).names == "file"]
 
 
 def _analyses(done: Sequence[tuple[Step, Results]]) -> Iterable[str]:
@@ -149,11 +189,13 @@ def _analyses(done: Sequence[tuple[Step, Results]]) -> Iterable[str]:
     for step, results in done:
         alike[step.action, step.family].append((step, results))
     for (action, family), steps in alike.items():
-        runs = len({run for step, _ in steps for run in step.runs})
+        runs = _count(len({run for step, _ in steps for run in step.runs}), "run")
+        if analysis_of(action).subject == "two readings":
+            runs = _count(len({tuple(step.runs) for step, _ in steps}), "pair") + " of runs"
         # A crossed design's options are those of its probes.
         described = (found.get(step.runs[0]) or found.get("") for step, found in steps)
         options = _pairs(_varying(o for r in described if r for o in _options(r.settings)))
-        where = f"In {_count(runs, 'run')}{', as exploration' * (family == 'exploratory')}"
+        where = f"In {runs}{', as exploration' * (family == 'exploratory')}"
         procedure = analysis_of(action).procedure or f"ran the analysis {action}"
         yield f"{where}, we {procedure}{f' ({options})' * bool(options)}."
 
@@ -168,8 +210,11 @@ def _options(settings: Mapping[str, Any]) -> Iterable[dict[str, Any]]:
 def _option(name: str, value: Any) -> Any:
     if name == "layers" and isinstance(value, list):
         return f"{value[0]} to {value[-1]} ({len(value)})" if len(value) > 3 else _option("", value)
+    if isinstance(value, list) and len(value) > _MOST_LISTED:
+        return f"a list of {len(value)}"
     if isinstance(value, list):
-        return "/".join(map(str, value))
+        named = (each.get("name") if isinstance(each, dict) else each for each in value)
+        return "/".join(map(str, named)) or "none"
     return None if isinstance(value, dict) else value
 
 
@@ -177,13 +222,19 @@ def _inference(registration: Registration, tests: Sequence[CorrectedTest]) -> It
     first, planned = registration.versions[0], registration.tests("planned")
     stored = f"The plan (SHA-256 {first.sha256[:12]}) was stored on {first.date}"
     in_time = any(step.family == "planned" for step in registration.steps.values())
-    yield f"{stored}, {'before any game was' if in_time else 'after games had been'} played."
+    # The games that it reads may be older than the plan.
+    when = "before any of its runs was made" if in_time else "after games had been played"
+    yield f"{stored}, {when}."
     if tests:
+        compares = any(each.step.action == "compare" for each in tests)
+        but = ", except those of whether two readings differ" * compares
         yield (
-            "Tests are one-sided unless they compare two readers, intervals are 95% intervals, "
-            "and the independent unit is the group of games."
+            f"Tests are one-sided{but}. Intervals are 95% intervals, and the independent unit is "
+            "the group of games."
         )
-    if planned:
+    if planned == 1:
+        yield f"The one planned verdict was tested at a level of {ALPHA}."
+    elif planned:
         yield (
             f"The {planned} planned verdicts were corrected together by Holm's method, at a "
             f"family-wise level of {ALPHA}."
@@ -203,12 +254,13 @@ def _inference(registration: Registration, tests: Sequence[CorrectedTest]) -> It
 
 
 def _confirmation(games: Sequence[int], tests: Sequence[CorrectedTest]) -> Iterable[str]:
-    answers = [t.verdict.answer for t in tests if t.step.family == "confirmation"]
-    if answers and games:
+    again = [t.verdict.answer for t in tests if t.step.family == "confirmation" and t.p is not None]
+    positive = sum(t.verdict.answer == "yes" for t in tests if not t.step.confirms)
+    if again and games:
         yield (
-            f"Positive verdicts ({len(answers)}) were tested again on new games and material "
-            f"({_either(games)} in a run), with Holm's correction among "
-            f"them, and {answers.count('yes')} held."
+            f"Of {_count(positive, 'positive verdict')}, we tested {len(again)} again on new games "
+            f"and material ({_either(games)} in a run), with Holm's correction among them, and "
+            f"{again.count('yes')} held."
         )
 
 

@@ -22,6 +22,7 @@ from selfrec.results import Result, Source
 from selfrec.run import Run
 from selfrec.store.study import Results
 from selfrec.studies.registration import Registration, RunEntry, Step
+from selfrec.studies.tables import as_given
 from selfrec.studies.verdicts import CorrectedTest, confirmed
 
 _STATISTIC = ["metric", "estimate", "low", "high"]
@@ -138,7 +139,7 @@ def _curve(
 def _figures(curve: pd.DataFrame) -> Iterator[Figure]:
     """A line for each way of teaching, and a panel for each condition of the tests."""
     grid = curve.columns.drop(["run", "verdict", "step", *_STATISTIC])
-    varying = [column for column in grid if curve[column].map(flat).nunique() > 1]
+    varying = [column for column in grid if curve[column].map(str).nunique() > 1]
     taught = [column for column in varying if column.startswith("teach.")] or varying
     for name, columns in (("line", taught), ("panel", [c for c in varying if c not in taught])):
         cells = curve[columns].to_dict("index").values()
@@ -157,4 +158,4 @@ def _figures(curve: pd.DataFrame) -> Iterator[Figure]:
 
 
 def _filled(cells: Mapping[Any, Any]) -> dict[str, Any]:
-    return {name.removeprefix("teach."): value for name, value in cells.items() if flat(value)}
+    return {key.removeprefix("teach."): v for key, v in as_given(cells).items() if flat(v)}
