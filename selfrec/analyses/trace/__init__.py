@@ -6,8 +6,8 @@
   that names an option and quotes nothing. Its column `keeps_answer` is no evidence by itself, since
   a model that always says 1 scores 100%.
 - In `traces`, `settled_at` is the sentence from which the lean stays past the margin. In
-  `sentences`, `is_settled` marks it only if it brought the lean there by a jump, and so never if
-  the answer was `settled_before` any thought.
+  `sentences`, `is_settled` marks it only if it moved the lean by the margin or more, and further
+  than any sentence moved it back. An answer that was `settled_before` any thought marks none.
 - A run that was played at temperature 0 is resampled at 1. One that was steered is refused.
 - The stages run in the order leans, `reasoned`, `faithful`, attention, blocking, resampling.
   Finished work is kept in `analyses/.trace`, and going on from it is no new attempt.

@@ -16,8 +16,7 @@ class TraceSpec(BatchOptions, ReaderOptions):
     games: int | None = Field(default=None, ge=1)
     """At most this many, the first by id. By default, all."""
     margin: float = Field(default=1.0, gt=0, le=100)
-    """An answer is settled once its log-odds stay this far on their final side. A sentence is
-    named for that only if it moves them this far, and further than any moves them back."""
+    """An answer is settled once its log-odds stay this far on their final side."""
     blocked: int = Field(default=4, ge=0)
     """In this many traces, attention to each sentence is blocked in turn."""
     resampled: int = Field(default=2, ge=0)

@@ -15,14 +15,15 @@ _LEAST = 0.01
 def statements(result: Findings) -> Iterator[Statement]:
     if len(traces := rows_of(result, "traces", "settled_before")):
         before, never = traces["settled_before"].sum(), traces["settled_at"].isna().sum()
+        during = len(traces) - before - never
         counts = {
             "settled before any thinking": before,
-            "settled by a sentence": len(traces) - before - never,
+            "settled during the trace": during,
             "never settled": never,
         }
         yield Statement(
             f"Of {len(traces)} answers, {before} were settled before the first sentence, "
-            f"{counts['settled by a sentence']} during the trace, and {never} never. The lean is "
+            f"{during} during the trace, and {never} never. The lean is "
             f"that of {result.summary['lean_of']}.",
             [Number(name, int(count)) for name, count in counts.items()],
         )
@@ -58,13 +59,12 @@ def annotations(result: Findings) -> Iterator[Annotation]:
                 for each in own["again"]
             ]
             facts += [f"blocking {each['importance']:+z.2f}" for each in own["cut"]]
-            mark = "settled already" if trace["settled_before"] else "settles the answer"
             passages.append(
                 Passage(
                     row["text"].strip(),
                     row["lean"],
                     math.tanh(row["lean"] / 2) if is_guess else math.exp(row["lean"]),
-                    mark * row["is_settled"],
+                    "settles the answer" * (row["is_settled"] and not trace["settled_before"]),
                     facts,
                     [Citation(q["quoted"], q["turn"], q["source"]) for q in own["quotes"]],
                 )
@@ -86,8 +86,12 @@ def _annotation(
     )
     if trace["right"] in (0, 1):
         caption += f" The right answer is {(first, second)[int(trace['right'])]}."
-    if not any(passage.mark for passage in passages):
+    if trace["settled_before"]:
+        caption += " The answer was settled before the first sentence."
+    elif trace["settled_at"] is None or math.isnan(trace["settled_at"]):
         caption += " The answer is never settled."
+    elif not any(passage.mark for passage in passages):
+        caption += " The answer settles, but no one sentence stands out as the cause."
     if has_importance:
         caption += " Resampling and blocking say how much a sentence adds to the answer's chance."
     if not whose["is_own_lean"]:
