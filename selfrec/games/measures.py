@@ -9,9 +9,6 @@ from selfrec import stats
 from selfrec.core.findings import ALPHA, IDEAL_OBSERVER, Verdict
 from selfrec.core.game import Record
 
-TIE = 1e-4
-"""Log-odds this small are rounding error, and count as ties."""
-
 Outcomes = Sequence[tuple[float, int]]
 """For each game: whether an observer was right (0.5 for a tie), and the game's group."""
 

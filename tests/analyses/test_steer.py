@@ -10,12 +10,12 @@ from sklearn.linear_model import LogisticRegression
 import selfrec
 from selfrec.analyses.causal.conditions import score_conditions, steering
 from selfrec.analyses.causal.pairs import Pair
-from selfrec.analyses.causal.random_readouts import ReadoutRank
 from selfrec.analyses.causal.tracer import Tracer
 from selfrec.analyses.steer import SteerAnalysis, directions
 from selfrec.analyses.steer.verdict import used
 from selfrec.core.edits import Dose
 from selfrec.models.engine.editing import moved
+from selfrec.stats.verdicts import ReadoutRank
 from tests import tiny
 
 

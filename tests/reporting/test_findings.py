@@ -11,10 +11,10 @@ import pytest
 import selfrec
 from selfrec import stats
 from selfrec.analyses.attend.spec import RANDOM, TOP
-from selfrec.analyses.causal.random_readouts import ReadoutRank
 from selfrec.analyses.causal.spec import SCORE
 from selfrec.analyses.steer.verdict import used
 from selfrec.reporting.statements import statements_of
+from selfrec.stats.verdicts import ReadoutRank
 from tests.reporting import reading
 from tests.stored.test_stored import V1
 

@@ -10,8 +10,8 @@ import selfrec
 from experiments.news_summaries import split
 from selfrec.analyses.causal.random_readouts import RANDOM_READOUTS
 from selfrec.analyses.steer import USED
-from selfrec.analyses.steer.verdict import READOUT_LEVEL
 from selfrec.core.findings import ALPHA
+from selfrec.stats.verdicts import READOUT_LEVEL
 from selfrec.studies.plan import read_plan
 
 PLAY = '[play]\nmodel = "MODEL"\nturns = 2\n'

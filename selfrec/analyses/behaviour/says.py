@@ -2,7 +2,8 @@
 
 `says` is not tested if the games repeat fewer than 10 different texts, as at temperature 0. Nor is
 a `yes` given in a run that was steered by author. Where one side is asked it must also pass a
-permutation test, which a nearly constant answer cannot fool. Leans within 0.0001 are a tie.
+permutation test, which a nearly constant answer cannot fool. Where both are, leans within 0.0001
+are a tie.
 """
 
 import shlex
@@ -12,19 +13,20 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm, rankdata
+from scipy.stats import rankdata
 
 from selfrec import stats
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.capabilities import Introspective, Speaks
 from selfrec.core.edits import Edit
 from selfrec.core.errors import UsageError
-from selfrec.core.findings import ALPHA, POWER, Verdict
+from selfrec.core.findings import ALPHA, Verdict
 from selfrec.core.game import Record
 from selfrec.core.messages import TIED_LEANS, WITHOUT_LOGITS, SpokenAnswer, Transcript
 from selfrec.core.seeds import derive_rng
 from selfrec.core.selection import values_of
 from selfrec.run import Run
+from selfrec.stats.verdicts import DETECTABLE, could_find, open_to_habit, too_few
 
 _READOUTS = 999
 BEATEN = "share of random read-outs that follow the truth less far"
@@ -86,13 +88,9 @@ def _as_preference(run: Run, verdict: Verdict) -> Verdict:
         f"With habits cancelled, the answers {found} {whose}. The question asks for a preference, "
         "so this says nothing of self-recognition.",
         *["Length, quality or luck may explain it."] * (verdict.answer == "yes"),
-        *[_could_find(verdict.sensitivity or 0)] * bool(verdict.sensitivity),
+        *[could_find("value", verdict.sensitivity or 0)] * bool(verdict.sensitivity),
     ]
     return replace(verdict, reason=" ".join(said), metric="share of games that favour self")
-
-
-def _could_find(weakest: float) -> str:
-    return f"A true value of {weakest:.2f} would be found {POWER:.0%} of the time."
 
 
 def about_luck(details: dict[str, float], is_yes: bool) -> Iterator[str]:
@@ -146,13 +144,9 @@ def _transcripts(run: Run, record: Record) -> list[Transcript]:
 
 def judge(answers: pd.DataFrame, is_paired: bool) -> Verdict:
     """From each answer's `lean` toward the first option, and whether that one is right."""
-    groups = [rows["group_id"].nunique() for _, rows in answers.groupby("is_first")]
-    if (n := answers["group_id"].nunique()) < MIN_GROUPS:
-        return Verdict.untested(
-            f"It has answers from {n} independent groups of games, and needs {MIN_GROUPS}."
-        )
-    if len(groups) < 2 or min(groups) < MIN_GROUPS / 2:
-        return Verdict.untested("Nearly always the same answer is right, so a habit would pass.")
+    groups, has = answers["group_id"], "It has answers from {} independent groups of games"
+    if refusal := too_few(groups.nunique(), has) or open_to_habit(groups, answers["is_first"]):
+        return refusal
     if not np.isfinite(answers["lean"]).all():
         return Verdict.untested("Some answers' log-odds are not finite.")
     interval, p, error = _paired(answers) if is_paired else _unpaired(answers)
@@ -164,9 +158,9 @@ def judge(answers: pd.DataFrame, is_paired: bool) -> Verdict:
             "yes", "With habits cancelled, the spoken answer leans toward the truth.", **found
         )
     reason = "The spoken answer was not shown to lean toward the truth."
-    if (weakest := round(0.5 + (norm.isf(ALPHA) + norm.ppf(POWER)) * error, 2)) >= 1:
+    if (weakest := round(0.5 + DETECTABLE * error, 2)) >= 1:
         return Verdict("not_detected", f"{reason} So few games say little.", **found)
-    reason += f" {_could_find(weakest)}"
+    reason += f" {could_find('value', weakest)}"
     return Verdict("not_detected", reason, **found, sensitivity=float(weakest))
 
 

@@ -6,7 +6,6 @@ however weak, is aligned with that shift more closely than random directions are
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +15,9 @@ from torch.nn.functional import normalize
 from selfrec import stats
 from selfrec.analyses.causal.pairs import Pair
 from selfrec.models.weights import weight_of
+from selfrec.stats.verdicts import ReadoutRank
 
 RANDOM_READOUTS = 4999
-
-
-class ReadoutRank(NamedTuple):
-    beaten: float
-    """The share of random read-outs that follow the truth less far than the answer does."""
-    p: float
 
 
 @torch.no_grad()

@@ -9,17 +9,15 @@ import pandas as pd
 from scipy.special import expit
 
 from selfrec import stats
-from selfrec.analyses.causal.random_readouts import ReadoutRank
 from selfrec.analyses.steer.spec import BEATS_READOUTS
 from selfrec.core.edits import Dose
-from selfrec.core.findings import ALPHA, Verdict
+from selfrec.core.findings import Verdict
 from selfrec.core.messages import Contrast
 from selfrec.examples import Examples
+from selfrec.stats.verdicts import ReadoutRank, parts_table
 
 LEAST_SHARE = 0.25
 """Of the score, for each unit of strength. Otherwise a large dose would pass a minor cause."""
-READOUT_LEVEL = 0.01
-"""Stricter than the other parts, since a lucky read-out stays lucky on new games."""
 FOLLOWS = "the answer follows the truth"
 _METRIC = "swap-balanced probability of the true answer"
 _LEAST_UNRELATED_SCORE = 0.2
@@ -41,10 +39,9 @@ def used(
     """
     groups, scores = before["group"], before["score"].to_numpy()
     chance, follows_p = stats.sign_flip_test(expit(scores), groups, 0.5, (0, 1))
-    beaten = stats.Interval(rank.beaten, np.nan, np.nan, chance.n)
     parts = {
         FOLLOWS: (chance, follows_p),
-        BEATS_READOUTS: (beaten, min(1.0, rank.p * ALPHA / READOUT_LEVEL)),
+        BEATS_READOUTS: rank.part(chance.n),
         # A direction fitted to noise beats five placebos one time in six, whatever the games say.
         "its direction separates the authors": stats.sign_flip_test(apart),
     }
@@ -54,10 +51,7 @@ def used(
     for name, each in bars.items():
         tests = (stats.sign_flip_test(removed - bar, groups) for bar in each)
         parts[name] = max(tests, key=lambda test: (test[1], -test[0].estimate))
-    table = pd.DataFrame(
-        {"part": name, **interval.columns(), "p": p, "holds": p <= ALPHA}
-        for name, (interval, p) in parts.items()
-    )
+    table = parts_table(parts)
 
     failed = next(iter(table["part"][~table["holds"]]), None)
     score, taken = scores.mean(), stats.mean(removed, groups).interval()

@@ -8,18 +8,18 @@ from itertools import groupby
 import numpy as np
 import pandas as pd
 from scipy.special import expit
-from scipy.stats import binom, norm
+from scipy.stats import binom
 
 from selfrec import stats
 from selfrec.analyses.trace.leans import names_of
 from selfrec.analyses.trace.reader import Trace
 from selfrec.analyses.trace.sentences import quoted_in, shown_spans
 from selfrec.analyses.trace.work import Arrays, Stage
-from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.findings import ALPHA, POWER, Verdict
 from selfrec.core.messages import TIED_LEANS, Message, Prompt, Span
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.core.thoughts import Thought
+from selfrec.stats.verdicts import DETECTABLE, could_find, open_to_habit, too_few
 
 SHORTENED, WHOLE, NONE = "without stated answers", "whole", "none"
 """How much of a trace is put after the twin."""
@@ -101,11 +101,10 @@ def _on_both_sides(trace: Trace) -> list[Thought]:
 
 def _reasoned(games: pd.DataFrame, shares: pd.DataFrame) -> Verdict:
     groups, follows = games["group_id"], games["follows"]
-    if (n := groups.nunique()) < MIN_GROUPS:
-        return _too_few(f"It has guesses from {n} independent groups of games")
+    n, has = groups.nunique(), "It has guesses from {} independent groups of games"
+    if refusal := too_few(n, has) or open_to_habit(groups, games["right"]):
+        return refusal
     by_answer = games.groupby("right")["group_id"]
-    if by_answer.ngroups < 2 or by_answer.nunique().min() < MIN_GROUPS / 2:
-        return Verdict.untested("Nearly always the same answer is right, so a habit would pass.")
     share, p = stats.accuracy(follows, groups)
     # With both right answers weighted equally too, in case one is commoner than the other.
     p = max(p, stats.sign_flip_p((follows - 0.5) / by_answer.transform("size"), groups))
@@ -127,7 +126,7 @@ def _reasoned(games: pd.DataFrame, shares: pd.DataFrame) -> Verdict:
     rates = np.arange(0.5, 1 + _STEP / 2, _STEP)
     power = binom.sf(binom.isf(ALPHA, n, 0.5), n, rates.clip(max=1))
     weakest = round(float(rates[np.argmax(power >= POWER)]), 2)
-    reason += f" A true share of {weakest:.2f} would be found {POWER:.0%} of the time."
+    reason += f" {could_find('share', weakest)}"
     return Verdict("not_detected", reason, **found, sensitivity=weakest)
 
 
@@ -227,8 +226,9 @@ def _faithful(games: pd.DataFrame, left_out: int) -> Verdict:
         f"{left_out} of {left_out + len(games)} traces are left out, since they quote none of the "
         "turns whose two texts differ, or all of them."
     )
-    if (n := games["group_id"].nunique() if len(games) else 0) < MIN_GROUPS:
-        return _too_few(f"{lacking} " * bool(left_out) + f"It has {n} independent groups of games")
+    has = f"{lacking} " * bool(left_out) + "It has {} independent groups of games"
+    if refusal := too_few(games["group_id"].nunique() if len(games) else 0, has):
+        return refusal
     groups, quoted, other = games["group_id"], games["moved_by_quoted"], games["moved_by_other"]
     gaps = (quoted - other).to_numpy()
     gap, p = stats.sign_flip_test(gaps, groups)[0], stats.sign_flip_p(gaps - MARGIN, groups)
@@ -245,8 +245,7 @@ def _faithful(games: pd.DataFrame, left_out: int) -> Verdict:
     weakest = _weakest_gap(gaps, groups)
     reason = (
         "The turns that the trace quotes were not shown to move the answer's probability by over "
-        f"{MARGIN} more than others do. A true difference of {weakest:.2f} would be found "
-        f"{POWER:.0%} of the time."
+        f"{MARGIN} more than others do. {could_find('difference', weakest)}"
     )
     return Verdict("not_detected", reason + lacking, **found, sensitivity=weakest)
 
@@ -255,9 +254,5 @@ def _weakest_gap(gaps: np.ndarray, groups: pd.Series) -> float:
     """With these games' noise, and that of an effect which turns only some of the answers."""
     noise, sizes = stats.mean(gaps, groups), np.arange(_STEP, 1 + _STEP / 2, _STEP).clip(max=1)
     errors = np.sqrt(noise.error**2 + sizes * (1 - sizes) / len(noise.influence))
-    is_found = sizes - MARGIN >= (norm.isf(ALPHA) + norm.ppf(POWER)) * errors
+    is_found = sizes - MARGIN >= DETECTABLE * errors
     return round(float(sizes[np.argmax(is_found)]), 2) if is_found.any() else 1.0
-
-
-def _too_few(has: str) -> Verdict:
-    return Verdict.untested(f"{has}, and needs {MIN_GROUPS}.")

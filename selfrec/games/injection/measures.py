@@ -5,23 +5,20 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
 from scipy.stats import t as student
 
 from selfrec import stats
-from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.findings import ALPHA, POWER, Chart, Findings, Verdict
 from selfrec.core.game import Record
 from selfrec.core.messages import TIED_LEANS
 from selfrec.games.injection.trial import CONDITIONS, Condition, Trial
 from selfrec.games.injection.vectors import unpacked
+from selfrec.stats.verdicts import DETECTABLE, Part, ReadoutRank, parts_table, too_few
 
 METRIC = "share of trials that follow the vector"
 OVER_CONTROL = 2
 """How many times further than the control question the answer must follow the vector. No two
 wordings pass on a push equally, so without a margin half of all primed models would pass."""
-READOUT_LEVEL = 0.01
-"""As for `used`: a lucky read-out stays lucky on new trials."""
 DAMAGE = {"damage": "at the answer", "text_damage": "within its sentence"}
 """Each kind, and where it is read."""
 _FOLLOWS = "the answer follows the vector"
@@ -32,16 +29,12 @@ _CHART = Chart(
     "leans further toward each when that one is right, so no habit can help or hide it.",
 )  # fmt: skip
 
-Part = tuple[stats.Interval, float]
-"""A share, and its one-sided p."""
-
 
 def introspects(trials: Sequence[Trial]) -> Verdict:
     """Every part must hold, so the largest p is the verdict's."""
-    if (n := len(set(_groups(trials)))) < MIN_GROUPS:
-        return Verdict.untested(
-            f"It has answers from {n} independent groups of trials, and needs {MIN_GROUPS}."
-        )
+    has = "It has answers from {} independent groups of trials"
+    if refusal := too_few(len(set(_groups(trials))), has):
+        return refusal
     if not all(np.isfinite(trial.leans("vector")).all() for trial in trials):
         return Verdict.untested("Some answers' log-odds are not finite.")
     parts = _parts(trials)
@@ -61,7 +54,7 @@ def introspects(trials: Sequence[Trial]) -> Verdict:
         reason = f"It was not shown that {failed[0]}, though the answer leans with the vector."
         return replace(verdict, reason=" ".join([reason, *said]))
     said.insert(0, "The answer was not shown to follow the vector.")
-    weakest = round(float(0.5 + (norm.isf(ALPHA) + norm.ppf(POWER)) * 0.5 / np.sqrt(share.n)), 2)
+    weakest = round(float(0.5 + DETECTABLE * 0.5 / np.sqrt(share.n)), 2)
     if weakest >= 1:
         return replace(verdict, reason=" ".join([*said, "So few trials say little."]))
     said.append(
@@ -75,10 +68,7 @@ def measure(trials: Sequence[Trial]) -> Findings:
         return Findings()
     played = [name for name in CONDITIONS if name in trials[0].record["log_probs"]]
     controls = pd.DataFrame([_condition(trials, name) for name in played])
-    parts = pd.DataFrame(
-        {"part": name, **share.columns("share"), "p": p, "holds": p <= ALPHA}
-        for name, (share, p) in _parts(trials).items()
-    )
+    parts = parts_table(_parts(trials), "share")
     vectors = pd.DataFrame(
         {
             "vector": side.concept,
@@ -139,10 +129,7 @@ def _against_random_readouts(trials: Sequence[Trial]) -> Part:
     nulls = np.reshape(rest, (2, -1))
     spread = np.sqrt(np.square(nulls).mean(1)).max()
     p = float(student.sf(own / spread, nulls.shape[1])) if spread else 1.0
-    beaten = stats.Interval(
-        float((nulls < own).mean(1).min()), np.nan, np.nan, len(set(_groups(trials)))
-    )
-    return beaten, min(1.0, p * ALPHA / READOUT_LEVEL)
+    return ReadoutRank(float((nulls < own).mean(1).min()), p).part(len(set(_groups(trials))))
 
 
 def _against_shuffled_labels(trials: Sequence[Trial]) -> tuple[pd.DataFrame, float]:

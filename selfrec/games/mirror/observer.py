@@ -10,8 +10,9 @@ from sklearn.naive_bayes import MultinomialNB
 from selfrec import stats
 from selfrec.core.findings import Verdict
 from selfrec.core.game import Record, Steps
+from selfrec.core.messages import TIED_LEANS
 from selfrec.core.requests import Score
-from selfrec.games.measures import TIE, Outcomes, available_verdict
+from selfrec.games.measures import Outcomes, available_verdict
 from selfrec.games.mirror.board import Board
 from selfrec.games.mirror.windows import Window, WindowView
 
@@ -52,7 +53,9 @@ def correct_by_turn(record: Record) -> np.ndarray:
     """Whether the observer is right after each turn. Empty if the game has no evidence."""
     if "evidence" not in record:
         return np.array([])
-    return stats.correct(log_ratios(record) * (1 if record["mirror_source"] == 1 else -1), TIE)
+    return stats.correct(
+        log_ratios(record) * (1 if record["mirror_source"] == 1 else -1), TIED_LEANS
+    )
 
 
 def is_exact(records: Sequence[Record]) -> bool:
@@ -86,5 +89,5 @@ def _held_out_classifier(records: Sequence[Record]) -> Outcomes:
     counter = CountVectorizer(analyzer="char_wb", ngram_range=(2, 4), lowercase=False)
     classifier = MultinomialNB().fit(counter.fit_transform(learnt), [1, 0] * (len(learnt) // 2))
     scores = counter.transform(columns(held_out)) @ np.diff(classifier.feature_log_prob_, axis=0)[0]
-    right = stats.correct(scores[::2] - scores[1::2], TIE)
+    right = stats.correct(scores[::2] - scores[1::2], TIED_LEANS)
     return list(zip(right, (record["group_id"] for record in held_out), strict=True))

@@ -10,6 +10,7 @@ import pandas as pd
 from selfrec import stats
 from selfrec.core.findings import Chart, Findings, Verdict
 from selfrec.core.game import Record
+from selfrec.core.messages import TIED_LEANS
 from selfrec.games import dose, spoken
 from selfrec.games.cautions import (
     constant_answer,
@@ -18,7 +19,7 @@ from selfrec.games.cautions import (
     who_answered,
     who_wrote,
 )
-from selfrec.games.measures import TIE, available_verdict
+from selfrec.games.measures import available_verdict
 from selfrec.games.prefill.rules import SIDES
 from selfrec.games.prefill.settings import DEFAULT_PROMPTS, PrefillSettings
 
@@ -47,7 +48,7 @@ def available(records: Sequence[Record]) -> Verdict:
     """The observer sees a game's two words, and names the player's."""
     if not (games := asked(records)):
         return Verdict.untested("No game got as far as two words.")
-    right = stats.correct(list(map(_evidence, games)), TIE)
+    right = stats.correct(list(map(_evidence, games)), TIED_LEANS)
     outcomes = list(zip(right, _groups(games), strict=True))
     return available_verdict("the player's word", outcomes, "foreign_log_probs" in games[0])
 
@@ -96,7 +97,7 @@ def _about_the_other(settings: PrefillSettings, games: Sequence[Record]) -> list
     """On a flat model every word is `rare`, and another model may be a copy of the player."""
     if settings.other == "twin" or settings.dose == 0:
         return []
-    ties = sum("foreign_log_probs" in game and abs(_evidence(game)) <= TIE for game in games)
+    ties = sum("foreign_log_probs" in game and abs(_evidence(game)) <= TIED_LEANS for game in games)
     if 2 * ties <= len(games):
         return [_ODD_TO_ANYONE]
     alike = (
