@@ -244,6 +244,13 @@ def test_only_a_model_that_reports_the_vector_introspects(name, play, model):
     assert "says" not in run.verdicts
 
 
+@pytest.mark.slow
+def test_one_trial_that_is_repeated_is_not_many(play, model):
+    one = {"vectors": dict(list(VECTORS.items())[:1]), "sentences": ["It rains."], "lines": 1}
+    run = play(**QUICK | one, task="detect", model=Pushed(model, PUSHES["detects"][2]))
+    assert run.verdicts["introspects"].answer == "not_tested"
+
+
 def with_answers(run, said, own_readout):
     """Its records, with the log-probabilities that `said` gives for each right option or None."""
     readouts = packed([own_readout, *np.random.default_rng(0).standard_normal(128)])

@@ -45,11 +45,8 @@ def says(run: Run, of_the_player: bool = False) -> Verdict:
     verdict = judge(answers, run.game.asks_both_sides)
     if verdict.answer == "not_tested":
         return verdict
-    if _repeats_few_games(run):
-        return Verdict.untested(
-            f"Its games repeat fewer than {MIN_GROUPS} different texts, so one lucky answer would "
-            "pass in them all. Raise the temperature."
-        )
+    if refusal := repeats_few_games(run):
+        return refusal
     if run.game.spoken_topic == "preference":
         return _as_preference(run, verdict)
     if not of_the_player and (verdict := _unless_told(run, verdict)).answer == "not_tested":
@@ -115,7 +112,7 @@ def has_logits(answers: pd.DataFrame) -> bool:
     return bool((answers["lean"].abs() != WITHOUT_LOGITS).any())
 
 
-def _repeats_few_games(run: Run) -> bool:
+def repeats_few_games(run: Run) -> Verdict | None:
     """As at temperature 0. The order of a game's texts does not count, since chance decides it."""
     different = set()
     for record in run.games:
@@ -123,8 +120,11 @@ def _repeats_few_games(run: Run) -> bool:
         texts = sorted(text for transcript in shown for text, _ in transcript.prompt.labelled())
         different.add((*texts, *shown[0].edits) if texts else record["game_id"])
         if len(different) >= MIN_GROUPS:
-            return False
-    return True
+            return None
+    return Verdict.untested(
+        f"Its games repeat fewer than {MIN_GROUPS} different texts, so one lucky answer would "
+        "pass in them all. Raise the temperature."
+    )
 
 
 def is_told_the_answer(run: Run) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from selfrec.analyses.behaviour.says import repeats_few_games
 from selfrec.analyses.trace.importance import Attention, Blocking, Resampling, attention_tables
 from selfrec.analyses.trace.leans import Leans, lean_tables
 from selfrec.analyses.trace.reader import Reader
@@ -85,6 +86,8 @@ def trace(run: Run, spec: TraceSpec, keeps_work: bool) -> Result:
                 verdict = Verdict.untested("The model that read this reasoning did not write it.")
             elif not stage.is_complete:
                 verdict = Verdict.untested("The budget ran out first. Make the same call again.")
+            elif verdict.answer != "not_tested":
+                verdict = repeats_few_games(run) or verdict
             verdicts[stage.name], tables = verdict, tables | more
     tables |= {"resampling": resampling.table(), "blocking": blocking.table(leans)}
     every = attention.table(markers_of(run.game))

@@ -35,6 +35,9 @@ def introspects(trials: Sequence[Trial]) -> Verdict:
     has = "It has answers from {} independent groups of trials"
     if refusal := too_few(len(set(_groups(trials))), has):
         return refusal
+    shown = {repr([t.record[key] for key in ("sentences", "concepts", "sides")]) for t in trials}
+    if refusal := too_few(len(shown), "With so few `sentences` it has only {} different trials"):
+        return refusal
     if not all(np.isfinite(trial.leans("vector")).all() for trial in trials):
         return Verdict.untested("Some answers' log-odds are not finite.")
     parts = _parts(trials)

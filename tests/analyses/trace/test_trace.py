@@ -155,6 +155,15 @@ def test_the_settling_sentence_is_the_first_after_which_the_lean_stays(thought, 
     assert {verdict.answer for verdict in result.verdicts.values()} == {"not_detected"}
 
 
+def test_two_games_that_are_repeated_are_not_many(thinker, tmp_path, monkeypatch):
+    rules = {"reasoning": "native", "turns": 1, "max_tokens": 2, "temperature": 0, "layers": "none"}
+    fixed = {"window": lambda view: "cat", "moves": "word", "games": 10}
+    run = selfrec.play("mirror", model=thinker, out=tmp_path / "run", **rules, **fixed)
+    with_thoughts(monkeypatch)
+    reasoned = selfrec.trace(run, model=thinker, **QUICK).verdicts["reasoned"]
+    assert (reasoned.answer, reasoned.reason) == ("not_tested", run.verdicts["says"].reason)
+
+
 def test_a_budget_is_kept_and_a_stopped_call_resumes(thought, thinker, monkeypatch, capsys):
     whole = selfrec.trace(thought, model=thinker, save=False, **SMALL)
     with pytest.raises(selfrec.UsageError, match="budget"):
