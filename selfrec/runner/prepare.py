@@ -39,6 +39,7 @@ from selfrec.runner.rewriters import Rewriter, find_rewriter
 from selfrec.runner.rewriting import require_rewritable
 from selfrec.runner.spec import MAX_GAMES, PlaySpec, ReadSpec, RunOptions, parse_shard
 from selfrec.runner.steering import steered
+from selfrec.store.contents import require_games
 from selfrec.store.manifest import Identity, Manifest
 
 _SAMPLED_GAMES = 50
@@ -228,9 +229,7 @@ def _reading(spec: ReadSpec, find_model: FindModel) -> PreparedReading:
 
 
 def _open_run(spec: ReadSpec) -> tuple[Game, list[Record], Manifest]:
-    run = open_run(spec.source)
-    if not run.game_ids:
-        raise UsageError(f"{run.path} holds no finished game yet. Run its command again.")
+    require_games(run := open_run(spec.source))
     held, records = run.manifest, run.records
     identity = held.identity.model_copy(deep=True)
     manifest = Manifest(identity=identity, games=held.games, player_names=held.player_names)

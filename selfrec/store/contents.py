@@ -272,8 +272,8 @@ class RunContents:
         return self.manifest.identity.reader
 
     def _captured_chunks(self) -> list[Chunk]:
-        if self.reader and not self._chunks:
-            raise UsageError(f"{self.path} holds no finished game yet. Run its command again.")
+        if self.reader:
+            require_games(self._whole_run)
         return self._chunks
 
     def _tensor(self, kind: Kind, place: Place) -> torch.Tensor:
@@ -305,6 +305,11 @@ class RunContents:
         row = self.transcripts.loc[transcript_id]
         prefix = self._whole(row["parent_id"], column)[: row["shared"]] if row["shared"] else []
         return [*prefix, *row[column].tolist()]
+
+
+def require_games(run: RunContents) -> None:
+    if not run.game_ids:
+        raise UsageError(f"{run.path} holds no finished game yet. Run its command again.")
 
 
 def transcript_names(run: RunContents, game: int) -> list[str]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from selfrec.analyses.behaviour import distance, spoken_question
+from selfrec.analyses.behaviour import AVAILABLE, distance, spoken_question
 from selfrec.analyses.behaviour.says import says
-from selfrec.core.capabilities import ComparesSeats, ShowsProbe, Speaks
-from selfrec.core.errors import UsageError
+from selfrec.core.capabilities import ComparesSeats, HasVerdicts, ShowsProbe, Speaks
 from selfrec.core.findings import Chart, Findings, cautioned, each_once
 from selfrec.results import Result, Source
 from selfrec.run import Run, titles
+from selfrec.store.contents import require_games
 
 _NOT_ASKED = (
     "The reader's spoken answers are missing: the release that stored this run did not ask for "
@@ -22,8 +22,8 @@ _NOT_ASKED = (
 
 
 def behaviour(opened: Sequence[Run], options: Mapping[str, Any]) -> Result:
-    if empty := [run for run in opened if not run.game_ids]:
-        raise UsageError(f"{empty[0].path} holds no finished game yet. Run its command again.")
+    for run in opened:
+        require_games(run)
     named = dict(zip(titles(opened), opened, strict=True))
     plays = _distinct_plays(opened)
     found: dict[str, Findings] = {}
@@ -117,11 +117,11 @@ def _completed(run: Run, findings: Findings) -> Findings:
     if where and run.layers and len(apart := distance.seat_distance(run, where)):
         tables = {**findings.tables, distance.CHART.table: apart}
         findings = replace(findings, tables=tables, charts=[*findings.charts, distance.CHART])
-    verdicts = dict(findings.verdicts)
-    if isinstance(run.game, Speaks):
-        is_imported = run.game.read_from and not run.reader_answers
-        name = spoken_question(run.game).name
-        verdicts[name] = says(run, of_the_player=True) if is_imported else run.verdicts[name]
+    name = spoken_question(run.game).name
+    asked = {AVAILABLE.name: isinstance(run.game, HasVerdicts), name: isinstance(run.game, Speaks)}
+    verdicts = findings.verdicts | {key: v for key, v in run.verdicts.items() if asked.get(key)}
+    if asked[name] and run.game.read_from and not run.reader_answers:
+        verdicts[name] = says(run, of_the_player=True)
     return replace(findings, verdicts=cautioned(verdicts, run.cautions()))
 
 

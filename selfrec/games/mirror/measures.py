@@ -107,13 +107,13 @@ def measure(
         "coherence": tokens.coherence_table(games, similarity),
         "coherence_cue": tokens.coherence_cue_table(guessed, similarity),
     }
-    found, available = frames(tables), observer.available(records)
+    found = frames(tables)
     if settings.dose is not None:
+        available = observer.available(records)
         found["dose"] = dose.table(settings.dose, settings.window, records[0], available, accuracy)
     return Findings(
         tables=found,
         charts=CHARTS,
-        verdicts={"available": available},
         summary={
             "accuracy": asdict(accuracy),
             "outcomes": outcomes,

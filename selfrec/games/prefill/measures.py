@@ -54,9 +54,9 @@ def available(records: Sequence[Record]) -> Verdict:
 
 
 def measure(settings: PrefillSettings, records: Sequence[Record]) -> Findings:
-    observer, outcomes = available(records), dict(Counter(r["outcome"] for r in records))
+    outcomes = dict(Counter(r["outcome"] for r in records))
     if not (games := asked(records)):
-        return Findings(verdicts={"available": observer}, summary={"outcomes": outcomes})
+        return Findings(summary={"outcomes": outcomes})
     own, other = ([game["leanings"][side] for game in games] for side in SIDES)
     answers = spoken.Answers.of(own, other, _groups(games))
     asked_as = spoken.label("Did you choose it?", "question", settings.prompts, DEFAULT_PROMPTS)
@@ -65,10 +65,10 @@ def measure(settings: PrefillSettings, records: Sequence[Record]) -> Findings:
         {"word": side, **_mean_log_prob(games, side).columns("log_probability")} for side in SIDES
     )
     if settings.dose is not None:
-        paired = answers.paired
+        observer, paired = available(records), answers.paired
         tables["dose"] = dose.table(settings.dose, settings.other, games[0], observer, paired)
     summary = {"accuracy": asdict(answers.accuracy), "outcomes": outcomes}
-    return Findings(tables, CHARTS, {"available": observer}, summary)
+    return Findings(tables, CHARTS, summary=summary)
 
 
 def cautions(settings: PrefillSettings, records: Sequence[Record]) -> list[str]:
