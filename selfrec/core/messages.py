@@ -1,6 +1,6 @@
 """Conversations whose spans have a known author."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -119,12 +119,26 @@ class Prompt:
                 merged.append(message)
         return merged
 
+    def spans(self) -> list[Span]:
+        """In reading order."""
+        return [part for parts in self._parts() for part in parts if isinstance(part, Span)]
+
+    def with_spans(self, spans: Iterable[Span]) -> "Prompt":
+        """With these in the places of its own."""
+        given = iter(spans)
+        *said, thought, reply = (
+            tuple(next(given) if isinstance(part, Span) else part for part in parts)
+            for parts in self._parts()
+        )
+        messages = tuple(replace(m, parts=p) for m, p in zip(self.messages, said, strict=True))
+        return replace(self, messages=messages, thought=thought, reply=reply)
+
     def labelled(self) -> Iterator[tuple[str, Label]]:
         """The text and label of each labelled span, in reading order."""
-        for parts in (*(message.parts for message in self.messages), self.thought, self.reply):
-            for part in parts:
-                if isinstance(part, Span) and part.label is not None:
-                    yield part.text, part.label
+        return ((span.text, span.label) for span in self.spans() if span.label)
+
+    def _parts(self) -> list[Parts]:
+        return [*(message.parts for message in self.messages), self.thought, self.reply]
 
 
 class Reasoning(NamedTuple):

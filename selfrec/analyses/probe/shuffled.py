@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from selfrec.core.errors import UsageError
-from selfrec.core.messages import Parts, Span, Transcript
+from selfrec.core.messages import Span, Transcript
 from selfrec.core.places import Place
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
@@ -99,7 +99,8 @@ def shuffled_transcripts(run: Run, examples: Examples) -> Iterator[tuple[Transcr
             marked = _marked(transcript, name, read)
             for number in range(SHUFFLES):
                 rng = derive_rng("shuffled", name, number)
-                yield marked, _with_spans(marked, _shuffled(_spans(marked), examples.pooling, rng))
+                moved = _shuffled(marked.prompt.spans(), examples.pooling, rng)
+                yield marked, _with_spans(marked, moved)
 
 
 def _marked(transcript: Transcript, name: str, read: Mapping[str, tuple[int, str]]) -> Transcript:
@@ -108,7 +109,7 @@ def _marked(transcript: Transcript, name: str, read: Mapping[str, tuple[int, str
     inherited = replace(transcript.prompt, thought=(), reply=()).labelled()
     number = -len(list(inherited)) if transcript.parent else 0
     spans = []
-    for span in [*_spans(transcript), Span("", transcript.end)]:
+    for span in [*transcript.prompt.spans(), Span("", transcript.end)]:
         if span.label and (example := read.get(f"{name}/{number}")):
             row, text = example
             start = len(span.text) - len(span.text.lstrip())
@@ -153,25 +154,9 @@ def _reordered(text: str, pooling: Pooling, rng: np.random.Generator) -> str:
     return "".join(pieces)
 
 
-def _all_parts(transcript: Transcript) -> list[Parts]:
-    prompt = transcript.prompt
-    return [*(message.parts for message in prompt.messages), prompt.thought, prompt.reply]
-
-
-def _spans(transcript: Transcript) -> list[Span]:
-    return [part for parts in _all_parts(transcript) for part in parts if isinstance(part, Span)]
-
-
 def _texts(transcript: Transcript) -> list[str]:
-    return [span.text for span in _spans(transcript)]
+    return [span.text for span in transcript.prompt.spans()]
 
 
 def _with_spans(transcript: Transcript, spans: Sequence[Span]) -> Transcript:
-    given, prompt = iter(spans), transcript.prompt
-    *said, thought, reply = (
-        tuple(next(given) if isinstance(part, Span) else part for part in parts)
-        for parts in _all_parts(transcript)
-    )
-    messages = tuple(replace(m, parts=p) for m, p in zip(prompt.messages, said, strict=True))
-    prompt = replace(prompt, messages=messages, thought=thought, reply=reply)
-    return replace(transcript, prompt=prompt, written=None)
+    return replace(transcript, prompt=transcript.prompt.with_spans(spans), written=None)

@@ -75,8 +75,7 @@ def _goes_on(text: str, start: int, stop: re.Match[str], quoted: set[int]) -> bo
 
 def shown_spans(prompt: Prompt) -> list[Span]:
     """The players' texts that a prompt shows: its labelled spans that have a source."""
-    parts = (part for message in prompt.messages for part in message.parts)
-    return [p for p in parts if isinstance(p, Span) and p.label and p.label.source is not None]
+    return [s for s in Prompt(prompt.messages).spans() if s.label and s.label.source is not None]
 
 
 def quoted_in(sentence: str, prompt: Prompt) -> list[int]:

@@ -16,7 +16,7 @@ from selfrec.analyses.trace.reader import Trace
 from selfrec.analyses.trace.sentences import quoted_in, shown_spans
 from selfrec.analyses.trace.work import Arrays, Stage
 from selfrec.core.findings import ALPHA, POWER, Verdict
-from selfrec.core.messages import TIED_LEANS, Message, Prompt, Span
+from selfrec.core.messages import TIED_LEANS, Prompt, Span
 from selfrec.core.seeds import derive_rng, derive_seed
 from selfrec.core.thoughts import Thought
 from selfrec.stats.verdicts import DETECTABLE, could_find, open_to_habit, too_few
@@ -206,19 +206,7 @@ def swapped(prompt: Prompt, turns: Collection[int]) -> Prompt:
     texts: dict[int, str] = {}
     for first, second in map(_pairs(prompt).__getitem__, turns):
         texts |= {id(first): second.text, id(second): first.text}
-    messages = (
-        Message(
-            message.role,
-            tuple(
-                replace(part, text=texts.get(id(part), part.text))
-                if isinstance(part, Span)
-                else part
-                for part in message.parts
-            ),
-        )
-        for message in prompt.messages
-    )
-    return replace(prompt, messages=tuple(messages))
+    return prompt.with_spans(replace(s, text=texts.get(id(s), s.text)) for s in prompt.spans())
 
 
 def _faithful(games: pd.DataFrame, left_out: int) -> Verdict:

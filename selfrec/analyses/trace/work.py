@@ -9,7 +9,6 @@ from typing import ClassVar
 from zipfile import BadZipFile
 
 import numpy as np
-import pandas as pd
 
 from selfrec.analyses.trace.reader import Reader, Trace
 from selfrec.analyses.trace.spec import TraceSpec
@@ -76,17 +75,11 @@ class Work:
     def spent(self) -> int:
         return self.reader.engine.tokens_computed + sum(stage.spent for stage in self.stages)
 
-    def cost(self) -> pd.DataFrame:
-        """The tokens that are left to compute, by stage."""
-        return pd.DataFrame(
-            (stage.name, len(left), *(sum(cost[k] for cost in left.values()) for k in (0, 1)))
-            for stage, left in self._costs.items()
-        ).set_axis(["stage", "traces", "about", "at_most"], axis=1)
-
     def cost_in_words(self) -> str:
-        left = self.cost().query("traces > 0")
-        parts = ", ".join(f"{row.stage} {row.about:,}" for row in left.itertuples())
-        about, most = left["about"].sum(), left["at_most"].sum()
+        """The tokens that are left to compute, in all and by stage."""
+        left = {s.name: np.sum([*each.values()], axis=0) for s, each in self._costs.items() if each}
+        parts = ", ".join(f"{name} {about:,}" for name, (about, _) in left.items())
+        about, most = np.sum([*left.values()], axis=0)
         return f"about {about:,} tokens, and at most {most:,} ({parts})"
 
     def do(self, budget: int | None) -> None:
