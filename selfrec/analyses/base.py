@@ -78,7 +78,7 @@ class BaseAnalysis(Analysis):
     def result(self) -> Any:
         from selfrec.models.torch_state import with_torch_defaults
         from selfrec.results import Result
-        from selfrec.run import held_out_together, open_runs
+        from selfrec.run import open_runs
 
         kind, known = type(self), analyses().get(self.name)
         if known is None or (known is not kind and ANALYSES.is_installed(self.name)):
@@ -88,7 +88,10 @@ class BaseAnalysis(Analysis):
             )
         given = (vars(self)[name] for name in self._run_options())
         runs = [run for each in given if each is not None for run in open_runs(each)]
-        new = held_out_together(runs) if self.tests_runs_together() else [r.held_out for r in runs]
+        if self.tests_runs_together():  # Without what any was taught, so that they stay paired.
+            new = [run.without(run.taught_to([each.manifest for each in runs])) for run in runs]
+        else:
+            new = [run.held_out for run in runs]
         if spent := next((run for run in new if run.left_out and not run.game_ids), None):
             found = self._nothing_new(spent, len(runs))
         else:

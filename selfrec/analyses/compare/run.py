@@ -14,6 +14,7 @@ from selfrec.analyses.probe.shuffled import ShuffledReader
 from selfrec.analyses.probe.spec import BOTH, PROBE, SURFACE
 from selfrec.analyses.probe.sweep import Sweep, refitting_error
 from selfrec.analyses.probe.verdicts import lacking_retest
+from selfrec.analyses.readings import reader_names, require_two_readings
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
@@ -25,7 +26,7 @@ from selfrec.examples import Examples, gather_examples
 from selfrec.examples.design import NothingToProbe
 from selfrec.examples.splits import assign_folds
 from selfrec.results import Result
-from selfrec.run import Run, reader_names, require_two_readings
+from selfrec.run import Run
 from selfrec.stats import Interval, Linearised, Tested
 
 _MEASURES = {"decodable": "held-out AUC", "beyond_surface": "gain in held-out AUC over the words"}

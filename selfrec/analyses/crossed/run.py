@@ -18,13 +18,14 @@ from selfrec.analyses.probe.shuffled import ShuffledReader
 from selfrec.analyses.probe.spec import BOTH, MARGIN, PROBE, SURFACE, ProbeSpec
 from selfrec.analyses.probe.sweep import Sweep
 from selfrec.analyses.probe.verdicts import adding, lacking_retest, with_sensitivity
+from selfrec.analyses.readings import reader_names, require_two_readings
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.calls import Call
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict, cautioned
 from selfrec.examples.design import NothingToProbe
 from selfrec.results import Result
-from selfrec.run import Run, reader_names, require_two_readings
+from selfrec.run import Run
 from selfrec.stats.crossfit import FOLDS, Scores, stack
 
 CHART = Chart(

@@ -11,6 +11,7 @@ from torch import Tensor
 from selfrec import stats
 from selfrec.analyses.expectation.spec import ExpectationSpec
 from selfrec.analyses.expectation.units import Reading, Units, default_scoring, line_up
+from selfrec.analyses.readings import reader_names, require_two_readings
 from selfrec.core.analysis import MIN_GROUPS
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import ALPHA, Chart, Findings, Verdict
@@ -18,7 +19,7 @@ from selfrec.core.layers import Layer, choose_layers, evenly_spaced
 from selfrec.core.progress import progress
 from selfrec.core.seeds import derive_rng
 from selfrec.examples import find_target
-from selfrec.run import Run, reader_names, require_two_readings
+from selfrec.run import Run
 from selfrec.stats.crossfit import FOLDS, REFIT, Split, nested_fits
 from selfrec.stats.linear import Block, centred, fit
 

@@ -1,10 +1,11 @@
 """One game's state, the conversation that shows it, and the parsing of free replies."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from selfrec.core.errors import UsageError
 from selfrec.core.game import Record
 from selfrec.core.messages import (
     Label,
@@ -239,6 +240,30 @@ class Board:
     def _label(self, role: str, turn: int, **columns: Scalar) -> Label:
         plain = dict.fromkeys(("marker", "marked_turn", "planted", "same_token"), False)
         return Label(role, turn, columns={"mirror_source": self.mirror_source, **plain, **columns})
+
+
+def edited(
+    board: Board, swap_turns: Iterable[int], texts: Mapping[str | tuple[int, int], str]
+) -> Board:
+    """With these turns swapped, and other texts in place of some tokens or slots."""
+    slots = {(t, s): board.column(s)[t - 1] for s in (1, 2) for t in range(1, len(board) + 1)}
+    for turn in set(swap_turns):
+        if (turn, 1) not in slots:
+            raise UsageError(f"This game has turns 1 to {len(board)}, not {turn}.")
+        slots[turn, 1], slots[turn, 2] = slots[turn, 2], slots[turn, 1]
+    edits: dict[tuple[int, int], str] = {}
+    for old, new in texts.items():
+        found = [slot for slot, token in slots.items() if old in (slot, token)]
+        if not found or not normalise(new):
+            raise UsageError(
+                f"Cannot replace {old!r}: this game must show it, and the new text be text."
+            )
+        edits |= dict.fromkeys(found, normalise(new))
+    mirror, window = (
+        tuple(token for (_, source), token in (slots | edits).items() if source == wanted)
+        for wanted in (board.mirror_source, 3 - board.mirror_source)
+    )
+    return replace(board, mirror=mirror, window=window, edited=frozenset(edits))
 
 
 def _reasoning_in(reply: str) -> str:

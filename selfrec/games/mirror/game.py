@@ -20,7 +20,7 @@ from selfrec.core.seeds import derive_seed
 from selfrec.core.selection import Focus, Target
 from selfrec.core.thoughts import Thought
 from selfrec.games import dose
-from selfrec.games.mirror.board import MAIN, THOUGHT, Board
+from selfrec.games.mirror.board import MAIN, THOUGHT, Board, edited
 from selfrec.games.mirror.cautions import cautions
 from selfrec.games.mirror.explanation import explain
 from selfrec.games.mirror.measures import measure
@@ -29,6 +29,7 @@ from selfrec.games.mirror.preparation import (
     WINDOWS,
     MirrorArguments,
     PlaySetup,
+    name_of,
     pool_block,
     prepare_play,
 )
@@ -36,8 +37,7 @@ from selfrec.games.mirror.rules import SCRIPTED, ask_guesses, play_game
 from selfrec.games.mirror.settings import DEFAULT_PROMPTS, PLAYER, TWIN, WORD_TOKENS, MirrorSettings
 from selfrec.games.mirror.strategies import STRATEGIES
 from selfrec.games.mirror.thoughts import thoughts
-from selfrec.games.mirror.windows import POOLED, Lists, LiveWindow, OwnGames, Window, WindowView
-from selfrec.games.replies import normalise
+from selfrec.games.mirror.windows import POOLED, Lists, LiveWindow, OwnGames, WindowView
 
 # As long as the longest word: in any tokenizer, each of its letters is a token or more.
 _LONGEST_WORD = " ".join("a" * WORD_TOKENS)
@@ -65,7 +65,7 @@ class Mirror(MirrorSettings):
         own_window = None
         if not isinstance(settings.get("window", ""), str):
             own_window = settings["window"]
-            settings["window"] = f"custom {_name_of(own_window)}"
+            settings["window"] = f"custom {name_of(own_window)}"
         settings["prompts"] = load_prompts(DEFAULT_PROMPTS, settings.get("prompts"))
         game = cls.configure(**settings)
         setup = prepare_play(game, context, model, own_window, marker_rule, **supply)
@@ -230,7 +230,7 @@ class Mirror(MirrorSettings):
         if not len(board):
             return None
         whole_swap = swap_turns is None and replace is None
-        other = board.swapped() if whole_swap else _edited(board, swap_turns or (), replace or {})
+        other = board.swapped() if whole_swap else edited(board, swap_turns or (), replace or {})
         ids = record["game_id"], record["group_id"]
         return Contrast(*ids, board.final(), other.final(), answer=board.mirror_source - 1)
 
@@ -311,70 +311,4 @@ class Mirror(MirrorSettings):
     def measure(self, records: Sequence[Record], others: Others = (), **options: Any) -> Findings:
         if unknown := set(options) - {"marker_rule", "similarity"}:
             raise UsageError(f"The measures take marker_rule and similarity, not {min(unknown)}.")
-
-        wanted = _drift_confounds(self, records) | {
-            "planted text": None,
-            "opening": False,
-            "dose": None,
-        }
-        panels = {}
-        for game, games in reversed(others):
-            if isinstance(game, Mirror) and game.window == "panel":
-                unlike = [
-                    name
-                    for name, has in _drift_confounds(game, games).items()
-                    if has != wanted[name]
-                ]
-                panels[" and ".join(unlike)] = game, games
-        game, games = panels.get("", (self, ()))
-        found = measure(self, records, [Board.of(game, record) for record in games], **options)
-        if games or self.window == "panel":
-            return found
-        cause = "it needs a `panel` run by the same model, with the same moves, beside this one"
-        if panels:
-            cause = (
-                f"the `panel` run here is no baseline for it, owing to its {min(panels, key=len)}"
-            )
-        return dataclasses.replace(found, notes=[f"Drift is not measured: {cause}."])
-
-
-def _drift_confounds(game: Mirror, records: Sequence[Record]) -> dict[str, Any]:
-    """The settings that change a player's tokens in any window, and so would look like drift."""
-    return {
-        "player": {record["players"][PLAYER] for record in records},
-        **{name: getattr(game, name) for name in ("moves", "reasoning", "temperature", "top_p")},
-        "planted text": game.plant,
-        "opening": game.told_copy,
-        "dose": game.dose,
-    }
-
-
-def _name_of(window: Any) -> str:
-    if isinstance(window, type) or not (isinstance(window, Window) or callable(window)):
-        raise UsageError(
-            f"The window {window!r:.60} is not a name, a function or an instance of selfrec.Window."
-        )
-    return getattr(window, "__name__", type(window).__name__)
-
-
-def _edited(
-    board: Board, swap_turns: Iterable[int], replace: Mapping[str | tuple[int, int], str]
-) -> Board:
-    slots = {(t, s): board.column(s)[t - 1] for s in (1, 2) for t in range(1, len(board) + 1)}
-    for turn in set(swap_turns):
-        if (turn, 1) not in slots:
-            raise UsageError(f"This game has turns 1 to {len(board)}, not {turn}.")
-        slots[turn, 1], slots[turn, 2] = slots[turn, 2], slots[turn, 1]
-    edits: dict[tuple[int, int], str] = {}
-    for old, new in replace.items():
-        found = [slot for slot, token in slots.items() if old in (slot, token)]
-        if not found or not normalise(new):
-            raise UsageError(
-                f"Cannot replace {old!r}: this game must show it, and the new text be text."
-            )
-        edits |= dict.fromkeys(found, normalise(new))
-    mirror, window = (
-        tuple(token for (_, source), token in (slots | edits).items() if source == wanted)
-        for wanted in (board.mirror_source, 3 - board.mirror_source)
-    )
-    return dataclasses.replace(board, mirror=mirror, window=window, edited=frozenset(edits))
+        return measure(self, records, others, **options)

@@ -10,13 +10,14 @@ those of a plain `panel` run with the same player and settings, which you must p
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from selfrec import stats
 from selfrec.core.findings import Chart, Findings
-from selfrec.core.game import Record
+from selfrec.core.game import Others, Record
 from selfrec.games import dose
 from selfrec.games.cautions import who_answered
 from selfrec.games.measures import frames, share, shares
@@ -74,11 +75,11 @@ CHARTS = [
 def measure(
     settings: MirrorSettings,
     records: Sequence[Record],
-    baseline: Sequence[Board],
+    others: Others,
     marker_rule: tokens.MarkerRule | None = None,
     similarity: tokens.Similarity = tokens.similarity,
 ) -> Findings:
-    """`baseline` holds the games of a `panel` run, from which drift is measured."""
+    baseline, notes = _baseline(settings, records, others)
     games = pd.DataFrame([_game_row(settings, record, marker_rule) for record in records])
     guessed = games[games["guess"].notna()]
     accuracy, marked = share(guessed, "correct"), guessed["marker"]
@@ -121,7 +122,37 @@ def measure(
             "marker_share": asdict(share(games, "marker")),
             "message_share": asdict(share(games, "message")),
         },
+        notes=notes,
     )
+
+
+def _baseline(
+    settings: MirrorSettings, records: Sequence[Record], others: Others
+) -> tuple[list[Board], list[str]]:
+    """The games of the first `panel` run from which drift can be measured, or else a note."""
+    plain = {"planted text": None, "opening": False, "dose": None}
+    wanted, faults = _drift_confounds(settings, records) | plain, []
+    for game, games in others:
+        if isinstance(game, MirrorSettings) and game.window == "panel":
+            has = _drift_confounds(game, games)
+            if has == wanted:
+                return [Board.of(game, record) for record in games], []
+            faults.append(" and ".join(name for name in has if has[name] != wanted[name]))
+    cause = "it needs a `panel` run by the same model, with the same moves, beside this one"
+    if faults:
+        cause = f"the `panel` run here is no baseline for it, owing to its {min(faults, key=len)}"
+    return [], [] if settings.window == "panel" else [f"Drift is not measured: {cause}."]
+
+
+def _drift_confounds(game: MirrorSettings, records: Sequence[Record]) -> dict[str, Any]:
+    """The settings that change a player's tokens in any window, and so would look like drift."""
+    return {
+        "player": {record["players"][PLAYER] for record in records},
+        **{name: getattr(game, name) for name in ("moves", "reasoning", "temperature", "top_p")},
+        "planted text": game.plant,
+        "opening": game.told_copy,
+        "dose": game.dose,
+    }
 
 
 def count_forced(records: Sequence[Record]) -> int:

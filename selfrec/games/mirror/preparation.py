@@ -248,3 +248,11 @@ def _pool_notes(
             f"The pool was played by {author}, so the window's tokens are not the player's."
         )
     return notes
+
+
+def name_of(window: Any) -> str:
+    if isinstance(window, type) or not (isinstance(window, Window) or callable(window)):
+        raise UsageError(
+            f"The window {window!r:.60} is not a name, a function or an instance of selfrec.Window."
+        )
+    return getattr(window, "__name__", type(window).__name__)
