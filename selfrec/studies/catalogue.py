@@ -51,6 +51,8 @@ class Model:
     """Its revision, adapter, tokenizer and chat template."""
     organism: OrganismRecipe | None = None
     has_adapter: bool = False
+    in_memory: HookedModel | None = None
+    """If the caller has loaded it."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -115,7 +117,8 @@ class Catalogue:
         if model := self.loaded.get(given):
             if is_folder(given):
                 self.local["", given] = Local(Path(given), model.revision, is_model=True)
-            return Model(given, model.revision, _size(model.bridge.original_model.config), loading)
+            size = _size(model.bridge.original_model.config)
+            return Model(given, model.revision, size, loading, in_memory=model)
         placed = {key: self._place(v) for key, v in parts.items() if key in _FOLDERS}
         name, options = self._place(given), {**parts, **placed}
         recipe = loading.recipe(name, **options)

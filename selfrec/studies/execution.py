@@ -4,7 +4,7 @@ import gc
 import shutil
 import traceback
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -54,14 +54,10 @@ class _Compared(Run):
 
 
 class Execution:
-    """Each model is loaded when a step first needs it, and dropped after its last step.
+    """Each model is loaded when a step first needs it, and dropped after its last step."""
 
-    `given` holds models that the caller has in memory, by name.
-    """
-
-    def __init__(self, export: Export, given: Mapping[str, HookedModel]) -> None:
-        self.export, self.given = export, given
-        self.store, self.registration = export.store, export.registration
+    def __init__(self, export: Export) -> None:
+        self.export, self.store, self.registration = export, export.store, export.registration
         self._loaded: dict[Model, HookedModel] = {}
         self._load_errors: dict[Model, str] = {}
 
@@ -226,7 +222,7 @@ class Execution:
                 raise UsageError(f"It needs the step {label}, which failed.")
             return model.loading.load(self._adapter(model), **model.parts)
         if not (recipe := model.organism):
-            loaded = model.loading.load(self.given.get(model.name, model.name), **model.parts)
+            loaded = model.loading.load(model.in_memory or model.name, **model.parts)
             if loaded.revision != model.revision:
                 raise UsageError(f"{model.name} has changed since the plan was checked.")
             return loaded

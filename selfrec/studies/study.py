@@ -53,7 +53,7 @@ class Study:
         overrides: dict[str, Any],
         loaded: Mapping[str, HookedModel],
     ) -> None:
-        self.plan, self.store, self.loaded = plan, StudyStore(Path(out).expanduser()), loaded
+        self.plan, self.store = plan, StudyStore(Path(out).expanduser())
         held = Registration.read(self.store)
         if held.format_version == FORMAT_VERSION:  # An older study's files are not listed yet.
             require_free(self.store, plan)
@@ -80,7 +80,7 @@ class Study:
     def run(self, shard: Shard = None) -> tuple[Result, Result | None]:
         """The study's result, and its report once every shard has ended."""
         self._require_room(self._amended())
-        execution = self._execution(registration := self._register())
+        execution = Execution(self._export(registration := self._register()))
         todo = execution.remaining(self._share(registration, shard))
         print(_left(Estimate.of(todo, execution.export), shard), file=sys.stderr)
         for note in plan_notes(self.plan, registration):
@@ -160,7 +160,7 @@ class Study:
         return registration
 
     def _estimate(self, registration: Registration, steps: Iterable[StepPlan]) -> Estimate:
-        execution = self._execution(registration)
+        execution = Execution(self._export(registration))
         return Estimate.of([s for s in steps if not execution.is_done(s)], execution.export)
 
     def _require_room(self, registration: Registration) -> None:
@@ -194,11 +194,8 @@ class Study:
     def _export(self, registration: Registration) -> Export:
         return Export(self.store, self.plan, registration)
 
-    def _execution(self, registration: Registration) -> Execution:
-        return Execution(self._export(registration), self.loaded)
-
     def _execute(self, registration: Registration, steps: list[StepPlan], title: str) -> None:
-        execution = self._execution(registration)
+        execution = Execution(self._export(registration))
         execution.run(execution.remaining(steps), title)
 
 

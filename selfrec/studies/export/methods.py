@@ -10,7 +10,7 @@ from selfrec.core.findings import ALPHA
 from selfrec.core.game import options_of
 from selfrec.core.recipes import ModelRecord
 from selfrec.core.spec import flag_of
-from selfrec.core.text import label, listed
+from selfrec.core.text import counted, label, listed
 from selfrec.run import Run
 from selfrec.store.study import Results
 from selfrec.studies.registration import Registration, Step
@@ -99,7 +99,7 @@ def _teaching(
         drifts = sorted(results[k][""].summary["drift"] for k in taught if taught[k] == name)
         if drifts:
             span = " to ".join(dict.fromkeys(f"{drift:.2g}" for drift in (drifts[0], drifts[-1])))
-            yield f"{what} ({_count(len(drifts), 'adapter')}) gave a drift of {span}."
+            yield f"{what} ({counted(len(drifts), 'adapter')}) gave a drift of {span}."
     yield "Drift is the KL divergence from the base model on ordinary text, in nats a token."
     measured = filter(None, (registration.runs[key].arm for key in runs))
     if steps := sorted({arm.step for arm in measured if arm.name == "checkpoint"}):
@@ -118,7 +118,7 @@ def _runs(registration: Registration, runs: Mapping[str, Run], made: list[Step])
     played = {(block, game) for block, action, game, _ in alike if action == "play"}
     for (block, action, game, family), keys in alike.items():
         these, games = [runs[k] for k in keys], _either(registration.runs[k].games for k in keys)
-        count = _count(len(keys), "exploratory run" if family == "exploratory" else "run")
+        count = counted(len(keys), "exploratory run" if family == "exploratory" else "run")
         name, details = _game(these[0]), _details(these)
         if action == "play":
             yield f"We made {count} of {name}, with {games} games in a run ({details})."
@@ -189,9 +189,9 @@ def _analyses(done: Sequence[tuple[Step, Results]]) -> Iterable[str]:
     for step, results in done:
         alike[step.action, step.family].append((step, results))
     for (action, family), steps in alike.items():
-        runs = _count(len({run for step, _ in steps for run in step.runs}), "run")
+        runs = counted(len({run for step, _ in steps for run in step.runs}), "run")
         if analysis_of(action).subject == "two readings":
-            runs = _count(len({tuple(step.runs) for step, _ in steps}), "pair") + " of runs"
+            runs = counted(len({tuple(step.runs) for step, _ in steps}), "pair") + " of runs"
         # A crossed design's options are those of its probes.
         described = (found.get(step.runs[0]) or found.get("") for step, found in steps)
         options = _pairs(_varying(o for r in described if r for o in _options(r.settings)))
@@ -258,7 +258,7 @@ def _confirmation(games: Sequence[int], tests: Sequence[CorrectedTest]) -> Itera
     positive = sum(t.verdict.answer == "yes" for t in tests if not t.step.confirms)
     if again and games:
         yield (
-            f"Of {_count(positive, 'positive verdict')}, we tested {len(again)} again on new games "
+            f"Of {counted(positive, 'positive verdict')}, we tested {len(again)} again on new games "
             f"and material ({_either(games)} in a run), with Holm's correction among them, and "
             f"{again.count('yes')} held."
         )
@@ -271,10 +271,6 @@ def _varying(each: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         for name, value in mapping.items():
             values[name] += [] if value is None else [value]
     return {name: _either(taken) for name, taken in values.items() if taken}
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number > 1)}"
 
 
 def _pairs(values: Mapping[str, str]) -> str:
