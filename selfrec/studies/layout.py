@@ -148,7 +148,8 @@ def lay_out_point(point: GridPoint, planner: RunPlanner, suffix: str = "") -> La
 
     _add_rewrites(layout, readings, planner)
     for first, *again in readings:
-        available = Test(AVAILABLE.name, first.key, tuple(run.key for run in again if not run.arm))
+        alike = tuple(run.key for run in again if not (run.arm or run.is_rewrite))
+        available = Test(AVAILABLE.name, first.key, alike)
         tests = (available,) * isinstance(first.setting.game, HasVerdicts)
         layout.steps += [StepPlan.making(first, tests), *map(StepPlan.making, again)]
     if point.kind == "crossed":

@@ -161,7 +161,10 @@ class Study:
 
     def _estimate(self, registration: Registration, steps: Iterable[StepPlan]) -> Estimate:
         execution = Execution(self._export(registration))
-        return Estimate.of([s for s in steps if not execution.is_done(s)], execution.export)
+        left = [step for step in steps if not execution.is_done(step)]
+        if registration.format_version < FORMAT_VERSION:  # Its records are not upgraded yet.
+            left = [step for step in left if not self.store.succeeded(step.key)]
+        return Estimate.of(left, execution.export)
 
     def _require_room(self, registration: Registration) -> None:
         """For the whole plan, since shards share their disk."""

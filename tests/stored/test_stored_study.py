@@ -51,6 +51,8 @@ def test_the_same_call_runs_nothing_sound_again_and_gives_the_same_table(study, 
     before = files()
     for name in ("probe", "compare"):
         monkeypatch.setattr(getattr(selfrec, name).spec, "result", None)
+    checked = selfrec.study(study.with_name("plan.toml"), out=study, check=True)
+    assert checked.summary["estimate"]["disk_bytes"] == 0
     result = rerun(study)
     assert result.summary["failed"] == 0
     assert files().items() >= before.items()

@@ -258,9 +258,9 @@ def _confirmation(games: Sequence[int], tests: Sequence[CorrectedTest]) -> Itera
     positive = sum(t.verdict.answer == "yes" for t in tests if not t.step.confirms)
     if again and games:
         yield (
-            f"Of {counted(positive, 'positive verdict')}, we tested {len(again)} again on new games "
-            f"and material ({_either(games)} in a run), with Holm's correction among them, and "
-            f"{again.count('yes')} held."
+            f"Of {counted(positive, 'positive verdict')}, we tested {len(again)} again on new "
+            f"games and material ({_either(games)} in a run), with Holm's correction among them, "
+            f"and {again.count('yes')} held."
         )
 
 
