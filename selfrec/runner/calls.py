@@ -6,7 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from pydantic import Secret, SecretBytes, SecretStr
+
 from selfrec.core.calls import Call
+from selfrec.core.game import Game
 from selfrec.core.recipes import Files
 from selfrec.core.requests import NOT_LOCAL, Player
 from selfrec.core.spec import Flag, Spec, flag_of
@@ -22,6 +25,12 @@ class _Code(str):
 
     def __repr__(self) -> str:
         return self
+
+
+def secret_settings(game: Game) -> set[str]:
+    """The settings that hold one of pydantic's secrets. Their values must be written nowhere."""
+    secrets = Secret, SecretStr, SecretBytes
+    return {name for name, value in game.model_dump().items() if leaves(value, secrets)}
 
 
 def describe_call(call: Call, spec: Spec, options: Mapping[str, Any]) -> Call:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from pydantic import Secret, SecretBytes, SecretStr
 
 from selfrec.core.calls import Call
 from selfrec.core.capabilities import HasPool, Playable
@@ -25,11 +24,10 @@ from selfrec.models.players.local import HookedPlayer
 from selfrec.models.players.remote import RemotePlayer
 from selfrec.models.players.request_options import deciding, names_secret
 from selfrec.run import Run
-from selfrec.runner.calls import describe_call
+from selfrec.runner.calls import describe_call, secret_settings
 from selfrec.runner.checks import require_same_models
 from selfrec.runner.filling import RunFiller, Source, drive
 from selfrec.runner.measuring import measure_model
-from selfrec.runner.players import leaves
 from selfrec.runner.prepare import PreparedPlay, PreparedReading, PreparedRun
 from selfrec.runner.rewriters import Paraphraser
 from selfrec.runner.rewriting import Rewriting
@@ -52,7 +50,6 @@ _VECTORS_PER_SPAN = 3
 # The trial call of a seat whose game declares no longest request.
 _GREETING = Prompt((user("Say hello."),))
 _TRIAL_TEXT = "The shop opens at nine."
-_SECRETS = Secret, SecretStr, SecretBytes
 
 
 def execute(run: PreparedPlay | PreparedReading) -> Run:
@@ -156,7 +153,7 @@ def _call_of(run: PreparedPlay) -> Call:
     options.setdefault("request_options", sent or None)
     # A game may take a key that it never stores. The call then asks for it by name.
     hidden = {name for name, field in type(run.game).model_fields.items() if field.exclude}
-    hidden |= {name for name, value in run.game.model_dump().items() if leaves(value, _SECRETS)}
+    hidden |= secret_settings(run.game)
     hidden |= {name for name, value in run.arguments.items() if _may_be_secret(name, value)}
     return describe_call(call, run.spec, options | {n: object() for n in options if n in hidden})
 
