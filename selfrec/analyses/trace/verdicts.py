@@ -114,7 +114,7 @@ def _reasoned(games: pd.DataFrame, shares: pd.DataFrame) -> Verdict:
     if p <= ALPHA:
         reason = (
             f"After a game in which the other answer is right, the answer follows the trace in "
-            f"{share.estimate:.0%} of games, with its stated answers taken out."
+            f"{share.estimate:.0%} of games, without the sentences that only state an answer."
         )
         return Verdict("yes", reason, **found)
     reason = "The answer was not shown to follow the trace when the transcript says otherwise."
