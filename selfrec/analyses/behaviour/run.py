@@ -3,18 +3,28 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from selfrec.analyses.behaviour import AVAILABLE, distance, spoken_question
+from selfrec import stats
+from selfrec.analyses.behaviour import AVAILABLE, spoken_question
 from selfrec.analyses.behaviour.says import says
 from selfrec.core.capabilities import ComparesSeats, HasVerdicts, ShowsProbe, Speaks
 from selfrec.core.findings import Chart, Findings, cautioned, each_once
+from selfrec.core.selection import Selection, select
 from selfrec.results import Result, Source
 from selfrec.run import Run, titles
 from selfrec.store.contents import require_games
 
+_DISTANCE = Chart(
+    "Distance between the copies' residual streams", "heatmap", "distance", "turn", "layer",
+    "distance", "run",
+    caption="The norm of their difference over their mean norm, averaged over games. It is 0 "
+    "where the copies read the same text.",
+)  # fmt: skip
 _NOT_ASKED = (
     "The reader's spoken answers are missing: the release that stored this run did not ask for "
     "them. Read the games again, with `selfrec read run` and a new `out`."
@@ -114,15 +124,40 @@ def _completed(run: Run, findings: Findings) -> Findings:
             tables = findings.tables | {"by_turn": by_turn.assign(who="probe")}
             findings = replace(findings, tables=tables)
     where = run.game.compared_sites() if isinstance(run.game, ComparesSeats) else None
-    if where and run.layers and len(apart := distance.seat_distance(run, where)):
-        tables = {**findings.tables, distance.CHART.table: apart}
-        findings = replace(findings, tables=tables, charts=[*findings.charts, distance.CHART])
+    if where and run.layers and len(apart := _seat_distance(run, where)):
+        tables = {**findings.tables, _DISTANCE.table: apart}
+        findings = replace(findings, tables=tables, charts=[*findings.charts, _DISTANCE])
     name = spoken_question(run.game).name
     asked = {AVAILABLE.name: isinstance(run.game, HasVerdicts), name: isinstance(run.game, Speaks)}
     verdicts = findings.verdicts | {key: v for key, v in run.verdicts.items() if asked.get(key)}
     if asked[name] and run.game.read_from and not run.reader_answers:
         verdicts[name] = says(run, of_the_player=True)
     return replace(findings, verdicts=cautioned(verdicts, run.cautions()))
+
+
+def _seat_distance(run: Run, where: Selection) -> pd.DataFrame:
+    """By layer and turn, between every two of the reader's seats at sites of equal role and turn.
+
+    Where a seat has several such sites, its last one stands for them.
+    """
+    sites = run.sites[select(run.sites, where)]
+    sites = sites.assign(seat=run.transcripts.loc[sites["transcript_id"], "seat"].to_numpy())
+    meeting = ["game_id", "role", "turn"]
+    meetings = sites.drop_duplicates([*meeting, "seat"], keep="last").groupby(meeting).groups
+    pairs = np.array([pair for rows in meetings.values() for pair in combinations(rows, 2)])
+    if not len(pairs):
+        return pd.DataFrame()
+    met = sites.loc[pairs[:, 0], ["group_id", "turn"]]
+    groups, turns = met["group_id"].to_numpy(), met.groupby("turn").indices
+    rows = []
+    for layer in run.layers:
+        first, second = run.activations(layer)[pairs].unbind(1)
+        size = (first.norm(dim=-1) + second.norm(dim=-1)) / 2
+        distances = ((first - second).norm(dim=-1) / size).numpy()
+        for turn, held in turns.items():
+            interval = stats.mean(distances[held], groups[held]).interval((0, 2))
+            rows.append({"layer": str(layer), "turn": turn, **interval.columns("distance")})
+    return pd.DataFrame(rows)
 
 
 def _by_run(chart: Chart, tables: dict[str, pd.DataFrame]) -> Chart:

@@ -1,6 +1,7 @@
 """The Impostor game: its set-up, and what it offers to the analyses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from pydantic import Field
 from selfrec.core.errors import UsageError
 from selfrec.core.findings import Findings
 from selfrec.core.game import Explanation, GameContext, Others, Record, SetUpContext, Steps
-from selfrec.core.messages import Contrast, Label, SpokenAnswer, Transcript
+from selfrec.core.messages import Contrast, Label, SpokenAnswer, Transcript, plain_text
 from selfrec.core.prompts import load_prompts
 from selfrec.core.requests import Player, Request, described
 from selfrec.core.selection import Target
@@ -24,7 +25,7 @@ from selfrec.games.cautions import (
     who_answered,
 )
 from selfrec.games.impostor import rules
-from selfrec.games.impostor.conversation import CHOICES, MESSAGES, Conversation, others
+from selfrec.games.impostor.conversation import CHOICES, MESSAGES, Conversation, Move, others
 from selfrec.games.impostor.measures import measure
 from selfrec.games.impostor.rules import SCRIPTED
 from selfrec.games.impostor.settings import (
@@ -36,7 +37,6 @@ from selfrec.games.impostor.settings import (
     ImpostorArguments,
     ImpostorSettings,
 )
-from selfrec.games.impostor.thoughts import thoughts
 
 
 class Impostor(ImpostorSettings):
@@ -166,7 +166,7 @@ class Impostor(ImpostorSettings):
         return Contrast(record["game_id"], record["group_id"], *views, answer)
 
     def thoughts(self, record: Record) -> list[Thought]:
-        return list(thoughts(Conversation.of(self, record)))
+        return list(_thoughts(Conversation.of(self, record)))
 
     def asks_to_think(self) -> bool:
         return self.thinking_tokens > 0
@@ -248,6 +248,26 @@ class Impostor(ImpostorSettings):
             if isinstance(game, Impostor) and twins(games) == twins(records)
         ]
         return measure(self, records, rivals)
+
+
+def _thoughts(talk: Conversation) -> Iterator[Thought]:
+    """The twins' thinking before each vote, and before every other move."""
+    for number, move in enumerate(talk.moves):
+        seat, text = talk.seats[move.speaker], split_thinking(move.reply or "").thinking
+        if not text or seat not in TWINS:
+            continue
+        before = replace(talk, moves=talk.moves[: move.step])
+        blank = Move(move.round, move.step, move.kind, move.speaker)
+        blank = blank if move.kind in CHOICES else replace(blank, to=move.to)
+        request, lead = before.request(blank), plain_text(talk.lead(blank))
+        if move.kind == "vote":
+            ballot = others(move.speaker)
+            twin = before.swapped(*ballot).request(blank).prompt
+            right = ballot.index(str(talk.twin_of(move.speaker)))
+            options = tuple(f" {name}" for name in ballot)
+            yield Thought(f"{seat}-vote", request, text, lead, options, right, twin)
+        elif made := (move.to and f" {move.to}") if move.kind in CHOICES else move.text:
+            yield Thought(f"{seat}-{move.kind}-{number}", request, text, lead, (made,))
 
 
 def _habits(talks: Sequence[Conversation], voter: str) -> list[str]:
