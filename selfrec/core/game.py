@@ -109,7 +109,8 @@ class Game(BaseModel):
     """A game's settings and its rules. The settings are saved with a run and are its identity.
 
     Each is also an option of `selfrec.play`, unless `Field(init=False)` leaves it to `set_up`.
-    Give a password the type `pydantic.SecretStr`, and the run stores asterisks in its place.
+    Give a password the type `pydantic.SecretStr`, and the run stores asterisks in its place. A
+    study's plan cannot hold one.
     """
 
     model_config = ConfigDict(

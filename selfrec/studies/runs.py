@@ -20,6 +20,7 @@ from selfrec.models.loading import Loading
 from selfrec.models.options import HostedOptions, LoadingOptions, ModelParts
 from selfrec.models.players.request_options import deciding
 from selfrec.run import open_run
+from selfrec.runner.calls import secret_settings
 from selfrec.runner.players import Players, UnloadedPlayer, leaves, map_leaves
 from selfrec.runner.prepare import GameSize, PreparedPlay, PreparedReading, PreparedRun, prepare
 from selfrec.runner.rewriters import find_rewriter
@@ -252,6 +253,11 @@ class RunPlanner:
         known = repr([type(spec), without(given, ignoring)])
         if known not in self._prepared:
             run = prepare(spec, find_model)
+            if secrets := secret_settings(run.game) & given.keys():
+                raise UsageError(
+                    f"A study shares its plan in its bundle, so `{min(secrets)}` cannot stand "
+                    "there. Have the game read that secret from the environment."
+                )
             setting = _played(run) if isinstance(run, PreparedPlay) else _read(run)
             self._prepared[known] = run, setting
         return self._prepared[known]

@@ -2,15 +2,18 @@
 
 import re
 from pathlib import Path
+from typing import ClassVar
 
 import pandas as pd
 import pytest
+from pydantic import SecretStr
 
 import selfrec
 from experiments.news_summaries import split
 from selfrec.analyses.causal.random_readouts import RANDOM_READOUTS
 from selfrec.analyses.steer import USED
 from selfrec.core.findings import ALPHA
+from selfrec.games.mirror import Mirror
 from selfrec.stats.verdicts import READOUT_LEVEL
 from selfrec.studies.plan import read_plan
 
@@ -208,3 +211,15 @@ def test_one_long_text_does_not_size_a_whole_lineup(ours, tiny_folder, tmp_path)
     rows = [{"prompt": f"Say {n}", "ours": f"sun {n}", "theirs": f"dog {n}"} for n in range(80)]
     long = {"prompt": "Say more", "ours": ours, "theirs": "a " * 100}
     assert 1 <= estimate([*rows, long]) / estimate(rows) < 3 / 2
+
+
+def test_a_plan_cannot_hold_a_games_secret(tmp_path):
+    class Guarded(Mirror):
+        name: ClassVar[str] = "guarded"
+        account: SecretStr = SecretStr("")
+
+    play = {"game": Guarded.name, "model": "scripted:random"}
+    selfrec.study({"play": play}, out=tmp_path / "out", check=True)
+    with pytest.raises(selfrec.UsageError, match=r"account.*secret"):
+        selfrec.study({"play": play | {"account": "hush"}}, out=tmp_path / "out")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
