@@ -1,6 +1,7 @@
 """Before and after: the answer for a model that was taught, or whose texts were rewritten."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
 from selfrec.core.analysis import analysis_of, owners
@@ -87,7 +88,7 @@ def _answer(change: str, arms: Mapping[str, Entry], entries: Sequence[Entry]) ->
     tests = {name: _differences(arm, before) for name, arm in arms.items() if name != "before"}
     given = {verdict.answer for verdict in tests["after"]} - {"not_tested"}
     sure = [f"After: {evidence(now).replace(': ', ' ', 1)}."]
-    sure += [f"{capitalised(evidence(v))}." for v in tests["after"] if v.answer != "not_tested"]
+    sure += [_gap(verdict) for verdict in tests["after"] if verdict.answer != "not_tested"]
     is_unsure = "yes" not in given and then.answer != now.answer
     doubts = [
         *(s for arm, s in _ALSO_YES.items() if arm in arms and _is_yes(arms[arm], question)),
@@ -108,6 +109,15 @@ def _answer(change: str, arms: Mapping[str, Entry], entries: Sequence[Entry]) ->
         arms=arms,
         differences=tests,
     )
+
+
+def _gap(verdict: Verdict) -> str:
+    """Its sign would depend on which run was named first."""
+    numbers = [verdict.estimate or 0.0, verdict.low or 0.0, verdict.high or 0.0]
+    estimate, *ends = (-each if numbers[0] < 0 else each for each in numbers)
+    metric = f"{verdict.metric}, the higher less the lower"
+    shown = replace(verdict, metric=metric, estimate=estimate, low=min(ends), high=max(ends))
+    return f"{capitalised(evidence(shown))}."
 
 
 def _is_yes(entry: Entry, question: Question) -> bool:

@@ -147,6 +147,13 @@ def test_a_rewrite_leads_with_before_and_after(model, tmp_path):
     assert answer.headline.endswith("0.700 before, 0.520 after).")
     assert "difference itself was not tested" in answer.doubt
 
+    def sure(*numbers):
+        cell = StudyRun(again, after.title, differences=[Verdict("yes", "", "gap", *numbers)])
+        return next(changes([replace(entries[0], planned=cell), entries[1]])).sure
+
+    assert sure(0.18, -0.01, 0.3) == sure(-0.18, -0.3, 0.01)
+    assert "0.180 (95% interval -0.010 to 0.300)" in sure(-0.18, -0.3, 0.01)
+
 
 def test_a_run_that_kept_no_layers_counts_as_the_models_own(readings, model, tmp_path):
     bare = selfrec.play("mirror", model=model, turns=1, games=1, layers="none", out=tmp_path)

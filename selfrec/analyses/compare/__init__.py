@@ -31,10 +31,10 @@ class CompareAnalysis(CompareSpec, BaseAnalysis, SavingOptions):
     """
 
     name = "compare"
-    title = "Two readers"
+    title = "Two readings"
     introduction = "The same games were read twice, and the probes or the answers are compared."
-    procedure = "tested, game by game, whether an effect differs between two readers"
-    questions = (Question("differs", "Do the two readers differ?", chance=0.0),)
+    procedure = "tested, game by game, whether an effect differs between two readings"
+    questions = (Question("differs", "Do the two readings differ?", chance=0.0),)
     printed = ("readers", "spoken")
     subject = "two readings"
     order = 45
