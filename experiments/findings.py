@@ -1,9 +1,9 @@
 """The study of docs/findings.md: `plans/findings.toml`, and the tables that the page quotes.
 
-The same command again resumes.
+The same command again resumes the plan.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from selfrec import stats
 
 PLAN = Path(__file__).with_name("plans") / "findings.toml"
 TESTED_HEADS = 4
+OTHER_FOLDS = (1, 2, 3)
 
 
 def mirror_games(runs: Sequence[selfrec.Run]) -> pd.DataFrame:
@@ -52,7 +53,7 @@ def guess_rows(games: pd.DataFrame) -> Iterator[dict[str, Any]]:
         "accuracy": stats.mean(games["guess"] == games["truth"], games["group"]),
     }
     for name, found in measures.items():
-        yield {"measure": name, **found.interval((0, 1)).columns(), "p": found.p_above(0.5)}
+        yield {"measure": name, **found.interval((0, 1)).columns()}
 
 
 def guesses(runs: Sequence[selfrec.Run]) -> pd.DataFrame:
@@ -89,6 +90,17 @@ def spoken(runs: Iterable[selfrec.Run]) -> pd.DataFrame:
     )
 
 
+def refolded(runs: Mapping[str, selfrec.Run]) -> pd.DataFrame:
+    """Not planned. `expectation` said yes on one set of stories only: was that its folds' luck?"""
+    return pd.concat(
+        selfrec.expectation([runs[n] for n in runs if n.startswith(name)], seed=seed, save=False)
+        .to_frame("leads")
+        .assign(run=name, seed=seed)
+        for name in ("stories-first", "stories-again")
+        for seed in OTHER_FOLDS
+    )
+
+
 def main(
     out: Path = Path("activations/findings"), tables: Path = Path("experiments/results")
 ) -> None:
@@ -111,6 +123,7 @@ def main(
         "gains": gathered(runs.values(), "gains"),
         "intention": gathered(prefill, "conditions"),
         "expectation": gathered(played, "leads"),
+        "expectation_refolded": refolded(runs),
     }
     tables.mkdir(parents=True, exist_ok=True)
     for name, table in found.items():
