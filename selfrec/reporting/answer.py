@@ -4,7 +4,7 @@ Every claim here is one verdict's, so the words can say no more than the verdict
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
@@ -231,11 +231,11 @@ def _with_a_yes(
     own = max((kind.caveat(result, name) for result in results), default="")
     # One run's caveat may cite that run's own number, so several share the question's.
     caveat = (own or words.caveat) if len(yeses) == 1 else (words.caveat or own)
-    said = status_of(list(yeses.values()), repeats_of(question, entries))
+    said = status_of(list(yeses.values()), repeats_of(question, entries, yeses))
     said += "on weak evidence, " * all(map(question.is_weak_yes, yeses.values()))
     said += "in some runs, " * (len(yeses) < len(tested[question]))
     said += words.headline.format(number=number, question=target) + f", but {caveat}" * bool(caveat)
-    title, weakest = max(yeses.items(), key=lambda each: each[1].p or 0)
+    title, weakest = max(yeses.items(), key=lambda each: (each[1].p or 0, -(each[1].low or 0)))
     which = f"{'The least sure' if len(yeses) > 1 else 'The'} yes is that of {title}. " * (
         len(tested[question]) > 1
     )
@@ -286,9 +286,9 @@ def status_of(verdicts: Sequence[Verdict], held: Sequence[bool]) -> str:
     return next((mark for mark, holds in marks.items() if holds), "")
 
 
-def repeats_of(question: Question, entries: Sequence[Entry]) -> list[bool]:
-    """For each time that its `yes` was tested on new games, whether it held."""
-    again = [entry.verdict(question.name) for entry in entries if entry.confirms]
+def repeats_of(question: Question, entries: Sequence[Entry], runs: Collection[str]) -> list[bool]:
+    """For each time that the `yes` of one of these runs was tested again, whether it held."""
+    again = [entry.verdict(question.name) for entry in entries if entry.confirms in runs]
     return [v.answer == "yes" for v in again if v.answer != "not_tested" and not v.out_of_date]
 
 
@@ -310,7 +310,7 @@ def _claim(
         claim += " (exploratory)" if unplanned == len(yeses) else " (some exploratory)"
     if yeses and all(map(question.is_weak_yes, yeses.values())):
         claim += ", though the evidence is weak"
-    said = f"{claim}.{about_repeats(repeats_of(question, entries))}"
+    said = f"{claim}.{about_repeats(repeats_of(question, entries, yeses))}"
     title = _leading(found)
     return Claim(said, found[title], question.name, title * (len(found) > 1))
 

@@ -80,7 +80,7 @@ def _answer(change: str, arms: Mapping[str, Entry], entries: Sequence[Entry]) ->
     (then, now), words = pairs[question], words_of(question)
     said = (words.yes if now.answer == "yes" else words.no).format(question=target_of([after]))
     when = "before and after" if then.answer == now.answer else "after"
-    held = repeats_of(question, [entry for entry in entries if entry.confirms == after.title])
+    held = repeats_of(question, entries, [after.title])
     headline = (
         f"{status_of([then, now], held)}{when} {change}, {said[0].lower()}{said[1:]} "
         f"({now.metric or 'estimate'}: {cell(then.estimate)} before, {cell(now.estimate)} after)."

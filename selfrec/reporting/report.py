@@ -62,7 +62,11 @@ def _write(entries: list[Entry], path: Path, study: Study | None = None) -> Repo
     main = as_result("answer", list(filter(None, [figure_of(first, entries)])), source)
     # What bears on the headline stands beside it, and everything else beside its own question.
     titled = {entry.title for entry in first.entries if not entry.explanation.is_exact_null}
-    gravest = [n for n in notes if n.question in ("", first.question) and titled & set(n.runs)]
+    own = [note for note in notes if titled & set(note.runs)]
+    gravest = [note for note in own if note.question in ("", first.question)][:_MOST_CAUTIONS]
+    # Any other yes on that screen has its own gravest caution beside it.
+    passed = {c.question for c in first.claims if c.verdict.answer == "yes"} - {first.question}
+    beside = {note.question: note for note in reversed(own) if note.question in passed}
     page = render(
         study=study,
         entries=entries,
@@ -70,8 +74,9 @@ def _write(entries: list[Entry], path: Path, study: Study | None = None) -> Repo
         questions=questions_of(entries),
         answers=found,
         warnings=[*false_alarms(entries), *(study.notes if study else ())],
-        gravest=gravest[:_MOST_CAUTIONS],
-        notes=[note for note in notes if note not in gravest[:_MOST_CAUTIONS]],
+        gravest=gravest,
+        beside=beside,
+        notes=[note for note in notes if note not in (*gravest, *beside.values())],
         main=teaching if teaching and teaching.drawable() and found[0].arms else main,
         terms=terms(entries),
         counts=counts(entries),

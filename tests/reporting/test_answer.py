@@ -101,6 +101,20 @@ def test_a_confirmation_counts_only_for_what_it_repeats(readings, again):
     assert ("On new games it held" in whole(answer)) == (again == "yes")
 
 
+def test_a_visiting_readers_repeat_is_not_credited_to_the_player(readings):
+    played, visitor = judged(readings[0], says="not_detected"), judged(readings[1], says="yes")
+    repeat = judged(readings[0], title="again", confirms=visitor.title, says="not_detected")
+    assert "new games" not in whole(answers([played, visitor, repeat])[0])
+
+
+def test_a_yes_on_the_first_screen_has_its_gravest_caution_beside_it(readings, tmp_path):
+    run = selfrec.open_run(readings[0].path)
+    entry = cautioned(judged(run, says="yes", decodable="yes"), *bearing_on("says", ["Habit."]))
+    cell = StudyRun(run, "a", verdicts=entry.verdicts)
+    page = study_report(Study("Plan", [cell], ""), tmp_path / "r.html")
+    assert "Habit." in words(page) and plain(markup(page)).count("Habit.") == 1
+
+
 def test_a_studys_confirmation_is_named_after_its_run_and_said_to_hold(tmp_path):
     play = {"model": "scripted:marker", "moves": "word", "turns": 6, "games": 24}
     plan = {"figures": [], "play": play, "behaviour": {}, "confirm": {}}

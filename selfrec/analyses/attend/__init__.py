@@ -127,16 +127,17 @@ def _knocked_out(
 ) -> Statement:
     score, left = float(before.value or 0), float(after.value or 0)
     cited, top = [before, after, random, *ends], f"Knocking out the top {counted(count, 'head')}"
+    is_matched = any(float(end.value or 0) * score <= left * score for end in ends)
     if not before.differs_from(0):
         sentence = f"No head can be shown to matter, as the score is not clearly off zero. {top}"
     elif (share := 1 - left / score) <= 0:
         sentence = f"The top heads were not shown to matter to the answer. {top}"
     else:
         cited.append(Number("share of the score that is removed", share))
-        sentence = f"{top} removes {share:.0%} of the answer's lean toward the truth. It"
+        sentence = "The top heads do not stand out from random ones. " * is_matched
+        sentence += f"{top} removes {share:.0%} of the answer's lean toward the truth. It"
     sentence += f" takes the score from {before} to {after}. As many random heads leave {random}"
     if ends:
-        is_matched = any(float(end.value or 0) * score <= left * score for end in ends)
         which = "at least one of which" if is_matched else "none of which"
         sentence += f". That is the median of many sets, {which} removes as much"
     return Statement(f"{sentence}.", cited)

@@ -107,7 +107,9 @@ class PatchAnalysis(PatchSpec, BaseAnalysis, SavingOptions):
             sentence = f"{start} moves the answer most at {first.name}: "
             sentence += f"by {first}, of a score of {score}."
             sentence += f" Next come {listed([f'{e.name} ({e})' for e in rest])}." * bool(rest)
-            sentence += "".join(f" At that position it is {e}, at {e.name}." for e in arrived)
+            sentence += "".join(
+                f" At its own position, {e.name}, the effect is {e}." for e in arrived
+            )
         if result.settings.get("method") == "attribution":
             sentence += " The effects are estimates from gradients."
         sentence += " Choosing the largest of many effects is not corrected for."

@@ -35,7 +35,8 @@ USED = Question(
         yes="Its answer depends on a difference between the authors, which may be a surface cue",
         no="Its answer was not shown to depend on a difference between the authors",
         untested="whether it drives the answer",
-        headline="its answer uses a difference between the authors (the truth gets {number})",
+        headline="its answer uses a difference between the authors (the true option has a "
+        "probability of {number})",
         caveat="the words alone may explain it",
         strength=2,
     ),
